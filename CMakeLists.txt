@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.22)
+project(waypost VERSION 0.1.0 LANGUAGES CXX)
+
+option(WAYPOST_CLI "Build the waypost command" ON)
+option(WAYPOST_PYTHON "Build the Python extension" OFF)
+option(WAYPOST_TESTS "Build the C++ tests" OFF)
+option(WAYPOST_WERROR "Treat warnings as errors" OFF)
+set(WAYPOST_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Waypost supports Linux only.")
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(WAYPOST_SANITIZE)
+  add_compile_options(-fsanitize=${WAYPOST_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${WAYPOST_SANITIZE})
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+
+# Gives one of our own targets the private headers and the warnings.
+function(waypost_internal target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only>)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wconversion
+                                           $<$<BOOL:${WAYPOST_WERROR}>:-Werror>)
+  # When optimizing, GCC 12 reports impossible faults inside std::string and std::vector.
+  target_compile_options(${target} PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
+endfunction()
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(waypost STATIC ${core_sources})
+add_library(waypost::waypost ALIAS waypost)
+waypost_internal(waypost)
+target_compile_features(waypost PUBLIC cxx_std_20)
+target_include_directories(waypost PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(waypost PRIVATE Threads::Threads ZLIB::ZLIB waypost::deflate
+                                      $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+if(WAYPOST_CLI)
+  add_subdirectory(cli)
+endif()
+if(WAYPOST_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(WAYPOST_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

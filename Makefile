@@ -1,0 +1,48 @@
+# PYTHON picks the interpreter for .venv. CMAKE_ARGS goes to the first configuration of each preset.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+SETUP := PYTHON=$(PYTHON) scripts/setup.sh
+
+.PHONY: setup demo test test-sanitizers bench lint format clean
+
+setup:
+	@$(SETUP) build
+	@test -f build/release/configured || { \
+	  cmake --preset release -DWAYPOST_PYTHON=ON -DWAYPOST_TESTS=OFF \
+	    -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python $(CMAKE_ARGS) && touch build/release/configured; }
+	@cmake --build --preset release -j $(JOBS) --target _core waypost_cli
+
+demo: setup
+	@$(SETUP) demo
+	python examples/demo.py
+
+test: setup
+	@$(SETUP) test
+	@cmake --preset release -DWAYPOST_TESTS=ON > /dev/null
+	cmake --build --preset release -j $(JOBS)
+	ctest --preset release -j $(JOBS) --progress
+	python -m pytest
+
+test-sanitizers:
+	@$(SETUP) build test
+	for preset in sanitizers tsan; do \
+	  cmake --preset $$preset -DWAYPOST_CLI=OFF $(CMAKE_ARGS) && cmake --build --preset $$preset -j $(JOBS) && \
+	  ctest --preset $$preset -j $(JOBS) --progress || exit 1; \
+	done
+
+bench: setup
+	@$(SETUP) bench
+	python benchmarks/bench.py $(BENCH_ARGS)
+
+lint: setup
+	@$(SETUP) test lint
+	@cmake --preset release -DWAYPOST_TESTS=ON > /dev/null
+	JOBS=$(JOBS) scripts/lint.sh
+
+format:
+	@$(SETUP) build lint
+	scripts/lint.sh --fix
+
+clean:
+	rm -rf build .venv python/waypost/_core.*.so

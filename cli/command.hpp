@@ -1,0 +1,48 @@
+// What each command provides. Only main.cpp sees the argument parser, which is slow to compile.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace waypost::cli {
+
+enum class Status : std::uint8_t {
+  Fine = 0,
+  Found = 1,   // Damage, or a difference.
+  Failed = 2,  // Could not do it.
+};
+
+struct Parameter {
+  std::string name;  // As in "--key", "-o,--output", or "PATH" for a positional one.
+  std::variant<bool*, std::string*, std::optional<std::string>*, std::optional<std::int64_t>*,
+               std::vector<std::string>*>
+      value;
+  std::string help;
+  bool required = false;
+};
+
+struct Usage {
+  std::string name;
+  std::string summary;
+  std::string examples;
+  std::vector<Parameter> parameters;
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  // The parameters point into this object.
+  virtual Usage usage() = 0;
+  // What it throws is printed, with status 1 for DamagedError and 2 for the rest.
+  virtual Status run(bool json) = 0;
+};
+
+std::unique_ptr<Command> make_ls();
+std::unique_ptr<Command> make_verify();
+
+}  // namespace waypost::cli

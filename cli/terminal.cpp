@@ -1,0 +1,125 @@
+#include "terminal.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <limits>
+
+#include "value/utf8.hpp"
+
+namespace waypost::cli {
+namespace {
+
+bool wants_colour() {
+  const char* off = std::getenv("NO_COLOR");
+  const char* terminal = std::getenv("TERM");
+  return ::isatty(STDOUT_FILENO) != 0 && (off == nullptr || *off == '\0') &&
+         (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+// East Asian characters and emoji take two columns.
+std::size_t display_width(std::string_view text) {
+  std::size_t width = 0;
+  for (std::size_t at = 0; at < text.size();) {
+    const char32_t c = next_code_point(text, at).value_or(U'?');
+    const bool wide = (c >= 0x2E80 && c <= 0xD7A3) || (c >= 0xFF01 && c <= 0xFF60) || c >= 0x1F300;
+    width += wide ? 2 : 1;
+  }
+  return width;
+}
+
+}  // namespace
+
+std::string paint(std::string_view text, Colour colour) {
+  static const bool enabled = wants_colour();
+  static constexpr std::array kCodes = {0, 1, 2, 31, 32, 33};
+  if (!enabled || colour == Colour::None) {
+    return printable(text);
+  }
+  return fmt::format("\x1b[{}m{}\x1b[0m", kCodes.at(static_cast<std::size_t>(colour)),
+                     printable(text));
+}
+
+void print_line(std::string_view line) {
+  std::fwrite(line.data(), 1, line.size(), stdout);
+  std::fputc('\n', stdout);
+}
+
+void print_error(std::string_view message) {
+  std::fflush(stdout);
+  fmt::print(stderr, "waypost: error: {}\n", message);
+}
+
+std::string size_text(std::uint64_t bytes) {
+  auto size = static_cast<double>(bytes);
+  for (const char* unit : {"B", "kB", "MB", "GB", "TB", "PB"}) {
+    if (size < 999.5) {
+      return fmt::format("{:.3g} {}", size, unit);
+    }
+    size /= 1000;
+  }
+  return fmt::format("{:.3g} EB", size);
+}
+
+std::string age_text(double seconds) {
+  constexpr double kMinute = 60;
+  constexpr double kHour = 60 * kMinute;
+  constexpr double kDay = 24 * kHour;
+  return seconds < 2 * kMinute ? fmt::format("{:.0f} s", std::max(seconds, 0.0))
+         : seconds < 2 * kHour ? fmt::format("{:.0f} min", seconds / kMinute)
+         : seconds < 2 * kDay  ? fmt::format("{:.0f} h", seconds / kHour)
+                               : fmt::format("{:.0f} d", seconds / kDay);
+}
+
+std::string count_text(std::uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string sparkline(std::span<const double> values, std::size_t most_characters) {
+  const std::size_t width = std::min(values.size(), most_characters);
+  std::vector<double> means(width);
+  double low = std::numeric_limits<double>::infinity();
+  double high = -low;
+  for (std::size_t i = 0; i < width; ++i) {
+    double count = 0;
+    for (std::size_t j = i * values.size() / width; j < (i + 1) * values.size() / width; ++j) {
+      if (std::isfinite(values[j])) {
+        means[i] += (values[j] / 2 - means[i]) / ++count;  // Halved, so that nothing overflows.
+      }
+    }
+    means[i] = count > 0 ? means[i] : std::nan("");
+    low = std::fmin(low, means[i]);
+    high = std::fmax(high, means[i]);
+  }
+  std::string line;
+  for (const double mean : means) {
+    const double level = high > low ? (mean - low) / (high - low) * 7 : 3;
+    append_utf8(line, std::isnan(mean) ? U' ' : U'▁' + static_cast<char32_t>(std::lround(level)));
+  }
+  return line;
+}
+
+void Table::print() const {
+  std::vector<std::size_t> widths(alignments_.size());
+  for (const auto& row : rows_) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      widths[column] = std::max(widths[column], display_width(printable(row[column].text)));
+    }
+  }
+  for (const auto& row : rows_) {
+    std::string line;
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      const std::string gap(widths[column] - display_width(printable(row[column].text)), ' ');
+      const std::string text = paint(row[column].text, row[column].colour);
+      line += alignments_[column] == 'r' ? gap + text : text + gap;
+      line += widths[column] > 0 ? "  " : "";
+    }
+    print_line(line.substr(0, line.find_last_not_of(' ') + 1));
+  }
+}
+
+}  // namespace waypost::cli

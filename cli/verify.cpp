@@ -1,0 +1,96 @@
+#include <algorithm>
+
+#include "command.hpp"
+#include "json_output.hpp"
+#include "ops/verification.hpp"
+#include "terminal.hpp"
+
+namespace waypost::cli {
+namespace {
+
+constexpr std::size_t kMostProblemsShown = 20;
+
+void print_result(const Verification& result) {
+  const std::string path = printable(result.path.native());
+  if (result.error) {
+    print_error(*result.error);
+    return;
+  }
+  const Report& report = result.report;
+  if (!report.ok()) {
+    print_line(fmt::format("{}  {}", paint("DAMAGED", Colour::Red), path));
+  } else if (!report.checksummed) {
+    print_line(fmt::format(
+        "{}  {} (no checksums: its structure is sound, but changed values would not show)",
+        paint("ok?    ", Colour::Yellow), path));
+  } else {
+    print_line(fmt::format("{}  {}", paint("ok     ", Colour::Green), path));
+  }
+  const std::size_t shown = std::min(report.problems.size(), kMostProblemsShown);
+  for (const std::string& problem : std::span(report.problems).first(shown)) {
+    print_line("         " + printable(problem));
+  }
+  if (shown < report.problems.size()) {
+    print_line(fmt::format("         and {} more; see --json", report.problems.size() - shown));
+  }
+  for (const Suspect& suspect : result.suspects) {
+    print_line("         " + paint(fmt::format("outside the safe set: {} at {}", suspect.name,
+                                               quote(suspect.key)),
+                                   Colour::Yellow));
+  }
+  std::fflush(stdout);
+}
+
+Json result_json(const Verification& result) {
+  Json unsafe = Json::array();
+  for (const Suspect& suspect : result.suspects) {
+    unsafe.push_back({{"name", suspect.name}, {"key", suspect.key}});
+  }
+  return {{"path", result.path.native()},
+          {"ok", !result.error && result.report.ok()},
+          {"checksummed", result.report.checksummed},
+          {"problems", result.report.problems},
+          {"unsafe", std::move(unsafe)},
+          {"error", or_null(result.error)}};
+}
+
+class Verify final : public Command {
+ public:
+  Usage usage() override {
+    return {"verify",
+            "Read every byte of checkpoints, and report damage",
+            "  waypost verify model.pt\n"
+            "  waypost verify runs/demo runs/other --json\n",
+            {{"PATH", &paths_, "Files, or folders of checkpoints", true}}};
+  }
+
+  Status run(bool json) override {
+    Status status = Status::Fine;
+    Json files = Json::array();
+    for (const std::string& path : paths_) {
+      verify_all(real_file_system(), path, [&](const Verification& result) {
+        status = std::max(status, result.error         ? Status::Failed
+                                  : result.report.ok() ? Status::Fine
+                                                       : Status::Found);
+        if (json) {
+          files.push_back(result_json(result));
+        } else {
+          print_result(result);
+        }
+      });
+    }
+    if (json) {
+      print_json({{"ok", status == Status::Fine}, {"files", std::move(files)}});
+    }
+    return status;
+  }
+
+ private:
+  std::vector<std::string> paths_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_verify() { return std::make_unique<Verify>(); }
+
+}  // namespace waypost::cli

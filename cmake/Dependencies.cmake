@@ -1,0 +1,69 @@
+# Each library comes from the system if it is installed, and otherwise from a pinned download.
+include(FetchContent)
+option(WAYPOST_DOWNLOAD "Download the libraries that are not installed" ON)
+
+function(waypost_download name url)
+  set(archive ${PROJECT_BINARY_DIR}/downloads/${name}.tar.gz)
+  if(WAYPOST_DOWNLOAD AND NOT EXISTS ${archive})
+    message(STATUS "${name} is not installed; downloading ${url}")
+    file(DOWNLOAD ${url} ${archive}.part STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 30)
+    list(GET status 0 code)
+    if(code EQUAL 0)
+      file(RENAME ${archive}.part ${archive})
+    endif()
+  endif()
+  if(NOT EXISTS ${archive})
+    message(FATAL_ERROR
+      "${name} is not installed and could not be downloaded. On Debian or Ubuntu, run:\n"
+      "  sudo apt-get install zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev libgtest-dev")
+  endif()
+  # Populated without add_subdirectory, so that their install rules stay out of ours.
+  FetchContent_Declare(${name} URL ${archive} SOURCE_SUBDIR none)
+  FetchContent_MakeAvailable(${name})
+  add_subdirectory(${${name}_SOURCE_DIR} ${${name}_BINARY_DIR} EXCLUDE_FROM_ALL)
+endfunction()
+
+if(POLICY CMP0135)
+  cmake_policy(SET CMP0135 NEW)
+endif()
+
+find_package(Threads REQUIRED)
+
+find_package(ZLIB QUIET)
+if(NOT TARGET ZLIB::ZLIB)
+  set(ZLIB_BUILD_EXAMPLES OFF)
+  waypost_download(zlib https://github.com/madler/zlib/archive/refs/tags/v1.3.1.tar.gz)
+  add_library(ZLIB::ZLIB ALIAS zlibstatic)
+endif()
+
+include(${CMAKE_CURRENT_LIST_DIR}/FindDeflate.cmake)
+if(NOT TARGET waypost::deflate)
+  set(LIBDEFLATE_BUILD_SHARED_LIB OFF)
+  set(LIBDEFLATE_BUILD_GZIP OFF)
+  waypost_download(libdeflate https://github.com/ebiggers/libdeflate/archive/refs/tags/v1.24.tar.gz)
+  add_library(waypost::deflate ALIAS libdeflate_static)
+endif()
+
+find_package(fmt 8 QUIET)
+if(NOT TARGET fmt::fmt-header-only)
+  waypost_download(fmt https://github.com/fmtlib/fmt/archive/refs/tags/10.2.1.tar.gz)
+endif()
+
+find_package(nlohmann_json 3.10 QUIET)
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  waypost_download(json https://github.com/nlohmann/json/archive/refs/tags/v3.11.3.tar.gz)
+endif()
+
+if(WAYPOST_CLI)
+  find_package(CLI11 2.1 QUIET)
+  if(NOT TARGET CLI11::CLI11)
+    waypost_download(cli11 https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.4.2.tar.gz)
+  endif()
+endif()
+
+if(WAYPOST_TESTS)
+  find_package(GTest QUIET)
+  if(NOT TARGET GTest::gtest_main)
+    waypost_download(googletest https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz)
+  endif()
+endif()

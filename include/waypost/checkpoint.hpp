@@ -1,0 +1,26 @@
+// One committed checkpoint of a run.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "waypost/errors.hpp"
+
+namespace waypost {
+
+using Metrics = std::map<std::string, double>;
+
+// A description, true when it was made. Pass `path` to `load` for the contents.
+struct Checkpoint {
+  Path path;
+  std::int64_t step = 0;
+  Metrics metrics;
+  std::chrono::system_clock::time_point time;
+  std::uint64_t size = 0;  // In bytes.
+  bool pinned = false;
+  std::uint64_t commit = 0;  // Rises with each save of the run.
+};
+
+}  // namespace waypost

@@ -1,0 +1,45 @@
+// Keep rules. A checkpoint stays while any rule wants it. Constructors throw UsageError.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "waypost/pending.hpp"
+
+namespace waypost {
+
+// Keeps the `count` newest checkpoints.
+struct Last {
+  explicit Last(std::int64_t n);
+  bool operator==(const Last&) const = default;
+
+  std::int64_t count;
+};
+
+enum class Mode : std::uint8_t { Min, Max };
+
+// Keeps the `count` best by a metric. NaN or a missing metric is never best; ties go to the
+// earlier.
+struct Best {
+  Best(std::int64_t n, std::string metric_name, Mode direction);
+  bool operator==(const Best&) const = default;
+
+  std::int64_t count;
+  std::string metric;
+  Mode mode;
+};
+
+// An interval of steps or of time. As a keep rule, it keeps the first save in each interval.
+struct Every {
+  explicit Every(std::int64_t step_count);
+  explicit Every(Seconds duration);
+  bool operator==(const Every&) const = default;
+
+  std::int64_t steps = 0;  // One of these two is zero.
+  Seconds time{0};
+};
+
+using KeepRule = std::variant<Last, Best, Every>;
+
+}  // namespace waypost

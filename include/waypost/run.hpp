@@ -1,0 +1,123 @@
+// A folder of checkpoints: saving, keeping and resuming.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "waypost/checkpoint.hpp"
+#include "waypost/keep.hpp"
+#include "waypost/pending.hpp"
+#include "waypost/value.hpp"
+
+namespace waypost {
+
+namespace detail {
+class Viewer;
+}
+
+enum class Which : std::uint8_t { Latest, Best };
+
+// Picks a checkpoint: by rank, by step, by path, or as described.
+using Selector = std::variant<Which, std::int64_t, Path, Checkpoint>;
+
+// Looks at a run without taking the writer's lock. Each call sees the folder as it is then.
+// Safe to use from any thread.
+class RunView {
+ public:
+  explicit RunView(std::shared_ptr<detail::Viewer> viewer);
+
+  const Path& path() const;
+  // Oldest first, without those known to be damaged.
+  std::vector<Checkpoint> checkpoints() const;
+  // Every save that was ever committed, retired ones too, oldest first.
+  std::vector<Checkpoint> history() const;
+  std::optional<Checkpoint> latest() const;
+  // By the first Best rule. Empty without one.
+  std::optional<Checkpoint> best() const;
+  std::optional<Checkpoint> worst() const;
+
+  // A pinned checkpoint is never retired. Durable on return, and safe beside a live writer.
+  Checkpoint pin(const Selector& checkpoint) const;
+  Checkpoint unpin(const Selector& checkpoint) const;
+
+ private:
+  std::shared_ptr<detail::Viewer> viewer_;
+};
+
+// Throws IoError if `path` is no folder.
+RunView open(const Path& path);
+
+struct RunOptions {
+  std::vector<KeepRule> keep{};  // Empty keeps all. The newest and the pinned always stay.
+  std::vector<Every> every{};    // When `due` is true.
+  std::string filename = "step-{step:08d}.pt";       // May name metrics too.
+  std::vector<int> stop_on{};                        // Signals that make `due` true.
+  std::optional<std::uint64_t> max_staging_bytes{};  // By default, room for one copy of the state.
+};
+
+struct SaveOptions {
+  Dict state{};  // Extra top-level entries.
+  bool pin = false;
+  bool wait = false;  // Write from the objects themselves, and return when durable.
+};
+
+struct ResumeOptions {
+  std::optional<Path> init{};  // Starting state for a run that has no checkpoints.
+  std::optional<std::vector<std::string>> only{};
+  std::vector<std::string> skip{};
+  bool strict = true;  // Whether a tracked name that the file lacks is a MismatchError.
+};
+
+// The one writer of a run. Its own members are for one thread at a time.
+class Run : public RunView {
+ public:
+  // Creates the folder. Throws BusyError if another process has the run open; an earlier Run of
+  // this process on the same folder is closed.
+  explicit Run(const Path& path, const RunOptions& options = {});
+  Run(Run&&) noexcept;
+  Run& operator=(Run&&) noexcept;
+  // Waits for saves. If one failed and no call threw that, the process will exit with status 1.
+  ~Run();
+
+  // `save` may return views of live memory, which is copied before Run::save returns.
+  // `check`, if given, throws to refuse a checkpoint before any object has been changed.
+  void track(std::string name, std::function<Value()> save,
+             std::function<void(const Value&)> restore,
+             std::function<void(const Value&)> check = {});
+
+  // Returns once the state is copied. First throws the failure of an earlier save, if no call has.
+  Pending<Checkpoint> save(std::int64_t step, const Metrics& metrics = {},
+                           const SaveOptions& options = {});
+
+  // Restores the tracked objects, or returns nothing in a new run. Passes over damaged checkpoints
+  // with a warning, and throws DamagedError if none is sound. A failure leaves the objects as they
+  // were.
+  std::optional<Checkpoint> resume(const Selector& source = Which::Latest,
+                                   const ResumeOptions& options = {});
+
+  // Whether to save now: by `every`, if `last`, or because a signal in `stop_on` has arrived.
+  bool due(std::int64_t step, bool last = false);
+  // Whether `due` has reported such a signal.
+  bool stopping() const;
+  // The step last resumed or saved; 0 in a new run.
+  std::int64_t step() const;
+  bool is_best(const Metrics& metrics) const;
+
+  // Waits until every save is durable. Throws a save's failure, or TimeoutError.
+  void wait(std::optional<Seconds> timeout = {});
+  // Waits likewise, and gives up the writer's lock. After a TimeoutError the run is still open.
+  void close(std::optional<Seconds> timeout = {});
+
+ private:
+  struct State;
+  explicit Run(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace waypost

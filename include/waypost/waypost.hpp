@@ -1,0 +1,11 @@
+// The whole C++ API.
+#pragma once
+
+#include "waypost/checkpoint.hpp"
+#include "waypost/dtype.hpp"
+#include "waypost/errors.hpp"
+#include "waypost/files.hpp"
+#include "waypost/keep.hpp"
+#include "waypost/pending.hpp"
+#include "waypost/run.hpp"
+#include "waypost/value.hpp"

@@ -1,0 +1,68 @@
+// What the parts of the extension share.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "io/threads.hpp"
+
+namespace waypost::bindings {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// Releases the GIL, and takes it now and then to let Ctrl-C through.
+class Unlocked {
+ public:
+  Unlocked();
+
+ private:
+  nb::gil_scoped_release released_;
+  InterruptScope interrupts_;
+};
+
+using WithoutGil = nb::call_guard<Unlocked>;
+
+// Memory of the core, lent to Python through the buffer protocol.
+struct Memory {
+  std::shared_ptr<void> owner;
+  std::span<std::byte> bytes;
+};
+
+// Bytes that are not UTF-8 become escapes.
+nb::str to_text(std::string_view text);
+
+inline std::optional<Seconds> to_seconds(std::optional<double> seconds) {
+  return seconds ? std::optional(Seconds(*seconds)) : std::nullopt;
+}
+
+template <class Result>
+void bind_pending(nb::module_& module, const char* name) {
+  nb::class_<Pending<Result>>(module, name)
+      .def("done", &Pending<Result>::done)
+      .def(
+          "wait",
+          [](const Pending<Result>& pending, std::optional<double> timeout_s) {
+            return pending.wait(to_seconds(timeout_s));
+          },
+          "timeout_s"_a.none(), WithoutGil());
+}
+
+void bind_messages(nb::module_& module);
+void bind_saving(nb::module_& module);
+void bind_loading(nb::module_& module);
+void bind_runs(nb::module_& module);
+
+}  // namespace waypost::bindings

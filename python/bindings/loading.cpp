@@ -1,0 +1,158 @@
+#include "loading.hpp"
+
+#include <unordered_map>
+
+#include "run/files.hpp"
+#include "value/dtype_table.hpp"
+#include "value/geometry.hpp"
+#include "value/walk.hpp"
+
+namespace waypost::bindings {
+namespace {
+
+nb::object to_tuple(const Tensor::Shape& shape) {
+  nb::list sizes;
+  for (const std::int64_t size : shape) {
+    sizes.append(size);
+  }
+  return nb::steal(PyList_AsTuple(sizes.ptr()));
+}
+
+// Then allocating the storage makes the tensor, which is most of the cost of a small one.
+bool is_whole_storage(const Tensor& tensor) {
+  return (tensor.role == Tensor::Role::Plain || tensor.role == Tensor::Role::NumPy) &&
+         !tensor.requires_grad && !tensor.conjugated && !tensor.negated &&
+         !is_quantized(tensor.dtype) && tensor.offset == 0 &&
+         tensor.size_bytes() == tensor.storage->size_bytes &&
+         tensor.strides == row_major_strides(tensor.shape);
+}
+
+nb::tuple allocation_row(const Tensor& first_use) {
+  const Storage& storage = *first_use.storage;
+  const bool whole = is_whole_storage(first_use);
+  return nb::make_tuple(static_cast<int>(whole ? first_use.dtype : DType::UInt8),
+                        whole ? to_tuple(first_use.shape) : nb::make_tuple(storage.size_bytes),
+                        first_use.role == Tensor::Role::NumPy,
+                        storage.device == "cpu" ? nb::none() : nb::object(to_text(storage.device)));
+}
+
+nb::tuple view_row(const Tensor& tensor, std::size_t storage) {
+  return nb::make_tuple(storage, static_cast<int>(tensor.dtype), to_tuple(tensor.shape),
+                        to_tuple(tensor.strides), tensor.element_count() == 0 ? 0 : tensor.offset,
+                        static_cast<int>(tensor.role), tensor.requires_grad, tensor.conjugated,
+                        tensor.negated);
+}
+
+Check to_check(bool verify) { return verify ? Check::WhatIsRead : Check::Nothing; }
+
+}  // namespace
+
+nb::tuple Loader::plan(const std::optional<AllowedNames>& allowed, bool opaque) {
+  Slotted slotted;
+  {
+    const Unlocked unlocked;
+    const Vetting vetting = allowed ? vet(reader_.root(), *allowed) : Vetting();
+    if (!opaque) {
+      require_safe(vetting, reader_.name());
+    }
+    slotted = to_slots(reader_.root(), vetting.nodes);
+  }
+  nb::list allocations;
+  nb::list slots;
+  std::unordered_map<const Storage*, std::size_t> numbers;
+  storages_.clear();
+  for (const Tensor* tensor : slotted.table) {
+    const auto [number, fresh] = numbers.try_emplace(tensor->storage.get(), storages_.size());
+    if (fresh) {
+      storages_.push_back(tensor->storage.get());
+      allocations.append(allocation_row(*tensor));
+    }
+    if (fresh && is_whole_storage(*tensor)) {
+      slots.append(number->second);
+    } else {
+      slots.append(view_row(*tensor, number->second));
+    }
+  }
+  return nb::make_tuple(nb::bytes(slotted.pickle.data(), slotted.pickle.size()), allocations,
+                        slots);
+}
+
+nb::list Loader::map() const {
+  nb::list mapped;
+  const auto starts = reader_.map(storages_);
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    if (starts[i]) {
+      mapped.append(Memory{starts[i], {starts[i].get(), storages_[i]->size_bytes}});
+    } else {
+      mapped.append(nb::none());
+    }
+  }
+  return mapped;
+}
+
+void Loader::read_into(const std::vector<std::uintptr_t>& addresses) {
+  std::vector<Destination> destinations;
+  destinations.reserve(storages_.size());
+  for (std::size_t i = 0; i < storages_.size(); ++i) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): an address is the cheapest thing torch gives out.
+    destinations.push_back({storages_[i], reinterpret_cast<std::byte*>(addresses.at(i))});
+  }
+  try {
+    reader_.read_into(destinations);
+  } catch (const DamagedFile&) {
+    damage_ = std::current_exception();
+    throw;
+  }
+}
+
+void Loader::rethrow_damage() const {
+  if (damage_) {
+    std::rethrow_exception(damage_);
+  }
+}
+
+void bind_loading(nb::module_& module) {
+  nb::class_<Loader>(module, "Loader")
+      .def_static(
+          "from_path",
+          [](const Path& path, bool verify) {
+            await_saves_to(path);
+            return Loader(Reader(real_file_system(), path, to_check(verify)));
+          },
+          WithoutGil())
+      .def_static("from_bytes",
+                  [](const nb::bytes& bytes, const std::string& name, bool verify) {
+                    const auto source = memory_source(bytes_of({bytes.c_str(), bytes.size()}));
+                    return Loader(Reader(source, name, to_check(verify)), bytes);
+                  })
+      .def_prop_ro("name", [](Loader& loader) { return to_text(loader.reader().name()); })
+      .def_prop_ro("notes", [](Loader& loader) { return to_text(loader.reader().index().notes); })
+      .def("keys",
+           [](Loader& loader) {
+             nb::list keys;
+             if (const auto* entries = loader.reader().index().root.get_if<Dict>()) {
+               for (const std::string& key : key_texts(*entries)) {
+                 keys.append(to_text(key));
+               }
+             }
+             return keys;
+           })
+      .def("select", [](Loader& loader,
+                        const std::vector<std::string>& keys) { loader.reader().select(keys); })
+      .def("plan", &Loader::plan, "allowed"_a.none(), "opaque"_a)
+      .def("map", &Loader::map)
+      .def("read_into", &Loader::read_into, WithoutGil());
+
+  module.def("is_safe_name", [](std::string in_module, std::string name) {
+    return is_safe_name({std::move(in_module), std::move(name)});
+  });
+  module.def(
+      "verify",
+      [](const Path& path) {
+        const Report report = verify(path);
+        return std::pair(report.checksummed, report.problems);
+      },
+      WithoutGil());
+}
+
+}  // namespace waypost::bindings

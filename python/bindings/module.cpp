@@ -1,0 +1,54 @@
+// The extension `waypost._core`. It only translates; the types are in `_core.pyi`.
+#include <array>
+
+#include "common.hpp"
+#include "value/dtype_table.hpp"
+
+namespace waypost::bindings {
+namespace {
+
+int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const std::span<std::byte> bytes = nb::inst_ptr<Memory>(self)->bytes;
+  return PyBuffer_FillInfo(view, self, bytes.data(), static_cast<Py_ssize_t>(bytes.size()), 0,
+                           flags);
+}
+
+void bind_memory(nb::module_& module) {
+  static std::array<PyType_Slot, 2> slots = {
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)}, {0, nullptr}}};
+  nb::class_<Memory>(module, "Memory", nb::type_slots(slots.data()))
+      .def_prop_ro("address",
+                   [](const Memory& memory) {
+                     return reinterpret_cast<std::uintptr_t>(memory.bytes.data());
+                   })
+      .def_prop_ro("size", [](const Memory& memory) { return memory.bytes.size(); })
+      .def_prop_ro("is_last_reference",
+                   [](const Memory& memory) { return memory.owner.use_count() == 1; });
+}
+
+}  // namespace
+
+Unlocked::Unlocked()
+    : interrupts_([] {
+        const nb::gil_scoped_acquire gil;
+        if (PyErr_CheckSignals() != 0) {
+          throw nb::python_error();
+        }
+      }) {}
+
+}  // namespace waypost::bindings
+
+NB_MODULE(_core, module) {
+  using namespace waypost::bindings;
+  nb::set_leak_warnings(false);  // Daemon threads and tracebacks hold objects to the end.
+  nb::list names;
+  for (const waypost::DTypeInfo& info : waypost::dtype_table()) {
+    names.append(to_text(info.name));
+  }
+  module.attr("DTYPE_NAMES") = names;
+  bind_memory(module);
+  bind_messages(module);
+  bind_saving(module);
+  bind_loading(module);
+  bind_runs(module);
+}

@@ -1,0 +1,119 @@
+#include "loading.hpp"
+#include "run/engine.hpp"
+#include "snapshot.hpp"
+
+namespace waypost::bindings {
+namespace {
+
+void bind_rules(nb::module_& module) {
+  nb::class_<Last>(module, "Last").def(nb::init<std::int64_t>());
+  nb::class_<Best>(module, "Best")
+      .def("__init__", [](Best* rule, std::int64_t count, std::string metric, bool highest) {
+        new (rule) Best(count, std::move(metric), highest ? Mode::Max : Mode::Min);
+      });
+  nb::class_<Every>(module, "Every")
+      .def_static("steps", [](std::int64_t steps) { return Every(steps); })
+      .def_static("seconds", [](double seconds) { return Every(Seconds(seconds)); });
+}
+
+// Rules have no default constructor, which the variant caster needs.
+KeepRule to_rule(nb::handle rule) {
+  if (nb::isinstance<Last>(rule)) {
+    return nb::cast<Last>(rule);
+  }
+  return nb::isinstance<Best>(rule) ? KeepRule(nb::cast<Best>(rule)) : nb::cast<Every>(rule);
+}
+
+void bind_view(nb::module_& module) {
+  nb::enum_<Which>(module, "Which").value("LATEST", Which::Latest).value("BEST", Which::Best);
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def_ro("path", &Checkpoint::path)
+      .def_ro("step", &Checkpoint::step)
+      .def_ro("metrics", &Checkpoint::metrics)
+      .def_ro("size", &Checkpoint::size)
+      .def_ro("pinned", &Checkpoint::pinned)
+      .def_ro("commit", &Checkpoint::commit)
+      .def_prop_ro("time_s", [](const Checkpoint& checkpoint) {
+        return Seconds(checkpoint.time.time_since_epoch()).count();
+      });
+  nb::class_<RunView>(module, "View")
+      .def_static("open", open, WithoutGil())
+      .def("path", &RunView::path)
+      .def("checkpoints", &RunView::checkpoints, WithoutGil())
+      .def("history", &RunView::history, WithoutGil())
+      .def("latest", &RunView::latest, WithoutGil())
+      .def("best", &RunView::best, WithoutGil())
+      .def("worst", &RunView::worst, WithoutGil())
+      .def("pin", &RunView::pin, WithoutGil())
+      .def("unpin", &RunView::unpin, WithoutGil());
+}
+
+std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
+                                    std::vector<Every> every, const nb::bytes& filename,
+                                    std::vector<int> stop_on,
+                                    std::optional<std::uint64_t> max_staging_bytes) {
+  RunOptions options{{},
+                     std::move(every),
+                     {filename.c_str(), filename.size()},
+                     std::move(stop_on),
+                     max_staging_bytes};
+  for (const nb::handle rule : keep) {
+    options.keep.push_back(to_rule(rule));
+  }
+  const Unlocked unlocked;
+  return Engine::open(real_file_system(), path, options);
+}
+
+std::optional<Checkpoint> resume(Engine& engine, const Selector& source, nb::handle restore) {
+  return engine.resume(source, [&](Reader& reader) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object loader = nb::cast(Loader(std::move(reader)));
+    try {
+      restore(loader);
+    } catch (const nb::python_error&) {
+      nb::cast<const Loader&>(loader).rethrow_damage();
+      throw;
+    }
+  });
+}
+
+}  // namespace
+
+void bind_runs(nb::module_& module) {
+  bind_rules(module);
+  bind_view(module);
+  bind_pending<Checkpoint>(module, "PendingCheckpoint");
+  module.def("check_entry_name", check_entry_name);
+  nb::class_<Engine>(module, "Engine")
+      .def_static("open", open_engine, "path"_a, "keep"_a, "every"_a, "filename"_a, "stop_on"_a,
+                  "max_staging_bytes"_a.none())
+      .def("view", &Engine::view)
+      .def("check_save", &Engine::check_save, WithoutGil())
+      .def(
+          "save",
+          [](Engine& engine, std::int64_t step, const Metrics& metrics, Snapshot& snapshot,
+             const std::string& notes, bool pin, bool wait) {
+            return engine.save(step, metrics, {snapshot.root(), notes}, &snapshot, pin, wait);
+          },
+          WithoutGil())
+      .def("resume", resume, WithoutGil())
+      .def("due", &Engine::due, WithoutGil())
+      .def("stopping", &Engine::stopping)
+      .def("step", &Engine::step)
+      .def("is_best", &Engine::is_best, WithoutGil())
+      .def("expect_state", &Engine::expect_state, WithoutGil())
+      .def(
+          "wait",
+          [](Engine& engine, std::optional<double> timeout_s) {
+            engine.wait(to_seconds(timeout_s));
+          },
+          "timeout_s"_a.none(), WithoutGil())
+      .def(
+          "close",
+          [](Engine& engine, std::optional<double> timeout_s) {
+            engine.close(to_seconds(timeout_s));
+          },
+          "timeout_s"_a.none(), WithoutGil());
+}
+
+}  // namespace waypost::bindings

@@ -1,0 +1,48 @@
+"""Waypost saves, keeps and resumes the checkpoints of a training run."""
+
+from waypost._checkpoint import Checkpoint
+from waypost._errors import (
+    BusyError,
+    DamagedError,
+    Error,
+    LimitError,
+    MismatchError,
+    UnsafeError,
+)
+from waypost._files import Report, load, save, save_async, verify
+from waypost._opaque import Opaque
+from waypost._pending import Pending
+from waypost._rules import Best, Every, Last
+from waypost._run import Run
+from waypost._tracking import Trainable
+from waypost._view import RunView, open
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Best",
+    "BusyError",
+    "Checkpoint",
+    "DamagedError",
+    "Error",
+    "Every",
+    "Last",
+    "LimitError",
+    "MismatchError",
+    "Opaque",
+    "Pending",
+    "Report",
+    "Run",
+    "RunView",
+    "Trainable",
+    "UnsafeError",
+    "load",
+    "open",
+    "save",
+    "save_async",
+    "verify",
+]
+
+# Tracebacks and pickles then use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

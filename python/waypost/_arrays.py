@@ -1,0 +1,94 @@
+"""Makes loaded tensors as NumPy arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from waypost import _core
+from waypost._dtypes import numpy_dtype
+from waypost._errors import Error
+from waypost._opaque import Opaque
+from waypost._slots import View
+
+
+class ArrayMaker:
+    """Allocates the storages, and once they are read, makes a value for each slot."""
+
+    def __init__(self) -> None:
+        self._bases: list[Any] = []
+
+    def allocate(
+        self, allocations: list[Any], mapped: Sequence[_core.Memory | None] | None
+    ) -> list[int]:
+        """Returns where to read each storage to, or 0 if it is in place already."""
+        addresses = []
+        for number, (code, shape, _, _) in enumerate(allocations):
+            base, address = self._allocate_array(code, shape, mapped[number] if mapped else None)
+            self._bases.append(base)
+            addresses.append(address)
+        return addresses
+
+    def finish(self, slots: list[Any]) -> list[Any]:
+        bases = self._bases
+        return [bases[slot] if type(slot) is int else self._view(View(*slot)) for slot in slots]
+
+    def dress(self, tensor: Any, quantization: Any, subclass: Any, attributes: Any) -> Any:
+        """Adds what only the pickle knows. An array has no place for subclass or attributes."""
+        if quantization is None:
+            return tensor
+        quantized = Opaque("torch._utils", "_rebuild_qtensor")
+        quantized.args = (tensor, quantization)
+        return quantized
+
+    def validate(self) -> None:
+        """Called once the objects are built."""
+
+    @staticmethod
+    def stand_in(module: str, name: str) -> Any:
+        """Takes the place of one of torch's safe names, without torch."""
+        if name == "Size":
+            return tuple
+        if name in ("TorchVersion", "_get_layout"):
+            return str
+        if name == "device":
+            return lambda *parts: ":".join(map(str, parts))
+        if not name.startswith("_rebuild"):
+            return f"{module}.{name}"
+
+        def inert(*args: Any) -> Opaque:
+            opaque = Opaque(module, name)
+            opaque.args = args
+            return opaque
+
+        return inert
+
+    @staticmethod
+    def _allocate_array(
+        code: int, shape: tuple[int, ...], memory: _core.Memory | None
+    ) -> tuple[Any, int]:
+        try:
+            import numpy
+        except ImportError as error:
+            raise Error("loading tensors needs torch or NumPy; install one of them") from error
+
+        if memory is not None:
+            return numpy.frombuffer(memory, numpy_dtype(code)).reshape(shape), 0
+        array = numpy.empty(shape, numpy_dtype(code))
+        return array, array.__array_interface__["data"][0]
+
+    def _view(self, view: View) -> Any:
+        import numpy
+
+        name = _core.DTYPE_NAMES[view.dtype]
+        if name in ("qint8", "quint8", "qint32"):
+            dtype = numpy.dtype(name[1:])
+        else:
+            dtype = numpy_dtype(view.dtype)
+        array = numpy.ndarray(
+            view.shape,
+            dtype,
+            buffer=self._bases[view.storage].reshape(-1).view(numpy.uint8),
+            offset=view.offset * dtype.itemsize,
+            strides=tuple(stride * dtype.itemsize for stride in view.strides),
+        )
+        array = numpy.asarray(array.conj()) if view.conjugated else array
+        return numpy.asarray(-array) if view.negated else array

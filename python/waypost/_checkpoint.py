@@ -1,0 +1,56 @@
+"""One committed checkpoint of a run."""
+
+import os
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from waypost import _core
+from waypost._arguments import PathLike, to_integer, to_path
+from waypost._files import load
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A description, true when it was made. It can be used wherever a path can.
+
+    Attributes:
+        time: When it was saved, in UTC.
+        size: In bytes.
+        commit: Rises with each save of the run.
+    """
+
+    path: Path
+    step: int
+    metrics: dict[str, float] = field(compare=False)
+    time: datetime = field(repr=False)
+    size: int = field(repr=False)
+    pinned: bool = field(compare=False)
+    commit: int = field(repr=False)
+
+    def load(self, map_location: Any = None, **options: Any) -> Any:
+        """Takes the arguments of `waypost.load`."""
+        return load(self.path, map_location, **options)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+# "latest", "best", a step, a Checkpoint or a path.
+Selector: TypeAlias = int | PathLike
+
+
+def from_native(native: _core.Checkpoint) -> Checkpoint:
+    time = datetime.fromtimestamp(native.time_s, timezone.utc)
+    return Checkpoint(
+        native.path, native.step, native.metrics, time, native.size, native.pinned, native.commit
+    )
+
+
+def to_selector(source: Selector) -> _core.Which | int | Path:
+    if isinstance(source, str) and source in ("latest", "best"):
+        return _core.Which[source.upper()]
+    if isinstance(source, str | bytes | os.PathLike):
+        return to_path(source, "the checkpoint")
+    return to_integer(source, "a checkpoint that is not 'latest', 'best' or a path")

@@ -1,0 +1,99 @@
+"""Builds Python values from what the core has parsed and vetted, with the stock unpickler.
+
+The core gives a pickle, an allocation `(dtype, shape, is_numpy, device)` for each storage, and for
+each slot in the pickle either the number of an allocation that is the tensor, or a `View`.
+"""
+
+import importlib.util
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from waypost import _core, _slots
+from waypost._arrays import ArrayMaker
+from waypost._errors import Error, UnsafeError
+from waypost._safety import Allowed
+
+
+@dataclass
+class Decoding:
+    allowed: Allowed | None = field(default_factory=dict)  # None allows all.
+    opaque: bool = False
+    mmap: bool = False
+    use_torch: bool = True
+    map_location: Any = None
+    # Filled in with the device that each tensor was saved from, by id, unless that was the CPU.
+    origins: dict[int, str] = field(default_factory=dict)
+
+
+def has_torch() -> bool:
+    if "torch" in sys.modules:
+        return sys.modules["torch"] is not None
+    return importlib.util.find_spec("torch") is not None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, how: Decoding, dress: Callable[..., Any]) -> None:
+        super().__init__(io.BytesIO(data), fix_imports=False)
+        self._how = how
+        self._markers = {"dress": dress, "name": _slots.name, "recipe": _slots.recipe}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == _slots.__name__:
+            return self._markers[name]
+        allowed, full_name = self._how.allowed, f"{module}.{name}"
+        if allowed is not None and allowed.get(full_name) is not None:
+            return allowed[full_name]
+        safe = _core.is_safe_name(module, name)
+        if allowed is not None and not safe and full_name not in allowed:
+            raise UnsafeError(f"{full_name!r} is not allowed")
+        if safe and not self._how.use_torch and module.partition(".")[0] == "torch":
+            return ArrayMaker.stand_in(module, name)
+        if safe and module == "pathlib" and name == "WindowsPath":
+            name = "PureWindowsPath"
+        if safe and module.startswith("numpy.") and "core" in module:
+            module = _numpy_core() + module.partition("core")[2]
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            raise Error(
+                f"the file needs {full_name!r}, which cannot be imported here ({error}); "
+                "install it, or load with unknown='opaque'"
+            ) from error
+
+
+def _numpy_core() -> str:
+    import numpy
+
+    return "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
+
+
+def decode(loader: _core.Loader, how: Decoding) -> Any:
+    allowed = None if how.allowed is None else set(how.allowed)
+    data, allocations, slots = loader.plan(allowed, how.opaque)
+    maker = ArrayMaker()
+    if how.use_torch and not all(is_numpy for _, _, is_numpy, _ in allocations):
+        from waypost._tensors import TensorMaker
+
+        maker = TensorMaker(how.map_location)
+    addresses = maker.allocate(allocations, loader.map() if how.mmap else None)
+    loader.read_into(addresses)
+    table = maker.finish(slots)
+    if any(device for _, _, _, device in allocations):
+        for slot, made in zip(slots, table, strict=True):
+            if device := allocations[slot if isinstance(slot, int) else slot[0]][3]:
+                how.origins[id(made)] = device
+
+    unpickler = _Unpickler(data, how, maker.dress)
+    unpickler.persistent_load = table.__getitem__  # type: ignore[method-assign]
+    try:
+        value = unpickler.load()
+        maker.validate()
+    except (Error, MemoryError, Warning):
+        raise
+    except Exception as error:
+        raise Error(f"cannot rebuild the objects in {loader.name}: {error!r}") from error
+    return value

@@ -1,0 +1,75 @@
+"""Exceptions and warnings. I/O failures are plain `OSError`s."""
+
+import functools
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+from waypost import _core
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class Error(Exception):
+    """The base of Waypost's errors."""
+
+
+class DamagedError(Error):
+    """Stored bytes are not what was written, or are no checkpoint at all."""
+
+
+class UnsafeError(Error):
+    """Loading would run code that the caller has not allowed."""
+
+
+class LimitError(Error):
+    """A file or value is nested deeper, or is larger, than the stated limits."""
+
+
+class MismatchError(Error):
+    """A sound checkpoint does not fit the objects that should receive it."""
+
+
+class BusyError(Error):
+    """Another process holds what was asked for."""
+
+
+class UsageError(Error, ValueError):
+    """An argument is wrong, or the call is not valid now. Catch it as `ValueError`."""
+
+
+def warn(message: str) -> None:
+    """Warns at the first line outside this package."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def relay_warnings() -> None:
+    for message in _core.take_warnings():
+        warn(message)
+
+
+def relaying(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Afterwards issues the core's warnings, which its threads cannot do themselves."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            relay_warnings()
+
+    return wrapper
+
+
+def some(names: Iterable[object]) -> str:
+    """As in "'a', 'b' and 3 more"."""
+    listed = list(names)
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return ", ".join(map(repr, listed[:8])) + more or "nothing"

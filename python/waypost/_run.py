@@ -1,0 +1,236 @@
+"""The writer of a run."""
+
+import os
+import signal
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from types import TracebackType
+from typing import Any
+
+from waypost import _core
+from waypost._arguments import PathLike, to_integer, to_metrics, to_names, to_path, to_timeout
+from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
+from waypost._devices import unpin_released
+from waypost._encode import encoded
+from waypost._errors import UsageError, relaying, warn
+from waypost._pending import Pending
+from waypost._rules import Interval, Rule, to_interval
+from waypost._safety import allowed_classes
+from waypost._tracking import ResumeOptions, Tracker
+from waypost._view import RunView
+
+
+def _listed(value: Any) -> list[Any]:
+    """A single value is taken as a list of one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _to_rules(keep: Rule | Iterable[Rule] | None) -> list[Any]:
+    rules = _listed(keep)
+    if keep is not None and not rules:
+        raise UsageError("keep is empty; pass None to keep all, or [Last(1)] to keep the newest")
+    for rule in rules:
+        if not isinstance(rule, Rule):
+            raise TypeError(f"keep takes rules such as [Last(2), Every(1000)], not {rule!r}")
+    return [rule._native() for rule in rules]
+
+
+def _to_signal(value: int | str) -> int:
+    if isinstance(value, str) and value in signal.Signals.__members__:
+        return signal.Signals[value]
+    number = to_integer(value, "a signal in stop_on, such as signal.SIGTERM,")
+    if not 0 < number < signal.NSIG:
+        raise UsageError(f"stop_on holds {number}, which is no signal")
+    return number
+
+
+class Run(RunView):
+    """Saves, keeps and resumes the checkpoints in one folder, as its only writer.
+
+    Args:
+        path: The folder, which is created if it is missing.
+        keep: Rules that combine by union. None keeps all. The newest and the pinned always stay.
+        every: When `due` is true: a number of steps, a `timedelta`, or a list of both.
+        filename: May name metrics too, as in "{step}-{val_loss:.3f}.ckpt".
+        stop_on: Signals that make `due` true, and do nothing else.
+        max_staging_bytes: Bounds the memory for background saves. By default there is room for
+            one copy of the state. A larger state is written while `save` waits.
+
+    Raises:
+        BusyError: Another process has the run open. An earlier `Run` in this one is closed.
+    """
+
+    @relaying
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        keep: Rule | Iterable[Rule] | None = None,
+        every: int | timedelta | Iterable[Interval] | None = None,
+        filename: str = "step-{step:08d}.pt",
+        stop_on: int | Iterable[int] = (),
+        max_staging_bytes: int | None = None,
+    ) -> None:
+        if not isinstance(filename, str):
+            raise TypeError(f"filename must be a string, not {filename!r}")
+        if max_staging_bytes is not None:
+            max_staging_bytes = to_integer(max_staging_bytes, "max_staging_bytes")
+            if max_staging_bytes < 0:
+                raise UsageError("max_staging_bytes cannot be negative; 0 makes every save wait")
+        self._stop_on = [_to_signal(each) for each in _listed(stop_on)]
+        self._engine = _core.Engine.open(
+            to_path(path, "the run's folder"),
+            _to_rules(keep),
+            [to_interval(each, "every") for each in _listed(every)],
+            os.fsencode(filename),
+            self._stop_on,
+            max_staging_bytes,
+        )
+        super().__init__(self._engine.view())
+        self._tracker = Tracker()
+        self._staging_prepared = False
+
+    @property
+    def step(self) -> int:
+        """The step last resumed or saved; 0 in a new run."""
+        return self._engine.step()
+
+    @property
+    def stopping(self) -> bool:
+        """Whether `due` has reported a signal in `stop_on`."""
+        return self._engine.stopping()
+
+    def track(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
+        """Names the objects that `save` stores and `resume` restores in place.
+
+        Takes anything with `state_dict` and `load_state_dict`, tensors, arrays, dicts, lists,
+        dataclasses, random generators, and `Trainable(model)`.
+        """
+        if mapping is not None and not isinstance(mapping, Mapping):
+            raise TypeError("each tracked object needs a name, as in track(model=model)")
+        if twice := objects.keys() & (mapping or {}).keys():
+            raise UsageError(f"the name {twice.pop()!r} is given twice")
+        self._tracker.add({**(mapping or {}), **objects}, self.protect)
+
+    def protect(self, loader: Any) -> None:
+        """Makes the workers of a `DataLoader` outlive the signals in `stop_on`.
+
+        A scheduler signals the whole job, and a dead worker would end training before the save.
+        `track` does this for the loaders it is given. Call it before the workers start.
+        """
+        from waypost._workers import protect_workers
+
+        protect_workers(loader, self._stop_on)
+
+    @relaying
+    def resume(
+        self,
+        source: Selector = "latest",
+        *,
+        init: PathLike | None = None,
+        only: Iterable[str] | None = None,
+        skip: Iterable[str] = (),
+        strict: bool = True,
+        allow: Iterable[Any] = (),
+    ) -> Checkpoint | None:
+        """Restores the tracked objects and the random generators. Returns None in a new run.
+
+        Passes over damaged checkpoints with a warning, and raises `DamagedError` if none is
+        sound. Any failure leaves the objects as they were.
+
+        Args:
+            source: "latest", "best", a step, a `Checkpoint` or a path.
+            init: A file with starting weights, which is ignored once the run has checkpoints.
+            only: Restores just these: tracked names, "rng", or dotted paths inside them.
+            skip: Leaves these alone, as in ["rng", "model.head"].
+            strict: False turns names that only one side has from errors into warnings.
+            allow: More classes that may be built, as in `waypost.load`.
+        """
+        selector = to_selector(source)
+        start = None if init is None else to_path(init, "init")
+        options = ResumeOptions(
+            None if only is None else to_names(only, "only"),
+            to_names(skip, "skip"),
+            strict,
+            allowed_classes(allow),
+        )
+        self._tracker.check_options(options)
+        notices: list[str] = []
+        native = self._engine.resume(
+            selector, lambda loader: notices.extend(self._tracker.restore(loader, options))
+        )
+        if native is None and start is not None:
+            notices = self._tracker.initialize(_core.Loader.from_path(start, True), options)
+        for notice in notices:
+            warn(notice)
+        return None if native is None else from_native(native)
+
+    @relaying
+    def due(self, step: int, last: bool = False) -> bool:
+        """Whether to save now: by `every`, if `last`, or once a signal in `stop_on` has arrived."""
+        due = self._engine.due(to_integer(step, "step"), bool(last))
+        if not self._staging_prepared:  # By the first step, optimizers have made their state.
+            self._staging_prepared = True
+            self._engine.expect_state(self._tracker.size_bytes())
+        return due
+
+    @relaying
+    def save(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        state: Mapping[str, Any] | None = None,
+        *,
+        pin: bool = False,
+        wait: bool = False,
+    ) -> Pending[Checkpoint]:
+        """Copies the tracked objects and the random generators, and writes them in the background.
+
+        First raises the failure of an earlier save, if no call has.
+
+        Args:
+            metrics: Numbers, NumPy scalars or one-element tensors, for `Best` to rank.
+            state: Extra top-level entries; read them back with `Checkpoint.load`.
+            pin: Keeps this checkpoint for good.
+            wait: Returns when it is durable, and needs no copy of the state.
+        """
+        step, numbers = to_integer(step, "step"), to_metrics(metrics)
+        if state is not None and not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict of extra entries, not {type(state).__name__}")
+        for name in state or ():
+            self._tracker.check_name(name)
+        self._engine.check_save(step)
+        entries, notes = self._tracker.capture(state or {})
+        with encoded(entries) as snapshot:
+            native = self._engine.save(step, numbers, snapshot, notes, bool(pin), bool(wait))
+        return Pending(native, from_native)
+
+    def is_best(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether a save with these metrics would be a new best, by the first `Best` rule."""
+        return self._engine.is_best(to_metrics(metrics))
+
+    @relaying
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns once every save is durable. Raises a save's failure, or `TimeoutError`."""
+        self._engine.wait(to_timeout(timeout))
+
+    @relaying
+    def close(self, timeout: float | None = None) -> None:
+        """Waits likewise, and gives up the writer's lock. After a timeout the run is still open."""
+        try:
+            self._engine.close(to_timeout(timeout))
+        finally:
+            unpin_released()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()

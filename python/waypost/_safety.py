@@ -1,0 +1,27 @@
+"""Which classes a caller has allowed, beyond the core's safe set."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+# By full name. None stands for a class that was given by name, and is imported when needed.
+Allowed: TypeAlias = dict[str, Any]
+
+
+def allowed_classes(allow: Iterable[Any]) -> Allowed:
+    """Those in `allow`, and those given to `torch.serialization.add_safe_globals`."""
+    if isinstance(allow, str) or not isinstance(allow, Iterable):
+        allow = [allow]
+    serialization = sys.modules.get("torch.serialization")
+    registered = getattr(serialization, "get_safe_globals", list)()
+    allowed: Allowed = {}
+    for item in (*registered, *allow):
+        if isinstance(item, str):
+            allowed.setdefault(item, None)
+        elif isinstance(item, tuple) and len(item) == 2:
+            allowed[item[1]] = item[0]
+        elif hasattr(item, "__qualname__"):
+            allowed[f"{item.__module__}.{item.__qualname__}"] = item
+        elif not any(item is other for other in registered):
+            raise TypeError(f"allow takes classes, functions or their full names, not {item!r}")
+    return allowed

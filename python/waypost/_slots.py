@@ -1,0 +1,49 @@
+"""The names in the pickles that pass to and from the core. No file ever holds them."""
+
+import enum
+from typing import Any, NamedTuple, NoReturn
+
+from waypost._opaque import Opaque
+
+
+class Role(enum.IntEnum):
+    """What a stored tensor is in Python. The core has the same numbers."""
+
+    PLAIN = 0
+    PARAMETER = 1
+    NUMPY = 2
+    STORAGE = 3
+
+
+class View(NamedTuple):
+    """A tensor that is not simply the whole of its storage."""
+
+    storage: int
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    role: int
+    requires_grad: bool
+    conjugated: bool
+    negated: bool
+
+
+def tensor(index: int) -> NoReturn:
+    """Marks the place of a row of the tensor table."""
+    raise TypeError("only Waypost's core reads this marker")
+
+
+def same(value: Any) -> Any:
+    """Marks a value that replaces another, which a reducer cannot otherwise say."""
+    return value
+
+
+def name(module: str, qualified_name: str) -> Opaque:
+    """Stands for a class or function that is not imported."""
+    return Opaque(module, qualified_name)
+
+
+def recipe(*parts: Any) -> Opaque:
+    """Stands for an object that is not built. Its parts matter only on the way to the core."""
+    return Opaque()

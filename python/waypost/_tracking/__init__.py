@@ -1,0 +1,6 @@
+"""Takes the state of tracked objects, and puts it back."""
+
+from waypost._tracking.base import Trainable
+from waypost._tracking.tracker import ResumeOptions, Tracker
+
+__all__ = ["ResumeOptions", "Tracker", "Trainable"]

@@ -1,0 +1,152 @@
+"""What every kind of tracked object has in common."""
+
+import abc
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeAlias
+
+from waypost._errors import MismatchError
+
+Undo: TypeAlias = Callable[[], object]
+
+
+def is_a(obj: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing."""
+    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
+
+
+def is_tensor(obj: object) -> bool:
+    return is_a(obj, "torch", "Tensor")
+
+
+class Trainable:
+    """Tracks a model without its frozen parameters. Buffers are kept."""
+
+    def __init__(self, model: Any) -> None:
+        if not is_a(model, "torch.nn", "Module"):
+            raise TypeError(f"Trainable takes a torch.nn.Module, not {type(model).__name__}")
+        self.model = model
+
+
+def _is_within(path: str, pattern: str) -> bool:
+    return path == pattern or path.startswith(pattern + ".")
+
+
+class Selection:
+    """The dotted paths that `only` and `skip` leave."""
+
+    def __init__(self, only: list[str] | None, skip: list[str]) -> None:
+        self._only = only
+        self._skip = skip
+        self.unmatched = {*(only or ()), *skip}
+
+    def wants(self, path: str) -> bool:
+        """Whether any part of `path` is to be restored."""
+        self.unmatched = {pattern for pattern in self.unmatched if not _is_within(path, pattern)}
+        if any(_is_within(path, pattern) for pattern in self._skip):
+            self.unmatched = {
+                pattern for pattern in self.unmatched if not _is_within(pattern, path)
+            }
+            return False
+        return self._only is None or any(
+            _is_within(path, pattern) or _is_within(pattern, path) for pattern in self._only
+        )
+
+    def is_divided(self, path: str) -> bool:
+        """Whether a pattern names something inside `path`."""
+        return any(each.startswith(path + ".") for each in (*(self._only or ()), *self._skip))
+
+    def merge(self, path: str, current: Any, saved: Any) -> Any:
+        """`saved`, with the parts that are left alone taken from `current`."""
+        if not self.is_divided(path) or not isinstance(saved, Mapping):
+            return saved
+        current = current if isinstance(current, Mapping) else {}
+        merged = {}
+        for key in {**saved, **current}:
+            if not self.wants(f"{path}.{key}"):
+                if key in current:
+                    merged[key] = current[key]
+            elif key in saved:
+                merged[key] = self.merge(f"{path}.{key}", current.get(key), saved[key])
+        return merged
+
+
+@dataclass
+class Change:
+    """One checked step of a resume."""
+
+    path: str
+    apply: Callable[[], object]
+    # Called just before `apply`. None for a change that cannot fail, which needs no copy to go
+    # back to, because all such changes come last.
+    back_up: Callable[[], Undo] | None
+    late: bool = False  # Its undoing is imperfect, so it follows the others that can fail.
+
+
+@dataclass
+class Capturing:
+    """What one save gathers beside the state."""
+
+    parameter_names: Callable[[], Mapping[int, str]]
+    notes: dict[str, Any] = field(default_factory=dict)  # By path.
+
+
+@dataclass
+class Restoring:
+    """What one resume needs, and the changes that it has planned."""
+
+    file: str
+    selection: Selection
+    strict: bool
+    parameter_names: Callable[[], Mapping[int, str]]
+    notes: Mapping[str, Any]
+    origins: Mapping[int, str]
+    changes: list[Change] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    restored: list["Tracked"] = field(default_factory=list)
+    overwritten: dict[int, int] = field(default_factory=dict)  # Ids: a live tensor's, its source's.
+
+    def add(self, tracked: "Tracked", saved: Any) -> None:
+        tracked.prepare(saved, self)
+        self.restored.append(tracked)
+
+    def refuse(self, path: str, problem: str) -> NoReturn:
+        raise MismatchError(
+            f"cannot restore {path!r} from {self.file}: {problem}. Nothing was changed"
+        )
+
+    def object_to(self, path: str, problem: str) -> None:
+        """Refuses, or under `strict=False` warns."""
+        if self.strict:
+            self.refuse(path, f"{problem}; to go on regardless, use skip=[...] or strict=False")
+        self.warnings.append(f"the resume of {path!r} is not exact: {problem}")
+
+    def expect_mapping(self, path: str, saved: Any) -> Mapping[Any, Any]:
+        if not isinstance(saved, Mapping):
+            self.refuse(path, f"the file holds a {type(saved).__name__} there, and not a dict")
+        return saved
+
+
+class Tracked(abc.ABC):
+    """An object, under the dotted path by which the file knows it."""
+
+    def __init__(self, path: str, obj: Any) -> None:
+        self.path = path
+        self.obj = obj
+        self.level = 0  # How deep it lies in a tracked container.
+
+    @abc.abstractmethod
+    def capture(self, capturing: Capturing) -> Any:
+        """Its state, which may share memory with it."""
+
+    @abc.abstractmethod
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        """Checks `saved` and adds to `restoring.changes`. Changes nothing."""
+
+    def children(self) -> list["Tracked"]:
+        return []
+
+    def size_bytes(self) -> int:
+        """An estimate, without side effects."""
+        return 0

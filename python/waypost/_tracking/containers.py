@@ -1,0 +1,270 @@
+"""Tensors, dicts, lists and dataclasses, restored in place; and telling the kinds apart."""
+
+import argparse
+import dataclasses
+import types
+from collections import deque
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from waypost._errors import some
+from waypost._tracking.base import (
+    Capturing,
+    Change,
+    Restoring,
+    Tracked,
+    Trainable,
+    Undo,
+    is_a,
+    is_tensor,
+)
+from waypost._tracking.generators import TrackedGenerator, accessors
+from waypost._tracking.stateful import TrackedLoader, TrackedStateful, on_devices
+
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+# Objects are looked for only so far inside containers, since a replay memory can be huge.
+_MOST_ITEMS = 1024
+_MOST_LEVELS = 8
+
+
+def _is_array(obj: Any) -> bool:
+    return is_tensor(obj) or is_a(obj, "numpy", "ndarray")
+
+
+def _is_record(obj: Any) -> bool:
+    if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        return not obj.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    return isinstance(obj, argparse.Namespace | types.SimpleNamespace)
+
+
+def _as_object(path: str, obj: Any) -> Tracked | None:
+    """For the kinds whose state is not the object itself."""
+    if isinstance(obj, Trainable) or is_a(obj, "torch.nn", "Module"):
+        from waypost._tracking.modules import TrackedModule
+
+        partial = isinstance(obj, Trainable)
+        return TrackedModule(path, obj.model if partial else obj, partial)
+    if is_a(obj, "torch.optim", "Optimizer"):
+        from waypost._tracking.optimizers import TrackedOptimizer
+
+        return TrackedOptimizer(path, obj)
+    is_loader = is_a(obj, "torch.utils.data", "DataLoader")
+    methods = (getattr(type(obj), name, None) for name in ("state_dict", "load_state_dict"))
+    if all(map(callable, methods)):
+        return TrackedLoader(path, obj) if is_loader else TrackedStateful(path, obj)
+    if is_loader:
+        raise TypeError(
+            f"cannot track {path!r}: a plain DataLoader does not know its position. Use "
+            "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
+        )
+    if (pair := accessors(obj)) is not None:
+        return TrackedGenerator(path, obj, *pair)
+    return TrackedFields(path, obj) if _is_record(obj) else None
+
+
+def _as_holder(path: str, obj: Any, level: int) -> Tracked | None:
+    """For such an object, or a container with one inside."""
+    if type(obj) in _SCALARS or level > _MOST_LEVELS or _is_array(obj):
+        return None
+    if (tracked := _as_object(path, obj)) is not None:
+        tracked.level = level
+        return tracked
+    if isinstance(obj, MutableMapping | list | tuple) and len(obj) <= _MOST_ITEMS:
+        kind = TrackedFields if isinstance(obj, MutableMapping) else TrackedItems
+        container = kind(path, obj)
+        container.level = level
+        return container if container.children() else None
+    return None
+
+
+def adapt(path: str, obj: Any) -> Tracked:
+    if _is_array(obj):
+        return TrackedArray(path, obj)
+    if (tracked := _as_holder(path, obj, 0)) is not None:
+        return tracked
+    if isinstance(obj, MutableMapping):
+        return TrackedFields(path, obj)
+    if isinstance(obj, list | deque):
+        return TrackedItems(path, obj)
+    if all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict")):
+        if not isinstance(obj, type):  # A proxy, which forwards them.
+            return TrackedStateful(path, obj)
+    raise TypeError(
+        f"cannot track {path!r}: a {type(obj).__name__} cannot be restored in place. Give it "
+        f"state_dict and load_state_dict, or pass it as save(step, state={{{path!r}: ...}}) and "
+        "read it back with resume().load()"
+    )
+
+
+class TrackedArray(Tracked):
+    """A tensor or a NumPy array."""
+
+    def capture(self, capturing: Capturing) -> Any:
+        return self.obj.detach() if is_tensor(self.obj) else self.obj
+
+    def size_bytes(self) -> int:
+        return int(self.obj.nbytes) if not getattr(self.obj, "is_sparse", False) else 0
+
+    def fits(self, saved: Any) -> bool:
+        same_kind = _is_array(saved) and is_tensor(saved) == is_tensor(self.obj)
+        return same_kind and saved.shape == self.obj.shape and saved.dtype == self.obj.dtype
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        if not self.fits(saved):
+            theirs, ours = (
+                f"{each.dtype} {tuple(each.shape)}" if _is_array(each) else type(each).__name__
+                for each in (saved, self.obj)
+            )
+            restoring.refuse(self.path, f"it is {theirs} in the file and {ours} here")
+
+        def back_up() -> Undo:
+            before = self.obj.detach().clone() if is_tensor(self.obj) else self.obj.copy()
+            return lambda: self._assign(before)
+
+        restoring.changes.append(Change(self.path, lambda: self._assign(saved), back_up))
+
+    def _assign(self, value: Any) -> None:
+        if is_tensor(self.obj):
+            import torch
+
+            with torch.no_grad():
+                self.obj.copy_(value)
+        else:
+            self.obj[...] = value
+
+
+class _Container(Tracked):
+    def _contents(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def _holders(self) -> dict[Any, Tracked]:
+        found = (
+            (key, _as_holder(f"{self.path}.{key}", value, self.level + 1))
+            for key, value in self._contents().items()
+            if type(value) not in _SCALARS
+        )
+        return {key: tracked for key, tracked in found if tracked is not None}
+
+    def children(self) -> list[Tracked]:
+        return list(self._holders().values())
+
+    def _captured(self, capturing: Capturing) -> dict[Any, Any]:
+        holders = self._holders()
+        if holders:
+            capturing.notes[self.path] = {"objects": [str(key) for key in holders]}
+        return self._contents() | {key: each.capture(capturing) for key, each in holders.items()}
+
+    def _restored(self, saved: Mapping[Any, Any], restoring: Restoring) -> dict[Any, Any]:
+        """The contents to be. What is restored in place is planned, and stays in them."""
+        contents, holders = self._contents(), self._holders()
+        objects = restoring.notes.get(self.path, {}).get("objects", ())
+        restored = {}
+        for key, value in saved.items():
+            path = f"{self.path}.{key}"
+            if not restoring.selection.wants(path):
+                continue
+            current = contents.get(key)
+            if str(key) in objects and key not in holders:
+                restoring.refuse(path, "it was an object with state; create it before resuming")
+            inner = holders.get(key) or self._in_place(path, current, value, restoring)
+            if inner is None:
+                restored[key] = on_devices(value, current, restoring.origins)
+            else:
+                restoring.add(inner, value)
+                restored[key] = current
+        for key in contents.keys() - restored.keys():
+            if not restoring.selection.wants(f"{self.path}.{key}") or not restoring.strict:
+                restored[key] = contents[key]
+            elif key in holders:
+                restoring.object_to(self.path, f"the file lacks {key!r}")
+        return restored
+
+    def _in_place(
+        self, path: str, current: Any, saved: Any, restoring: Restoring
+    ) -> Tracked | None:
+        """Others may hold a reference to a tensor or dict, so those are filled and not replaced."""
+        both_dicts = isinstance(current, MutableMapping) and isinstance(saved, Mapping)
+        inner: Tracked | None = None
+        if both_dicts and self.level < _MOST_LEVELS:
+            inner = TrackedFields(path, current)
+        elif _is_array(current):
+            array = TrackedArray(path, current)
+            learned = getattr(current, "requires_grad", False) and current.is_leaf
+            writable = is_tensor(current) or current.flags.writeable
+            inner = array if learned or (writable and array.fits(saved)) else None
+        elif type(current) is list and type(saved) is list and len(current) == len(saved):
+            if any(getattr(item, "requires_grad", False) for item in current[:_MOST_ITEMS]):
+                inner = TrackedItems(path, current)
+        # One initial value under two keys must not get both of theirs.
+        if inner is None or restoring.overwritten.setdefault(id(current), id(saved)) != id(saved):
+            return None
+        inner.level = self.level + 1
+        return inner
+
+
+class TrackedFields(_Container):
+    """A dict, a dataclass or a namespace. The file holds a plain dict."""
+
+    def _contents(self) -> dict[Any, Any]:
+        if isinstance(self.obj, Mapping):
+            return dict(self.obj)
+        if dataclasses.is_dataclass(self.obj):
+            return {
+                each.name: getattr(self.obj, each.name) for each in dataclasses.fields(self.obj)
+            }
+        return dict(vars(self.obj))
+
+    def capture(self, capturing: Capturing) -> Any:
+        return self._captured(capturing)
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        before = self._contents()
+        after = self._restored(restoring.expect_mapping(self.path, saved), restoring)
+        if dataclasses.is_dataclass(self.obj):
+            if changed := before.keys() ^ after.keys():
+                restoring.object_to(self.path, f"only one side has the fields {some(changed)}")
+            after = {name: after.get(name, value) for name, value in before.items()}
+        restoring.changes.append(
+            Change(self.path, lambda: self._assign(after), lambda: lambda: self._assign(before))
+        )
+
+    def _assign(self, contents: dict[Any, Any]) -> None:
+        if dataclasses.is_dataclass(self.obj):
+            for name, value in contents.items():
+                setattr(self.obj, name, value)
+            return
+        target = self.obj if isinstance(self.obj, Mapping) else vars(self.obj)
+        target.clear()
+        for key, value in contents.items():  # Not `update`, which a Counter takes as adding.
+            target[key] = value
+
+
+class TrackedItems(_Container):
+    """A list or a deque, or a tuple of objects. The file holds a list."""
+
+    def _contents(self) -> dict[Any, Any]:
+        return dict(enumerate(self.obj))
+
+    def _holders(self) -> dict[Any, Tracked]:
+        return super()._holders() if len(self.obj) <= _MOST_ITEMS else {}
+
+    def capture(self, capturing: Capturing) -> Any:
+        return list(self._captured(capturing).values() if self._holders() else self.obj)
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        if not isinstance(saved, list | tuple | deque):
+            restoring.refuse(self.path, f"the file holds a {type(saved).__name__} there")
+        before = list(self.obj)
+        restored = self._restored(dict(enumerate(saved)), restoring)
+        after = [restored[index] for index in sorted(restored)]
+        if isinstance(self.obj, tuple):
+            if list(map(id, after)) != list(map(id, before)) and after != before:
+                restoring.refuse(self.path, "a tuple cannot change; track a list")
+            return
+        restoring.changes.append(
+            Change(self.path, lambda: self._assign(after), lambda: lambda: self._assign(before))
+        )
+
+    def _assign(self, items: list[Any]) -> None:
+        self.obj.clear()
+        self.obj.extend(items)

@@ -1,0 +1,97 @@
+"""Random generators: those that are tracked, and the global ones that every save includes."""
+
+import importlib
+import importlib.util
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_a
+
+
+def _plain(state: Any) -> Any:
+    """NumPy's states hold uint32 arrays, which older versions of torch cannot load."""
+    if isinstance(state, Mapping):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def accessors(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """How to get and set its state, if it is a generator."""
+    if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
+        return obj.getstate, obj.setstate
+    if is_a(obj, "torch", "Generator"):
+        return obj.get_state, obj.set_state
+    if is_a(obj, "numpy.random", "RandomState"):
+        return lambda: _plain(obj.get_state(legacy=False)), obj.set_state
+    bits = obj.bit_generator if is_a(obj, "numpy.random", "Generator") else obj
+    if is_a(bits, "numpy.random", "BitGenerator"):
+        return lambda: _plain(bits.state), lambda state: setattr(bits, "state", state)
+    return None
+
+
+class TrackedGenerator(Tracked):
+    def __init__(
+        self, path: str, obj: Any, get: Callable[[], Any], set: Callable[[Any], object]
+    ) -> None:
+        super().__init__(path, obj)
+        self._get, self._set = get, set
+
+    def capture(self, capturing: Capturing) -> Any:
+        return self._get()
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        def back_up() -> Undo:
+            before = self._get()
+            return lambda: self._set(before)
+
+        restoring.changes.append(Change(self.path, lambda: self._set(saved), back_up))
+
+
+def _device_states(torch: Any) -> dict[str, Any]:
+    """Only for devices in use, as asking would start the others."""
+    states = {}
+    for kind in ("cuda", "xpu"):
+        backend = getattr(torch, kind, None)
+        if backend is not None and backend.is_initialized():
+            states[kind] = backend.get_rng_state_all()
+    if (xla := sys.modules.get("torch_xla.core.xla_model")) is not None:
+        states["xla"] = xla.get_rng_state()
+    return states
+
+
+def global_states() -> dict[str, Any]:
+    states: dict[str, Any] = {"python": random.getstate()}
+    if (numpy := sys.modules.get("numpy")) is not None:
+        states["numpy"] = _plain(numpy.random.get_state(legacy=False))
+    if (torch := sys.modules.get("torch")) is not None:
+        states["torch"] = torch.get_rng_state()
+        states.update(_device_states(torch))
+    return states
+
+
+def set_global_states(states: Mapping[str, Any]) -> list[str]:
+    """Returns the names of those that this process has no generator for."""
+    return [kind for kind, state in states.items() if not _set_global_state(kind, state)]
+
+
+def _set_global_state(kind: str, state: Any) -> bool:
+    if kind == "python":
+        random.setstate(state)
+        return True
+    package = {"numpy": "numpy", "xla": "torch_xla"}.get(kind, "torch")
+    if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
+        return False
+    module = importlib.import_module("torch_xla.core.xla_model" if kind == "xla" else package)
+    if kind == "numpy":
+        module.random.set_state(state)
+    elif kind in ("torch", "xla"):
+        module.set_rng_state(state)
+    elif kind in ("cuda", "xpu") and hasattr(module, kind):
+        backend = getattr(module, kind)
+        backend.set_rng_state_all(state[: backend.device_count()])
+        return bool(backend.device_count() >= len(state))
+    else:
+        return False
+    return True

@@ -1,0 +1,220 @@
+"""torch modules, under keys that show no DataParallel, DDP or torch.compile wrapper."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from waypost._errors import UsageError, some
+from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_a
+
+_PREFIXES = ("module.", "_orig_mod.")
+
+
+def _wrapped_name(module: torch.nn.Module) -> str | None:
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if is_a(module, "torch._dynamo.eval_frame", "OptimizedModule") else None
+
+
+def _unwrapped(module: Any) -> Any:
+    while (name := _wrapped_name(module)) is not None:
+        module = getattr(module, name)
+    return module
+
+
+def _is_stock(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("torch.nn.modules.")
+
+
+def _loads_in_its_own_way(module: torch.nn.Module) -> bool:
+    return bool(module._load_state_dict_pre_hooks) or not _is_stock(module._load_from_state_dict)
+
+
+def _has_shape(value: Any) -> bool:
+    lazy = torch.nn.parameter.UninitializedTensorMixin
+    return isinstance(value, torch.Tensor) and not isinstance(value, lazy)
+
+
+def _without_foreign_prefixes(saved: Mapping[Any, Any], keys: Iterable[str]) -> Mapping[Any, Any]:
+    """Files that `torch.save` wrote from a wrapped model have its prefix on every key."""
+    wanted = set(keys)
+    while saved and wanted.isdisjoint(saved) and all(str(k).startswith(_PREFIXES) for k in saved):
+        saved = _renamed(saved, lambda key: key.partition(".")[2])
+    return saved
+
+
+def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Any:
+    renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
+    if hasattr(state, "_metadata"):
+        # A wrapper comes before what it wraps, so the inner module's entry is the one that stays.
+        renamed._metadata = OrderedDict(
+            (rename(key + ".")[:-1] if key else key, value)
+            for key, value in state._metadata.items()
+        )
+    return renamed
+
+
+class TrackedModule(Tracked):
+    def __init__(self, path: str, obj: Any, trainable_only: bool = False) -> None:
+        super().__init__(path, _unwrapped(obj))
+        self._trainable_only = trainable_only
+
+    def _cleaner(self) -> Callable[[str], str] | None:
+        """Drops the wrappers from a key. None if there are none."""
+        wrappers = [
+            (f"{prefix}.{name}.", f"{prefix}.")
+            for prefix, module in self.obj.named_modules(remove_duplicate=False)
+            if (name := _wrapped_name(module))
+        ]
+
+        def clean(key: str) -> str:
+            for wrapped, bare in reversed(wrappers):  # The innermost first.
+                if key.startswith(wrapped):
+                    key = bare + key[len(wrapped) :]
+            return key
+
+        return clean if wrappers else None
+
+    def named_parameters(self) -> Iterator[tuple[str, Any]]:
+        clean = self._cleaner() or str
+        for name, parameter in self.obj.named_parameters():
+            yield f"{self.path}.{clean(name)}", parameter
+
+    def _frozen_keys(self) -> set[str]:
+        if not self._trainable_only:
+            return set()
+        parameters = self.obj.named_parameters(remove_duplicate=False)
+        return {name for name, parameter in parameters if not parameter.requires_grad}
+
+    def _live_keys(self, state: Mapping[str, Any], clean: Callable[[str], str]) -> dict[str, str]:
+        """The model's own key for each key of the file."""
+        keys: dict[str, str] = {}
+        for key in state:
+            if keys.setdefault(clean(key), key) != key:
+                raise UsageError(
+                    f"without their wrappers, {keys[clean(key)]!r} and {key!r} of {self.path!r} "
+                    "have the same name; rename one"
+                )
+        return keys
+
+    def capture(self, capturing: Capturing) -> Any:
+        state = self.obj.state_dict()
+        for key in self._frozen_keys():
+            state.pop(key, None)
+        if (clean := self._cleaner()) is None:
+            return state
+        self._live_keys(state, clean)
+        return _renamed(state, clean)
+
+    def size_bytes(self) -> int:
+        frozen = self._frozen_keys()
+        tensors = (*self.obj.named_parameters(), *self.obj.named_buffers())
+        return sum(
+            tensor.numel() * tensor.element_size()
+            for name, tensor in tensors
+            if name not in frozen and _has_shape(tensor)
+        )
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        current = self.obj.state_dict()
+        clean = self._cleaner() or str
+        keys = self._live_keys(current, clean)
+        saved = _without_foreign_prefixes(restoring.expect_mapping(self.path, saved), keys)
+        chosen = self._choose(saved, keys, restoring)
+        modules = dict(self.obj.named_modules(remove_duplicate=False))
+        special = tuple(f"{name}." for name, each in modules.items() if _loads_in_its_own_way(each))
+        self._check_tensors(
+            [
+                (key, saved[key], current[keys[key]], keys[key].startswith(special))
+                for key in chosen
+            ],
+            restoring,
+        )
+
+        state: Any = OrderedDict((keys[key], saved[key]) for key in chosen)
+        if hasattr(saved, "_metadata"):
+            state._metadata = {
+                name: saved._metadata.get(clean(name + ".")[:-1], {}) for name in modules
+            }
+
+        def back_up() -> Undo:
+            before: Any = OrderedDict((key, _copy_to_host(current[key])) for key in state)
+            before._metadata = getattr(current, "_metadata", None)
+            return lambda: self._load(before, complete)
+
+        complete = len(state) == len(current)
+        only_copies = (
+            not special
+            and _is_stock(self.obj.load_state_dict)
+            and not any(each._load_state_dict_post_hooks for each in modules.values())
+            and all(_is_plain(value) and _is_plain(current[key]) for key, value in state.items())
+        )
+        restoring.changes.append(
+            Change(self.path, lambda: self._load(state, complete), None if only_copies else back_up)
+        )
+
+    def _load(self, state: Any, complete: bool) -> None:
+        # An override may not take `strict`, so it is passed only when needed.
+        self.obj.load_state_dict(state, **({} if complete else {"strict": False}))
+
+    def _choose(
+        self, saved: Mapping[str, Any], keys: Mapping[str, str], restoring: Restoring
+    ) -> list[str]:
+        def wanted(names: Iterable[str]) -> list[str]:
+            if not restoring.selection.is_divided(self.path):
+                return list(names)
+            return [name for name in names if restoring.selection.wants(f"{self.path}.{name}")]
+
+        frozen = self._frozen_keys()
+        chosen = [key for key in wanted(saved) if key in keys]
+        missing = [key for key in wanted(keys) if key not in saved and keys[key] not in frozen]
+        unexpected = [key for key in wanted(saved) if key not in keys]
+        if not chosen and (missing or unexpected):
+            restoring.refuse(
+                self.path, f"no key matches: the file has {some(saved)}, and the model {some(keys)}"
+            )
+        if missing:
+            restoring.object_to(self.path, f"the file lacks {some(missing)}")
+        if unexpected:
+            restoring.object_to(self.path, f"the model lacks {some(unexpected)}")
+        return chosen
+
+    def _check_tensors(self, pairs: list[tuple[str, Any, Any, bool]], restoring: Restoring) -> None:
+        converted = []
+        for key, saved, live, may_resize in pairs:
+            if not _has_shape(live):
+                continue
+            if not isinstance(saved, torch.Tensor):
+                restoring.refuse(self.path, f"{key!r} is a {type(saved).__name__} in the file")
+            if live.is_meta != saved.is_meta:
+                restoring.refuse(self.path, f"{key!r} is on the meta device, which holds no values")
+            if saved.shape != live.shape and not may_resize:
+                restoring.refuse(
+                    self.path,
+                    f"{key!r} has shape {tuple(saved.shape)} in the file and {tuple(live.shape)} "
+                    f"here; to leave it as it is, pass skip=['{self.path}.{key}']",
+                )
+            if saved.dtype != live.dtype:
+                converted.append(key)
+        if converted:
+            restoring.warnings.append(
+                f"the resume of {self.path!r} is not exact: {some(converted)} changed dtype"
+            )
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether copying to or from it, shapes being equal, is sure to work."""
+    return (
+        type(value) is torch.Tensor
+        and value.layout == torch.strided
+        and not value.is_quantized
+        and not value.is_inference()
+        and (value.device.type not in ("cpu", "cuda") or 0 not in value.stride())
+    )
+
+
+def _copy_to_host(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if _has_shape(value) else copy.deepcopy(value)

@@ -1,0 +1,253 @@
+"""The tracked objects of a run, saved and restored as one."""
+
+import functools
+import json
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from waypost import _core
+from waypost._decode import Decoding, decode, has_torch
+from waypost._encode import encoded
+from waypost._errors import UsageError, some, warn
+from waypost._safety import Allowed
+from waypost._tracking.base import Capturing, Restoring, Selection, Tracked, Undo, is_a
+from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
+from waypost._tracking.generators import global_states, set_global_states
+from waypost._tracking.stateful import TrackedLoader
+
+
+@dataclass(frozen=True)
+class ResumeOptions:
+    only: list[str] | None
+    skip: list[str]
+    strict: bool
+    allowed: Allowed
+
+
+def _descend(tracked: Tracked) -> Iterator[Tracked]:
+    yield tracked
+    for child in tracked.children():
+        yield from _descend(child)
+
+
+def _is_module(tracked: Tracked) -> bool:
+    return is_a(tracked.obj, "torch.nn", "Module")
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self._tracked: dict[str, Tracked] = {}
+        self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
+
+    def _all(self) -> list[Tracked]:
+        return [each for tracked in self._tracked.values() for each in _descend(tracked)]
+
+    def _parameter_names(self) -> Callable[[], Mapping[int, str]]:
+        @functools.cache
+        def names() -> Mapping[int, str]:
+            modules: list[Any] = [each for each in self._all() if _is_module(each)]
+            pairs = [pair for module in modules for pair in module.named_parameters()]
+            # The least name, so that the order of tracking does not matter for a shared one.
+            pairs.sort(key=lambda pair: pair[0], reverse=True)
+            return {id(parameter): name for name, parameter in pairs}
+
+        return names
+
+    def add(self, objects: Mapping[Any, Any], on_loader: Callable[[Any], None]) -> None:
+        """Adds all of them, or none."""
+        added = {}
+        for name, obj in objects.items():
+            self.check_name(name)
+            if "." in name:
+                raise UsageError(
+                    f"the name {name!r} cannot hold a dot, which skip= reads as a path"
+                )
+            added[name] = adapt(name, obj)
+        for name, tracked in added.items():
+            for each in _descend(tracked):
+                if isinstance(each, TrackedLoader):
+                    on_loader(each.obj)
+            if isinstance(tracked, TrackedFields | TrackedItems) and not tracked.children():
+                with encoded({name: tracked.capture(Capturing(dict))}):
+                    pass  # What cannot be saved fails now.
+        self._tracked.update(added)
+
+    def check_name(self, name: object) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a name must be a string, not {name!r}")
+        _core.check_entry_name(name, set(self._tracked))
+
+    def size_bytes(self) -> int:
+        return sum(each.size_bytes() for each in self._all())
+
+    def capture(self, extra: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        """Returns the file's entries, and its notes."""
+        capturing = Capturing(self._parameter_names())
+        entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
+        entries.update(extra)
+        entries["rng"] = global_states()  # Last, as capturing a loader can draw from them.
+        self._warn_of_stale_jax_state(entries)
+        return entries, json.dumps({"tracked": list(self._tracked), "paths": capturing.notes})
+
+    def _warn_of_stale_jax_state(self, entries: Mapping[str, Any]) -> None:
+        jax = sys.modules.get("jax")
+        for name, tracked in self._tracked.items():
+            if jax is None or not isinstance(tracked, TrackedFields | TrackedItems):
+                continue
+            leaves = jax.tree_util.tree_leaves(entries[name])
+            arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+            earlier = [id(reference()) for reference in self._jax_leaves.get(name, ())]
+            if arrays and earlier == [id(array) for array in arrays]:
+                warn(
+                    f"{name!r} holds the very same JAX arrays as at the last save. If the loop "
+                    "rebinds it, the tracked one is stale: pass it as "
+                    f"save(step, state={{{name!r}: ...}}) instead"
+                )
+            self._jax_leaves[name] = [weakref.ref(array) for array in arrays]
+
+    def check_options(self, options: ResumeOptions) -> None:
+        known = [*self._tracked, "rng"]
+        for pattern in options.only or ():
+            if pattern.partition(".")[0] not in known:
+                raise UsageError(f"only= names {pattern!r}, but what is tracked is {some(known)}")
+
+    def restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
+        """Restores all that is selected, or raises and changes nothing. Returns warnings."""
+        restoring, how, saved_names = self._begin(loader, options)
+        selection, present = restoring.selection, loader.keys()
+        wanted = [name for name in self._tracked if selection.wants(name)]
+        found = [name for name in wanted if name in present]
+        with_rng = selection.wants("rng")
+        loader.select(found + ["rng"] * (with_rng and "rng" in present))
+        saved = decode(loader, how)
+
+        for name in wanted:
+            if name not in present:
+                problem = f"the file has no such entry, only {some(present)}"
+                if not found:
+                    restoring.refuse(name, f"{problem}; for starting weights, use init=")
+                restoring.object_to(name, problem)
+        for name in found:
+            restoring.add(self._tracked[name], saved[name])
+        untracked = [name for name in saved_names if name not in self._tracked]
+        if (left := [name for name in untracked if selection.wants(name)]) and self._tracked:
+            restoring.warnings.append(
+                f"the resume is not exact: {some(left)} was saved, but is not tracked now. "
+                "Track it before resuming, or name it in skip="
+            )
+        rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
+        self._apply(restoring, rng)
+        self._reconcile_schedulers(restoring)
+        return restoring.warnings
+
+    def initialize(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
+        """Loads the models alone, from a checkpoint or from a bare state dict."""
+        restoring, how, _ = self._begin(loader, options)
+        wanted = [each for name, each in self._tracked.items() if restoring.selection.wants(name)]
+        models = [each for each in wanted if _is_module(each)]
+        models = models or [each for each in wanted if options.only is not None]
+        if not models:
+            raise UsageError("init= gives a tracked model its weights; track one, or use only=")
+        present = loader.keys()
+        sources = {each.path: each for each in models if each.path in present}
+        if not sources and len(models) == 1:
+            usual = ("model", "state_dict", "model_state_dict", "model_state")
+            sources = {key: models[0] for key in usual if key in present}
+            sources = dict(list(sources.items())[:1])
+        if sources:
+            loader.select(list(sources))
+        saved = decode(loader, how)
+        for key, model in sources.items():
+            restoring.add(model, saved[key])
+        if not sources and len(models) == 1:
+            restoring.add(models[0], saved)
+        for model in models:
+            if model not in restoring.restored:
+                complain = restoring.object_to if sources else restoring.refuse
+                complain(model.path, f"the file has no such entry, only {some(present)}")
+        self._apply(restoring, {})
+        return restoring.warnings
+
+    def _begin(
+        self, loader: _core.Loader, options: ResumeOptions
+    ) -> tuple[Restoring, Decoding, list[str]]:
+        notes = json.loads(loader.notes or "{}")
+        how = Decoding(options.allowed, use_torch=has_torch(), map_location="cpu")
+        restoring = Restoring(
+            loader.name,
+            Selection(options.only, options.skip),
+            options.strict,
+            self._parameter_names(),
+            notes.get("paths", {}),
+            how.origins,
+        )
+        for name in (*self._tracked, *loader.keys(), "rng"):
+            restoring.selection.wants(name)
+        return restoring, how, notes.get("tracked", [])
+
+    @staticmethod
+    def _choose_rng(saved: Any, restoring: Restoring) -> dict[str, Any]:
+        if not isinstance(saved, Mapping) or "python" not in saved:
+            restoring.warnings.append(
+                f"the resume is not exact: {restoring.file} has no state for the random "
+                "generators. Pass skip=['rng'] if that is expected"
+            )
+            return {}
+        return {kind: saved[kind] for kind in saved if restoring.selection.wants(f"rng.{kind}")}
+
+    @staticmethod
+    def _apply(restoring: Restoring, rng: Mapping[str, Any]) -> None:
+        if unmatched := sorted(restoring.selection.unmatched):
+            raise UsageError(f"only= or skip= names {some(unmatched)}, which matches nothing")
+        rng_before = global_states()
+        undos: list[Undo] = []
+        try:
+            for change in sorted(restoring.changes, key=lambda each: each.late):
+                if change.back_up is not None:
+                    undos.append(change.back_up())
+                    change.apply()
+            lacking = set_global_states({**rng_before, **rng})
+        except BaseException:
+            _undo(undos)
+            set_global_states(rng_before)
+            raise
+        for change in restoring.changes:
+            if change.back_up is None:
+                change.apply()
+        if lacking:
+            restoring.warnings.append(
+                f"the resume is not exact: this process lacks the random generators {some(lacking)}"
+            )
+
+    def _reconcile_schedulers(self, restoring: Restoring) -> None:
+        restored = {id(each.obj) for each in restoring.restored}
+        everything = self._all()
+        optimizers: dict[int, Any] = {
+            id(each.obj): each for each in everything if is_a(each.obj, "torch.optim", "Optimizer")
+        }
+        for scheduler in everything:
+            optimizer = optimizers.get(id(getattr(scheduler.obj, "optimizer", None)))
+            if optimizer is None or not hasattr(scheduler.obj, "last_epoch"):
+                continue
+            if id(scheduler.obj) in restored and id(optimizer.obj) not in restored:
+                optimizer.follow(scheduler.obj)
+                restoring.warnings.append(
+                    f"{optimizer.path!r} starts afresh, but {scheduler.path!r} was restored, so "
+                    "the learning rate goes on from the schedule. Skip both to start it over"
+                )
+            elif id(scheduler.obj) not in restored and id(optimizer.obj) in restored:
+                restoring.warnings.append(
+                    f"{scheduler.path!r} starts afresh, but {optimizer.path!r} was restored with "
+                    "the learning rate that it was saved with. Skip both to start it over"
+                )
+
+
+def _undo(undos: list[Undo]) -> None:
+    for undo in reversed(undos):
+        try:
+            undo()
+        except Exception as error:  # The others must still go back.
+            print(f"waypost: an object refused its earlier state: {error!r}", file=sys.stderr)

@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Installs what the named groups (build, demo, test, bench, lint) need and do not have yet.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+declare -A system_packages=(
+  [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
+  [test]="libgtest-dev unzip"
+  [lint]="clang-format clang-tidy"
+)
+declare -A python_packages=(
+  [build]="nanobind>=2.5"
+  [demo]="torch numpy torchdata scikit-learn tqdm"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest hypothesis safetensors ml_dtypes jax"
+  [bench]="torch numpy safetensors"
+  [lint]="ruff mypy"
+)
+
+install_system() {
+  if ! command -v apt-get > /dev/null; then
+    echo "This is not Debian or Ubuntu, so make sure that these are installed: $*" >&2
+    return
+  fi
+  local missing=() package sudo=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2> /dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing system packages: ${missing[*]}"
+  ((EUID == 0)) || sudo=(sudo)
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+create_environment() {
+  # A Python from pyenv or conda brings its own headers and venv module.
+  local ready='import ensurepip, os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
+  "$python" -c "$ready" 2> /dev/null || install_system python3 python3-venv python3-dev ca-certificates
+  echo "Creating .venv"
+  "$python" -m venv .venv
+  local packages
+  packages=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  echo "$PWD/python" > "$packages/waypost.pth"
+  # torch is several GB, so one that this Python already has is used where it lies.
+  "$python" -c 'import importlib.util, pathlib
+spec = importlib.util.find_spec("torch")
+print(pathlib.Path(spec.origin).parents[1] if spec and spec.origin else "")' > "$packages/z-installed-torch.pth"
+  ln -sf ../../build/release/waypost .venv/bin/waypost
+}
+
+for group in "$@"; do
+  wanted="${system_packages[$group]:-} ${python_packages[$group]}"
+  stamp=.venv/installed-$group
+  [[ -f $stamp && $(< "$stamp") == "$wanted" ]] && continue
+  read -ra packages <<< "${system_packages[$group]:-}"
+  install_system "${packages[@]}"
+  [[ -L .venv/bin/waypost ]] || create_environment
+  read -ra packages <<< "${python_packages[$group]}"
+  echo "Installing Python packages, where missing: ${packages[*]}"
+  .venv/bin/python -m pip install --quiet --disable-pip-version-check "${packages[@]}"
+  echo "$wanted" > "$stamp"
+done

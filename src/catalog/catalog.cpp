@@ -1,0 +1,122 @@
+#include "catalog/catalog.hpp"
+
+#include <cerrno>
+#include <random>
+
+#include "catalog/codec.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+Folder created(FileSystem& fs, const Path& path) {
+  Folder folder{fs, path};
+  make_directories(fs, path);
+  make_directories(fs, folder.state());
+  return folder;
+}
+
+std::string new_run_id() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
+}
+
+}  // namespace
+
+Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options)
+    : options_(options),
+      naming_(options.filename),
+      folder_(created(fs, path)),
+      lock_(folder_),
+      inventory_(folder_, Settings{new_run_id(), options.filename, options.best_link,
+                                   options.latest_link, options.rules}),
+      keeper_(inventory_) {
+  keeper_.recover(lock_.is_enforced());
+  probe();
+  store_settings();
+  run_id_ = inventory_.settings().run_id;
+  last_commit_ = inventory_.next_commit() - 1;
+}
+
+// Finds out now, and not at the first save an hour later, whether a commit can work here.
+void Catalog::probe() const {
+  const ScratchGuard first(folder_.fs, scratch_path(folder_.path / "probe", Scratch::Catalog));
+  const ScratchGuard second(folder_.fs, scratch_path(folder_.path / "probe", Scratch::Catalog));
+  try {
+    folder_.fs.open(first.path(), OpenMode::Create)->sync();
+    folder_.fs.rename(first.path(), second.path(), Overwrite::No);
+  } catch (const IoError& error) {
+    const bool weak = means_unsupported(error.code()) || error.code() == EXDEV;
+    throw IoError(error.code(), folder_.path,
+                  weak ? "this folder cannot sync and rename files, so saves could be torn; choose "
+                         "one on a local or POSIX network file system"
+                       : "cannot write checkpoints to this folder");
+  }
+}
+
+void Catalog::store_settings() const {
+  const std::string line = checksummed_line(encode(inventory_.settings()));
+  if (read_file(folder_.fs, folder_.settings()) != line) {
+    replace_file(folder_.fs, folder_.settings(), text_producer(line), Scratch::Catalog);
+  }
+}
+
+std::string Catalog::choose_name(const Draft& draft) {
+  const std::string plain = draft.name.value_or(naming_.name(draft.step, draft.metrics));
+  if (plain.empty() || plain.starts_with('.') || plain.find('/') != std::string::npos ||
+      plain == options_.best_link || plain == options_.latest_link) {
+    fail<UsageError>("{} cannot name a checkpoint: it is hidden, a path, or a link's name",
+                     quote(plain));
+  }
+  std::erase_if(names_in_flight_, [](const auto& each) { return each.second.expired(); });
+  const auto is_taken = [&](const std::string& name) {
+    const Path place = draft.shape == Shape::Group ? folder_.groups() : folder_.path;
+    return names_in_flight_.contains(name) || folder_.fs.stat(place / name, Follow::No);
+  };
+  const bool replaces = options_.collision == Collision::Replace && draft.shape != Shape::Directory;
+  std::string name = plain;
+  for (std::size_t nth = 2; !replaces && is_taken(name); ++nth) {
+    if (options_.collision != Collision::Suffix) {
+      throw IoError(EEXIST, folder_.path / name, "would overwrite a checkpoint");
+    }
+    name = naming_.with_suffix(plain, nth);
+  }
+  return name;
+}
+
+std::shared_ptr<Transaction> Catalog::begin(Draft draft) {
+  const std::lock_guard lock(mutex_);
+  Record record;
+  record.run_id = run_id_;
+  record.name = choose_name(draft);
+  record.commit = ++last_commit_;
+  record.lineage = std::move(draft.lineage);
+  record.step = draft.step;
+  record.metrics = std::move(draft.metrics);
+  record.time_us =
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  record.pinned = draft.pinned;
+  record.rules = options_.rules;
+  const Overwrite overwrite =
+      options_.collision == Collision::Replace ? Overwrite::Yes : Overwrite::No;
+  auto transaction =
+      std::make_shared<Transaction>(folder_, std::move(record), draft.shape, overwrite);
+  names_in_flight_[transaction->record().name] = transaction;
+  return transaction;
+}
+
+Checkpoint Catalog::commit(Transaction& transaction) {
+  Entry entry = transaction.publish();
+  entry.pinned = entry.record.pinned;
+  Checkpoint checkpoint = to_checkpoint(folder_, entry);
+  inventory_.add(std::move(entry));
+  keeper_.tidy();
+  return checkpoint;
+}
+
+std::uint64_t Catalog::last_commit() const {
+  const std::lock_guard lock(mutex_);
+  return last_commit_;
+}
+
+}  // namespace waypost

@@ -1,0 +1,139 @@
+#include "catalog/entry.hpp"
+
+#include "catalog/codec.hpp"
+#include "format/reader.hpp"
+#include "format/zip_reader.hpp"
+#include "io/durable.hpp"
+#include "io/parallel_read.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+constexpr const char* kUnreadable = "its record is unreadable";
+
+// Empty for a file that was saved outside any catalog.
+std::optional<std::string> record_text(const Source& source) {
+  const auto first = walk_own_entries(source, 1);
+  return first.empty() || first.front().name != kRecordEntry
+             ? std::nullopt
+             : read_own_entry(source, first.front());
+}
+
+// False if the file is not a catalog's.
+bool read_file_entry(FileSystem& fs, const Path& path, Entry& entry) {
+  const auto source = open_source(fs, path);
+  const bool whole = ends_like_ours(*source);
+  if (!whole && !starts_like_ours(*source)) {
+    return false;
+  }
+  const auto text = record_text(*source);
+  if (text && text->empty()) {
+    return false;
+  }
+  entry.size = source->size();
+  if (auto record = decode_record(text.value_or(""))) {
+    entry.record = std::move(*record);
+    entry.problem = whole ? "" : "it is cut short, or its last record was altered";
+  } else {
+    entry.problem = kUnreadable;
+  }
+  return true;
+}
+
+void read_manifest_entry(const Folder& folder, const Path& manifest, Entry& entry) {
+  auto record = decode_record(checked_json(read_file(folder.fs, manifest).value_or("")));
+  if (!record) {
+    entry.problem = kUnreadable;
+    return;
+  }
+  entry.record = std::move(*record);
+  for (const Member& member : entry.record.members) {
+    const auto info = folder.fs.stat(member_path(folder, entry, member), Follow::Yes);
+    entry.size += info ? info->size : 0;
+    if (!info || info->size != member.size) {
+      entry.problem = fmt::format("its member {} {}", quote(member.name),
+                                  info ? "has changed in size" : "is missing");
+    }
+  }
+}
+
+}  // namespace
+
+Path anchor_path(const Folder& folder, const std::string& name, Shape shape) {
+  return shape == Shape::File        ? folder.path / name
+         : shape == Shape::Directory ? folder.path / name / kManifestName
+                                     : folder.groups() / name;
+}
+
+Path member_path(const Folder& folder, const Entry& entry, const Member& member) {
+  if (entry.shape == Shape::Directory) {
+    return folder.path / entry.name / member.name;
+  }
+  const bool waiting =
+      !member.staged.empty() && folder.fs.stat(folder.path / member.staged, Follow::No);
+  return folder.path / (waiting ? member.staged : member.name);
+}
+
+std::optional<Entry> read_entry(const Folder& folder, const std::string& name, Shape shape,
+                                const FileInfo& info) {
+  Entry entry;
+  entry.name = name;
+  entry.shape = shape;
+  entry.info = info;
+  const Path anchor = anchor_path(folder, name, shape);
+  if (shape != Shape::File) {
+    read_manifest_entry(folder, anchor, entry);
+  } else if (!read_file_entry(folder.fs, anchor, entry)) {
+    return std::nullopt;
+  }
+  return entry;
+}
+
+std::optional<Record> embedded_record(const Source& source) {
+  return decode_record(record_text(source).value_or(""));
+}
+
+Member describe_member(FileSystem& fs, const Path& path, std::string name) {
+  const auto source = open_source(fs, path);
+  Member member{std::move(name), source->size(), {}, ends_like_ours(*source)};
+  const Extent whole{0, source->size()};
+  member.checksum = member.sealed
+                        ? source->read_string(source->size() - kCrcTextBytes, kCrcTextBytes)
+                        : crc_text(read_extents(*source, {&whole, 1}, Checksums::Compute).front());
+  return member;
+}
+
+Report verify_entry(const Folder& folder, const Entry& entry) {
+  if (entry.shape == Shape::File) {
+    return verify_file(folder.fs, folder.path / entry.name);
+  }
+  Report report{true, {}};
+  if (entry.record.members.empty()) {
+    report.problems.emplace_back(kUnreadable);
+  }
+  for (const Member& member : entry.record.members) {
+    const Path path = member_path(folder, entry, member);
+    const std::string label = "member " + quote(member.name);
+    if (!folder.fs.stat(path, Follow::Yes)) {
+      report.problems.push_back(label + " is missing");
+      continue;
+    }
+    const Member found = describe_member(folder.fs, path, member.name);
+    if (found.size != member.size || found.checksum != member.checksum) {
+      report.problems.push_back(label + " does not match its checksum");
+    } else if (member.sealed) {
+      for (const std::string& problem : verify_file(folder.fs, path).problems) {
+        report.problems.push_back(fmt::format("{}: {}", label, problem));
+      }
+    }
+  }
+  return report;
+}
+
+Checkpoint to_checkpoint(const Path& path, const Record& record, std::uint64_t size, bool pinned) {
+  const std::chrono::system_clock::time_point time{std::chrono::microseconds(record.time_us)};
+  return {path, record.step, record.metrics, time, size, pinned, record.commit};
+}
+
+}  // namespace waypost

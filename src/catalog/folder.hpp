@@ -1,0 +1,32 @@
+// Where a catalog keeps things.
+#pragma once
+
+#include <string>
+
+#include "io/file_system.hpp"
+
+namespace waypost {
+
+struct Folder {
+  FileSystem& fs;
+  Path path;  // Absolute.
+
+  Path state() const { return path / ".waypost"; }
+  Path settings() const { return state() / "settings"; }
+  Path journal() const { return state() / "journal"; }
+  Path locks() const { return state() / "locks"; }
+  Path writer() const { return state() / "writer"; }
+  Path pins() const { return state() / "pins"; }
+  Path groups() const { return state() / "groups"; }
+  Path retiring() const { return state() / "retiring"; }
+
+  // Empty if `directory` is missing.
+  std::vector<std::string> list_if_present(const Path& directory) const {
+    return fs.stat(directory, Follow::Yes) ? fs.list(directory) : std::vector<std::string>();
+  }
+};
+
+// The manifest inside a checkpoint that is a folder.
+inline constexpr const char* kManifestName = ".waypost-record";
+
+}  // namespace waypost

@@ -1,0 +1,326 @@
+#include "catalog/inventory.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <unordered_set>
+
+#include "catalog/codec.hpp"
+#include "catalog/pins.hpp"
+#include "catalog/retention.hpp"
+#include "format/reader.hpp"
+#include "io/durable.hpp"
+#include "io/threads.hpp"
+
+namespace waypost {
+namespace {
+
+bool opens_as_a_checkpoint(FileSystem& fs, const Path& path) {
+  try {
+    const Reader reader(fs, path, Check::WhatIsRead);
+    return true;
+  } catch (const DamagedError&) {
+    return false;
+  } catch (const IoError&) {
+    throw;
+  } catch (const Error&) {
+    return true;  // Beyond this version of Waypost, but not damaged.
+  }
+}
+
+bool is_under_own_name(const Entry& entry) {
+  return entry.record.commit > 0 && entry.record.name == entry.name;
+}
+
+}  // namespace
+
+Inventory::Inventory(Folder folder, std::optional<Settings> settings)
+    : folder_(std::move(folder)), own_settings_(std::move(settings)), journal_(folder_) {}
+
+void Inventory::read_settings() {
+  const auto stored =
+      decode_settings(checked_json(read_file(folder_.fs, folder_.settings()).value_or("")));
+  settings_ = own_settings_.value_or(stored.value_or(Settings()));
+  if (stored) {
+    settings_.run_id = stored->run_id;
+  }
+  try {
+    naming_.emplace(settings_.filename.empty() ? kDefaultFilename : settings_.filename);
+  } catch (const UsageError&) {
+    naming_.reset();
+  }
+}
+
+void Inventory::rescan() {
+  read_settings();
+  journal_.refresh();
+  std::unordered_map<std::string, Entry> known;
+  for (Entry& entry : std::exchange(entries_, {})) {
+    known.emplace(entry.name, std::move(entry));
+  }
+  foreign_.clear();
+
+  std::unordered_set<std::string> taken = {settings_.best_link, settings_.latest_link};
+  for (const std::string& name : folder_.list_if_present(folder_.groups())) {
+    scan(name, Shape::Group, known);
+  }
+  for (const Entry& group : entries_) {
+    for (const Member& member : group.record.members) {
+      taken.insert(member.name.substr(0, member.name.find('/')));
+    }
+  }
+  for (const std::string& name : folder_.fs.list(folder_.path)) {
+    if (!taken.contains(name)) {
+      scan(name, Shape::File, known);
+    }
+  }
+  std::sort(foreign_.begin(), foreign_.end());
+  std::sort(entries_.begin(), entries_.end(), [](const Entry& a, const Entry& b) {
+    return std::tie(a.record.commit, a.name) < std::tie(b.record.commit, b.name);
+  });
+  adopt_run_id();
+  refresh();
+  if (settings_.filename.empty() && head() != nullptr) {  // The settings were lost.
+    settings_.rules = head()->record.rules;
+  }
+}
+
+void Inventory::scan(const std::string& name, Shape shape,
+                     std::unordered_map<std::string, Entry>& known) {
+  poll_interrupt();
+  if (name.starts_with('.')) {
+    return;
+  }
+  try {
+    const Path anchor = anchor_path(folder_, name, shape);
+    auto info = folder_.fs.stat(anchor, Follow::No);
+    if (info && info->type == FileType::Symlink) {
+      // A checkpoint that was moved to another disk, and linked back, is still this run's.
+      if (!folder_.fs.read_link(anchor).has_parent_path()) {
+        return;
+      }
+      info = folder_.fs.stat(anchor, Follow::Yes);
+    }
+    if (info && info->type == FileType::Directory && shape == Shape::File) {
+      shape = Shape::Directory;
+      info = folder_.fs.stat(anchor_path(folder_, name, shape), Follow::Yes);
+    }
+    const auto same = known.find(name);
+    std::optional<Entry> entry;
+    if (info && same != known.end() && same->second.info == *info && shape == Shape::File) {
+      entry = std::move(same->second);
+    } else if (info && info->type == FileType::Regular) {
+      entry = identify(name, shape, *info);
+      if (entry && same != known.end() && same->second.info == *info) {
+        entry->verified = same->second.verified;
+      }
+    }
+    if (entry) {
+      entries_.push_back(std::move(*entry));
+    } else if (info || shape == Shape::Directory) {
+      foreign_.push_back(name);
+    }
+  } catch (const IoError& error) {
+    if (error.code() == ENOENT) {
+      return;  // Retired meanwhile.
+    }
+    // Passing over a checkpoint that cannot be read would look like a run without it.
+    const bool likely_ours =
+        journal_.last_save_as(name) != nullptr || (naming_ && naming_->match(name));
+    if (likely_ours || error.code() != EACCES) {
+      throw;
+    }
+    foreign_.push_back(name);
+  }
+}
+
+std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
+                                         const FileInfo& info) const {
+  auto entry = read_entry(folder_, name, shape, info);
+  if (entry && entry->record.commit > 0) {
+    return entry;
+  }
+  const Event* saved = journal_.last_save_as(name);
+  const auto step = naming_ ? naming_->match(name) : std::nullopt;
+  if (!entry) {
+    // Nothing in it says whose it is, but an emptied or zeroed checkpoint still has its name.
+    if ((saved == nullptr && !step) || opens_as_a_checkpoint(folder_.fs, folder_.path / name)) {
+      return std::nullopt;
+    }
+    entry = Entry{name, shape, {}, info, info.size, "its record is gone"};
+  }
+  if (saved != nullptr) {
+    entry->record = saved->record;
+  } else if (step) {
+    entry->record.name = name;
+    entry->record.step = *step;
+  }
+  return entry;
+}
+
+// Checkpoints that were copied into an empty folder bring their run with them.
+void Inventory::adopt_run_id() {
+  const Entry* newest = nullptr;
+  for (const Entry& entry : entries_) {
+    if (!is_under_own_name(entry)) {
+      continue;
+    }
+    if (entry.record.run_id == settings_.run_id) {
+      return;
+    }
+    if (newest == nullptr || entry.record.time_us > newest->record.time_us) {
+      newest = &entry;
+    }
+  }
+  if (newest != nullptr) {
+    settings_.run_id = newest->record.run_id;
+  }
+}
+
+void Inventory::refresh() {
+  journal_.refresh();
+  pins_ = read_pins(folder_);
+  classify();
+}
+
+void Inventory::classify() {
+  const Entry* newest = head();
+  const Lineage lineage = newest == nullptr ? Lineage() : newest->record.lineage;
+  for (Entry& entry : entries_) {
+    const Record& record = entry.record;
+    const Event* damage = journal_.damage_to(entry.name);
+    if (damage != nullptr && !entry.verified && damage->size == entry.info.size &&
+        damage->modified_ns == entry.info.modified_ns) {
+      entry.problem = damage->problem;
+    }
+    const auto pin = pins_.find(record.commit);
+    entry.pinned = pin == pins_.end() ? record.pinned : pin->second;
+    const bool copy =
+        record.commit > 0 && (record.name != entry.name || record.run_id != settings_.run_id);
+    entry.standing = copy                              ? Standing::Copy
+                     : !entry.problem.empty()          ? Standing::Damaged
+                     : lineage.abandons(record.commit) ? Standing::Abandoned
+                                                       : Standing::Current;
+  }
+}
+
+const Entry* Inventory::find(std::string_view name) const {
+  const auto found = std::find_if(entries_.rbegin(), entries_.rend(),
+                                  [&](const Entry& entry) { return entry.name == name; });
+  return found == entries_.rend() ? nullptr : &*found;
+}
+
+std::vector<const Entry*> Inventory::current() const {
+  std::vector<const Entry*> chosen;
+  chosen.reserve(entries_.size());
+  for (const Entry& entry : entries_) {
+    if (entry.standing == Standing::Current) {
+      chosen.push_back(&entry);
+    }
+  }
+  return chosen;
+}
+
+const Entry* Inventory::head() const {
+  const auto found = std::find_if(entries_.rbegin(), entries_.rend(), [&](const Entry& entry) {
+    return is_under_own_name(entry) && entry.record.run_id == settings_.run_id;
+  });
+  return found == entries_.rend() ? nullptr : &*found;
+}
+
+const Entry* Inventory::latest() const {
+  for (const Standing wanted : {Standing::Current, Standing::Abandoned}) {
+    const auto found = std::find_if(entries_.rbegin(), entries_.rend(),
+                                    [&](const Entry& entry) { return entry.standing == wanted; });
+    if (found != entries_.rend()) {
+      return &*found;
+    }
+  }
+  return nullptr;
+}
+
+std::optional<Best> Inventory::ranking_rule() const {
+  const auto first_best = [](const std::vector<KeepRule>& rules) -> std::optional<Best> {
+    for (const KeepRule& rule : rules) {
+      if (const auto* best = std::get_if<Best>(&rule)) {
+        return *best;
+      }
+    }
+    return std::nullopt;
+  };
+  auto rule = first_best(settings_.rules);
+  for (auto entry = entries_.rbegin(); !rule && entry != entries_.rend(); ++entry) {
+    rule = entry->is_sound() ? first_best(entry->record.rules) : std::nullopt;
+  }
+  return rule;
+}
+
+std::vector<const Entry*> Inventory::ranked() const {
+  const auto rule = ranking_rule();
+  return rule ? rank(current(), *rule) : std::vector<const Entry*>();
+}
+
+const Entry* Inventory::best() const {
+  const auto entries = ranked();
+  return entries.empty() ? nullptr : entries.front();
+}
+
+std::vector<Checkpoint> Inventory::history() const {
+  std::map<std::uint64_t, Checkpoint> by_commit;
+  for (const auto& [commit, event] : journal_.saves()) {
+    if (event.record.run_id == settings_.run_id) {
+      by_commit[commit] =
+          to_checkpoint(folder_.path / event.record.name, event.record, event.size, false);
+    }
+  }
+  for (const Entry& entry : entries_) {
+    if (entry.is_sound()) {
+      by_commit[entry.record.commit] = to_checkpoint(folder_, entry);
+    }
+  }
+  std::vector<Checkpoint> history;
+  history.reserve(by_commit.size());
+  for (auto& [commit, checkpoint] : by_commit) {
+    history.push_back(std::move(checkpoint));
+  }
+  return history;
+}
+
+std::uint64_t Inventory::next_commit() const {
+  std::uint64_t last = journal_.saves().empty() ? 0 : journal_.saves().rbegin()->first;
+  last = std::max(last, pins_.empty() ? 0 : pins_.rbegin()->first);
+  for (const Entry& entry : entries_) {
+    last = std::max(last, entry.record.run_id == settings_.run_id ? entry.record.commit : 0);
+  }
+  return last + 1;
+}
+
+bool Inventory::is_unchanged(const Entry& entry) const {
+  if (folder_.fs.stat(anchor_path(folder_, entry.name, entry.shape), Follow::Yes) != entry.info) {
+    return false;
+  }
+  return entry.shape == Shape::File || !entry.problem.empty() ||
+         read_entry(folder_, entry.name, entry.shape, entry.info).value().problem.empty();
+}
+
+void Inventory::add(Entry entry) {
+  if (const Entry* replaced = find(entry.name)) {
+    entries_.erase(entries_.begin() + (replaced - entries_.data()));
+  }
+  entries_.push_back(std::move(entry));
+  classify();
+}
+
+void Inventory::erase(const std::vector<std::string>& names) {
+  const std::unordered_set<std::string_view> gone(names.begin(), names.end());
+  std::erase_if(entries_, [&](const Entry& entry) { return gone.contains(entry.name); });
+}
+
+void Inventory::set_verified(const std::string& name, std::string problem) {
+  if (auto* entry = const_cast<Entry*>(find(name))) {
+    entry->verified = true;
+    entry->problem = std::move(problem);
+    classify();
+  }
+}
+
+}  // namespace waypost

@@ -1,0 +1,75 @@
+// What a folder holds, worked out from its files. Changes nothing, and is for one thread at a time.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "catalog/entry.hpp"
+#include "catalog/journal.hpp"
+#include "catalog/naming.hpp"
+
+namespace waypost {
+
+class Inventory {
+ public:
+  // A writer gives its own settings; otherwise they are the folder's. Empty until `rescan`.
+  explicit Inventory(Folder folder, std::optional<Settings> settings = {});
+
+  // Reads only the records of files that have changed. Throws IoError.
+  void rescan();
+  // Takes in only what others may change beside a writer: pins and the journal.
+  void refresh();
+
+  const Folder& folder() const { return folder_; }
+  Journal& journal() { return journal_; }
+  const Journal& journal() const { return journal_; }
+  // The run id is that of the checkpoints, if there are any.
+  const Settings& settings() const { return settings_; }
+
+  // By commit number.
+  const std::vector<Entry>& entries() const { return entries_; }
+  // Names that belong to no checkpoint, link or hidden file.
+  const std::vector<std::string>& foreign() const { return foreign_; }
+  const Entry* find(std::string_view name) const;
+  // Those that are ranked, oldest first.
+  std::vector<const Entry*> current() const;
+  // The last commit of this run that is still here, even if damaged. It decides what is abandoned.
+  const Entry* head() const;
+  // The newest that is not known to be damaged.
+  const Entry* latest() const;
+  // The first Best rule; failing that, the one under which a checkpoint here was last saved.
+  std::optional<Best> ranking_rule() const;
+  // By that rule, best first.
+  std::vector<const Entry*> ranked() const;
+  const Entry* best() const;
+  // Every save of the run, retired ones too, oldest first.
+  std::vector<Checkpoint> history() const;
+  // Above every commit number that the folder has seen.
+  std::uint64_t next_commit() const;
+  // Whether the file is still what was scanned.
+  bool is_unchanged(const Entry& entry) const;
+
+  // These bring it up to date with a change that this process made.
+  void add(Entry entry);
+  void erase(const std::vector<std::string>& names);
+  void set_verified(const std::string& name, std::string problem);
+
+ private:
+  void scan(const std::string& name, Shape shape, std::unordered_map<std::string, Entry>& known);
+  std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const;
+  void read_settings();
+  void adopt_run_id();
+  void classify();
+
+  Folder folder_;
+  const std::optional<Settings> own_settings_;
+  Settings settings_;
+  std::optional<Naming> naming_;
+  Journal journal_;
+  std::map<std::uint64_t, bool> pins_;
+  std::vector<Entry> entries_;
+  std::vector<std::string> foreign_;
+};
+
+}  // namespace waypost

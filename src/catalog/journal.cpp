@@ -1,0 +1,72 @@
+#include "catalog/journal.hpp"
+
+#include "catalog/codec.hpp"
+#include "io/sink.hpp"
+#include "io/source.hpp"
+
+namespace waypost {
+
+void Journal::refresh() {
+  const FileInfo info = folder_.fs.stat(folder_.journal(), Follow::Yes).value_or(FileInfo());
+  if (info.inode != inode_ || info.size < read_bytes_) {
+    inode_ = info.inode;
+    read_bytes_ = 0;
+    name_synced_ = false;
+    saves_.clear();
+    commits_by_name_.clear();
+    damage_.clear();
+  }
+  if (info.size == read_bytes_) {
+    return;
+  }
+  const std::string text =
+      open_source(folder_.fs, folder_.journal())->read_string(read_bytes_, info.size);
+  std::string_view rest = text;
+  while (const std::size_t length = rest.find('\n') + 1) {  // A line with no end is left for later.
+    if (auto event = decode_event(checked_json(rest.substr(0, length)))) {
+      take_in(std::move(*event));
+    }
+    rest.remove_prefix(length);
+    read_bytes_ += length;
+  }
+}
+
+void Journal::take_in(Event event) {
+  const std::string name = event.record.name;
+  if (event.type == Event::Type::Damaged) {
+    damage_[name] = std::move(event);
+    return;
+  }
+  const std::uint64_t commit = event.record.commit;
+  commits_by_name_[name] = commit;
+  saves_[commit] = std::move(event);
+}
+
+void Journal::append(const Event& event) {
+  refresh();
+  const auto file = folder_.fs.open(folder_.journal(), OpenMode::Update);
+  const std::uint64_t end = file->size();
+  const std::string torn_line_end = end > read_bytes_ ? "\n" : "";
+  write_all(*file, end, bytes_of(torn_line_end + checksummed_line(encode(event))), Cache::Use);
+  refresh();
+}
+
+void Journal::sync() {
+  folder_.fs.open(folder_.journal(), OpenMode::Update)->sync();
+  if (!name_synced_) {
+    folder_.fs.sync_directory(folder_.state());
+    name_synced_ = true;
+  }
+}
+
+const Event* Journal::last_save_as(const std::string& name) const {
+  const auto found = commits_by_name_.find(name);
+  return found == commits_by_name_.end() ? nullptr : &saves_.at(found->second);
+}
+
+const Event* Journal::damage_to(const std::string& name) const {
+  const auto found = damage_.find(name);
+  return found == damage_.end() ? nullptr : &found->second;
+}
+
+}  // namespace waypost

@@ -1,0 +1,42 @@
+// The run's history: a file of checksummed lines that only grows. Unsound lines are passed over.
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_map>
+
+#include "catalog/folder.hpp"
+#include "catalog/record.hpp"
+
+namespace waypost {
+
+class Journal {
+ public:
+  explicit Journal(Folder folder) : folder_(std::move(folder)) {}
+
+  // Takes in the lines added since the last call.
+  void refresh();
+  // The caller holds the short lock.
+  void append(const Event& event);
+  // Makes what was appended durable.
+  void sync();
+
+  // By commit number.
+  const std::map<std::uint64_t, Event>& saves() const { return saves_; }
+  // Null if there is none.
+  const Event* last_save_as(const std::string& name) const;
+  const Event* damage_to(const std::string& name) const;
+
+ private:
+  void take_in(Event event);
+
+  Folder folder_;
+  std::uint64_t inode_ = 0;
+  std::uint64_t read_bytes_ = 0;
+  bool name_synced_ = false;
+  std::map<std::uint64_t, Event> saves_;
+  std::unordered_map<std::string, std::uint64_t> commits_by_name_;
+  std::unordered_map<std::string, Event> damage_;
+};
+
+}  // namespace waypost

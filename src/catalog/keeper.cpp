@@ -1,0 +1,177 @@
+#include "catalog/keeper.hpp"
+
+#include <algorithm>
+
+#include "catalog/links.hpp"
+#include "catalog/locks.hpp"
+#include "catalog/removal.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+
+void Keeper::warn_once(const std::string& message) {
+  if (warned_.insert(message).second) {
+    warn(message);
+  }
+}
+
+template <class Work>
+void Keeper::or_warn(const char* what, const Work& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    warn_once(fmt::format("{} is put off until the next save: {}", what, error.what()));
+  }
+}
+
+void Keeper::recover(bool alone) {
+  const Folder& folder = inventory_.folder();
+  const auto lock = take_short_lock(folder);
+  inventory_.rescan();
+  // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour.
+  folder.fs.sync_directory(folder.path);
+  for (const Entry& entry : inventory_.entries()) {
+    if (entry.shape == Shape::Group) {
+      settle_group(folder, entry.record);
+    }
+  }
+  remains_ = find_leftovers(folder, alone);
+  destroy_remains();
+  or_warn("recording the history", [&] { record_history(); });
+  move_links();
+}
+
+void Keeper::tidy() {
+  or_warn("retiring old checkpoints", [&] {
+    // Verifying takes long, so it is done without the short lock, and the verdict is made anew.
+    while (const Entry* doubted = retire_or_doubt()) {
+      const Report report = verify_entry(inventory_.folder(), *doubted);
+      if (!report.ok()) {
+        warn(fmt::format("{} is damaged: {}. It stays in the folder, and no longer counts",
+                         quote_path(inventory_.folder().path / doubted->name),
+                         report.problems.front()));
+      }
+      note_verified(doubted->name, report.ok() ? "" : report.problems.front());
+    }
+  });
+  destroy_remains();
+}
+
+const Entry* Keeper::retire_or_doubt() {
+  const auto lock = take_short_lock(inventory_.folder());
+  inventory_.refresh();
+  const auto decide = [&] {
+    const auto& rules = inventory_.settings().rules;
+    Verdict verdict = judge(inventory_.current(), rules);
+    std::erase_if(verdict.unwanted,
+                  [&](const Entry* entry) { return !are_same_rules(entry->record.rules, rules); });
+    if (verdict.unwanted.empty()) {
+      verdict.successors.clear();
+    }
+    return verdict;
+  };
+  const auto are_unchanged = [&](std::span<const Entry* const> entries) {
+    return std::all_of(entries.begin(), entries.end(),
+                       [&](const Entry* entry) { return inventory_.is_unchanged(*entry); });
+  };
+  // Only the files that this decision rests on are looked at, so a save costs the same in a large
+  // run.
+  Verdict verdict = decide();
+  const Entry* best = inventory_.best();
+  if (!are_unchanged(verdict.unwanted) || !are_unchanged(verdict.successors) ||
+      (best != nullptr && !inventory_.is_unchanged(*best))) {
+    inventory_.rescan();
+    verdict = decide();
+  }
+  or_warn("recording the history", [&] { record_history(); });
+  const bool links_moved = move_links();
+  if (verdict.absent_metric) {
+    warn_once(fmt::format(
+        "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
+        "pass it in save(metrics=...), or correct the rule",
+        quote_path(inventory_.folder().path), quote(*verdict.absent_metric)));
+  }
+  for (const Entry* successor : verdict.successors) {
+    if (!successor->verified) {
+      return successor;
+    }
+  }
+  if (links_moved) {  // Otherwise one could be left pointing at nothing.
+    retire(verdict.unwanted);
+  }
+  return nullptr;
+}
+
+void Keeper::note_verified(const std::string& name, const std::string& problem) {
+  const Entry* entry = inventory_.find(name);
+  if (entry == nullptr) {
+    return;
+  }
+  Event event{Event::Type::Damaged, {}, entry->info.size, entry->info.modified_ns, problem};
+  event.record.name = name;
+  const bool news = problem != entry->problem;
+  inventory_.set_verified(name, problem);
+  if (news) {
+    or_warn("recording damage", [&] {
+      const auto lock = take_short_lock(inventory_.folder());
+      inventory_.journal().append(event);
+      move_links();
+    });
+  }
+}
+
+void Keeper::record_history() {
+  const auto& entries = inventory_.entries();
+  auto entry = std::partition_point(entries.begin(), entries.end(), [&](const Entry& each) {
+    return each.record.commit <= recorded_through_;
+  });
+  for (; entry != entries.end(); ++entry) {
+    if (!entry->is_sound()) {
+      continue;
+    }
+    if (!inventory_.journal().saves().contains(entry->record.commit)) {
+      inventory_.journal().append({Event::Type::Saved, entry->record, entry->size});
+    }
+    recorded_through_ = entry->record.commit;
+  }
+}
+
+bool Keeper::move_links() {
+  bool moved = false;
+  or_warn("moving the links", [&] {
+    for (const std::string& warning : update_links(inventory_)) {
+      warn_once(warning);
+    }
+    moved = true;
+  });
+  return moved;
+}
+
+void Keeper::retire(std::span<const Entry* const> entries) {
+  if (entries.empty()) {
+    return;
+  }
+  // The journal is about to be the only trace of them.
+  or_warn("syncing the history", [&] { inventory_.journal().sync(); });
+  std::vector<std::string> names;
+  for (const Entry* entry : entries) {
+    or_warn("retiring a checkpoint", [&] {
+      remains_.push_back(withdraw(inventory_.folder(), *entry));
+      names.push_back(entry->name);
+    });
+  }
+  inventory_.erase(names);
+}
+
+void Keeper::destroy_remains() {
+  std::erase_if(remains_, [&](const Path& remains) {
+    bool gone = false;
+    or_warn("freeing space", [&] {
+      destroy(inventory_, remains);
+      gone = true;
+    });
+    return gone;
+  });
+}
+
+}  // namespace waypost

@@ -1,0 +1,16 @@
+// Pins that were set or lifted after a save. Each is an empty file, which cannot be torn.
+#pragma once
+
+#include <map>
+
+#include "catalog/folder.hpp"
+
+namespace waypost {
+
+// By commit number. A checkpoint that is absent is as its record says.
+std::map<std::uint64_t, bool> read_pins(const Folder& folder);
+
+// Durable on return. The caller holds the short lock.
+void write_pin(const Folder& folder, std::uint64_t commit, bool pinned);
+
+}  // namespace waypost

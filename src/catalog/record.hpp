@@ -1,0 +1,82 @@
+// What a checkpoint says about itself. The catalog is rebuilt from these alone.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "waypost/checkpoint.hpp"
+#include "waypost/keep.hpp"
+
+namespace waypost {
+
+struct CommitRange {
+  std::uint64_t first = 0;
+  std::uint64_t last = 0;
+};
+
+// Where a save stands in the run's history.
+struct Lineage {
+  std::uint64_t parent = 0;  // The commit that was last resumed or saved; 0 for none.
+  // Commits that rewinds have left behind. Each record has them all, so that this holds when the
+  // checkpoints in between are gone.
+  std::vector<CommitRange> abandoned{};
+
+  bool abandons(std::uint64_t commit) const {
+    for (const CommitRange& range : abandoned) {
+      if (commit >= range.first && commit <= range.last) {
+        return true;
+      }
+    }
+    return false;
+  }
+};
+
+// One file of a checkpoint that has several.
+struct Member {
+  std::string name;
+  std::uint64_t size = 0;
+  std::string checksum;  // Of the whole file; or, if `sealed`, the one that ends it.
+  bool sealed = false;   // A Waypost file, which carries checksums of its own.
+  std::string staged{};  // In a group: its name until it is moved into place.
+};
+
+struct Record {
+  std::string run_id;
+  std::string name;          // A file under another name is a copy.
+  std::uint64_t commit = 0;  // From 1.
+  Lineage lineage;
+  std::int64_t step = 0;
+  Metrics metrics;
+  std::int64_t time_us = 0;  // Since the Unix epoch.
+  bool pinned = false;       // When saved.
+  std::vector<KeepRule> rules;
+  std::vector<Member> members;  // Empty if the record lies in the checkpoint's only file.
+};
+
+// Kept in the folder for those who only look. Nothing is lost with it.
+struct Settings {
+  std::string run_id;
+  std::string filename;
+  std::string best_link;  // Empty for no link.
+  std::string latest_link;
+  std::vector<KeepRule> rules;
+
+  bool operator==(const Settings&) const = default;
+};
+
+// One line of the journal.
+struct Event {
+  enum class Type : std::uint8_t {
+    Saved,    // `record` and `size`.
+    Damaged,  // The name in `record`, and `problem`. Holds while `size` and `modified_ns` do.
+  };
+
+  Type type = Type::Saved;
+  Record record;
+  std::uint64_t size = 0;
+  std::int64_t modified_ns = 0;
+  std::string problem{};
+};
+
+}  // namespace waypost

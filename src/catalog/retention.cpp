@@ -1,0 +1,147 @@
+#include "catalog/retention.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+using Entries = std::span<const Entry* const>;
+
+std::int64_t interval_of(const Entry& entry, const Every& rule) {
+  if (rule.steps > 0) {
+    return entry.record.step / rule.steps;
+  }
+  // Counted from the epoch, so that the intervals do not move when checkpoints go.
+  return static_cast<std::int64_t>(static_cast<double>(entry.record.time_us) /
+                                   (rule.time.count() * 1e6));
+}
+
+std::vector<const Entry*> first_of(std::vector<const Entry*> entries, std::int64_t count) {
+  entries.resize(std::min(entries.size(), static_cast<std::size_t>(count)));
+  return entries;
+}
+
+std::vector<const Entry*> kept_by(const Last& rule, Entries oldest_first) {
+  return first_of({oldest_first.rbegin(), oldest_first.rend()}, rule.count);
+}
+
+std::vector<const Entry*> kept_by(const Best& rule, Entries oldest_first) {
+  return first_of(rank(oldest_first, rule), rule.count);
+}
+
+std::vector<const Entry*> kept_by(const Every& rule, Entries oldest_first) {
+  std::vector<const Entry*> kept;
+  std::unordered_set<std::int64_t> filled;
+  for (const Entry* entry : oldest_first) {
+    if (filled.insert(interval_of(*entry, rule)).second) {
+      kept.push_back(entry);
+    }
+  }
+  return kept;
+}
+
+std::optional<std::string> find_absent_metric(Entries entries, std::span<const KeepRule> rules) {
+  for (const KeepRule& rule : rules) {
+    const auto* best = std::get_if<Best>(&rule);
+    if (best != nullptr && std::none_of(entries.begin(), entries.end(), [&](const Entry* entry) {
+          return entry->record.metrics.contains(best->metric);
+        })) {
+      return best->metric;
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest) {
+  std::vector<const Entry*> successors = {newest};
+  // An Every rule keeps many, but each stands in for its own interval only.
+  std::unordered_map<const KeepRule*, std::unordered_set<std::int64_t>> thinned;
+  for (const Reason& reason : verdict.reasons) {
+    if (const auto* every = std::get_if<Every>(reason.rule)) {
+      const auto [intervals, fresh] = thinned.try_emplace(reason.rule);
+      for (std::size_t i = 0; fresh && i < verdict.unwanted.size(); ++i) {
+        intervals->second.insert(interval_of(*verdict.unwanted[i], *every));
+      }
+      if (!intervals->second.contains(interval_of(*reason.entry, *every))) {
+        continue;
+      }
+    }
+    successors.push_back(reason.entry);
+  }
+  std::sort(successors.begin(), successors.end());
+  successors.erase(std::unique(successors.begin(), successors.end()), successors.end());
+  return successors;
+}
+
+}  // namespace
+
+std::optional<double> score_of(const Metrics& metrics, const Best& rule) {
+  const auto found = metrics.find(rule.metric);
+  return found == metrics.end() || std::isnan(found->second) ? std::nullopt
+                                                             : std::optional(found->second);
+}
+
+std::vector<const Entry*> rank(Entries oldest_first, const Best& rule) {
+  std::vector<std::pair<double, const Entry*>> scored;
+  for (const Entry* entry : oldest_first) {
+    if (const auto score = score_of(entry->record.metrics, rule)) {
+      scored.emplace_back(*score, entry);
+    }
+  }
+  std::stable_sort(scored.begin(), scored.end(),
+                   [&](const auto& a, const auto& b) { return is_better(a.first, b.first, rule); });
+  std::vector<const Entry*> ranked(scored.size());
+  std::transform(scored.begin(), scored.end(), ranked.begin(),
+                 [](const auto& pair) { return pair.second; });
+  return ranked;
+}
+
+Verdict judge(Entries oldest_first, std::span<const KeepRule> rules) {
+  Verdict verdict;
+  if (rules.empty() || oldest_first.empty()) {
+    return verdict;
+  }
+  std::unordered_set<const Entry*> kept = {oldest_first.back()};
+  for (const KeepRule& rule : rules) {
+    std::size_t place = 0;
+    for (const Entry* entry :
+         std::visit([&](const auto& each) { return kept_by(each, oldest_first); }, rule)) {
+      verdict.reasons.push_back({entry, &rule, ++place});
+      kept.insert(entry);
+    }
+  }
+  verdict.absent_metric = find_absent_metric(oldest_first, rules);
+  for (const Entry* entry : oldest_first) {
+    if (!verdict.absent_metric && !entry->pinned && !kept.contains(entry)) {
+      verdict.unwanted.push_back(entry);
+    }
+  }
+  if (!verdict.unwanted.empty()) {
+    verdict.successors = find_successors(verdict, oldest_first.back());
+  }
+  return verdict;
+}
+
+bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b) {
+  return std::is_permutation(a.begin(), a.end(), b.begin(), b.end());
+}
+
+std::string rule_text(const KeepRule& rule) {
+  if (const auto* last = std::get_if<Last>(&rule)) {
+    return fmt::format("Last({})", last->count);
+  }
+  if (const auto* best = std::get_if<Best>(&rule)) {
+    return fmt::format("Best({}, {}, {})", best->count, printable(best->metric),
+                       best->mode == Mode::Min ? "min" : "max");
+  }
+  const auto& every = std::get<Every>(rule);
+  return every.steps > 0 ? fmt::format("Every({})", every.steps)
+                         : fmt::format("Every({} s)", every.time.count());
+}
+
+}  // namespace waypost

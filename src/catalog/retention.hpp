@@ -1,0 +1,46 @@
+// Decides what the keep rules keep. Touches no file.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "catalog/entry.hpp"
+
+namespace waypost {
+
+// The metric, unless it is missing or NaN.
+std::optional<double> score_of(const Metrics& metrics, const Best& rule);
+
+inline bool is_better(double score, double other, const Best& rule) {
+  return rule.mode == Mode::Min ? score < other : score > other;
+}
+
+// Best first, without those that have no score. Ties go to the earlier.
+std::vector<const Entry*> rank(std::span<const Entry* const> oldest_first, const Best& rule);
+
+struct Reason {
+  const Entry* entry;
+  const KeepRule* rule;  // The rule that keeps it.
+  std::size_t place;     // From 1, for Last and Best.
+};
+
+struct Verdict {
+  std::vector<Reason> reasons;
+  std::vector<const Entry*> unwanted;  // No rule keeps them, and they are not pinned or newest.
+  // The survivors in whose favour those would go, which must therefore be sound.
+  std::vector<const Entry*> successors;
+  std::optional<std::string> absent_metric;  // Of a Best rule. Nothing is unwanted then.
+};
+
+// The verdict points into both arguments. No rules keep all.
+Verdict judge(std::span<const Entry* const> oldest_first, std::span<const KeepRule> rules);
+
+// Whether they keep the same, in any order.
+bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b);
+
+// As in "Best(3, val_loss, min)".
+std::string rule_text(const KeepRule& rule);
+
+}  // namespace waypost

@@ -1,0 +1,120 @@
+#include "catalog/transaction.hpp"
+
+#include <cerrno>
+
+#include "catalog/codec.hpp"
+#include "catalog/removal.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+
+const Path& Transaction::staged(const std::string& name) {
+  auto found = staged_.find(name);
+  if (found == staged_.end()) {
+    const Path path = scratch_path(folder_.path / name, Scratch::Catalog);
+    found = staged_.try_emplace(name, folder_.fs, path).first;
+    if (shape_ == Shape::Directory) {
+      folder_.fs.make_directory(path);
+    }
+  }
+  return found->second.path();
+}
+
+void Transaction::write(const Producer& produce) {
+  if (shape_ != Shape::File) {
+    throw UsageError("a checkpoint of several files needs a name for each");
+  }
+  write_new_file(folder_.fs, staged(record_.name), produce);
+}
+
+Path Transaction::staging_path(const std::string& member) {
+  const bool hidden = shape_ == Shape::Group ? member.starts_with('.') : member == kManifestName;
+  if (shape_ == Shape::File || hidden || member.find_first_not_of('.') == std::string::npos ||
+      member.find('/') != std::string::npos) {
+    fail<UsageError>("{} cannot be a member of the checkpoint {}", quote(member),
+                     quote(record_.name));
+  }
+  return shape_ == Shape::Directory ? staged(record_.name) / member : staged(member);
+}
+
+void Transaction::write(const std::string& member, const Producer& produce) {
+  write_new_file(folder_.fs, staging_path(member), produce);
+  enrol(member);
+}
+
+void Transaction::adopt(const std::string& member) {
+  folder_.fs.open(staging_path(member), OpenMode::Read)->sync();
+  enrol(member);
+}
+
+void Transaction::enrol(const std::string& member) {
+  const Path path = staging_path(member);
+  record_.members.push_back(describe_member(folder_.fs, path, member));
+  if (shape_ == Shape::Group) {
+    record_.members.back().staged = path.filename();
+  }
+}
+
+Entry Transaction::publish() {
+  if (shape_ == Shape::File ? staged_.empty() : record_.members.empty()) {
+    fail<UsageError>("nothing was written for the checkpoint {}", quote(record_.name));
+  }
+  if (shape_ == Shape::Group) {
+    publish_group();
+  } else {
+    publish_by_rename();
+  }
+  Entry entry{record_.name, shape_, record_, {}, 0, {}};
+  entry.info =
+      folder_.fs.stat(anchor_path(folder_, record_.name, shape_), Follow::Yes).value_or(FileInfo());
+  entry.size = shape_ == Shape::File ? entry.info.size : 0;
+  for (const Member& member : record_.members) {
+    entry.size += member.size;
+  }
+  entry.verified = true;
+  return entry;
+}
+
+void Transaction::publish_by_rename() {
+  FileSystem& fs = folder_.fs;
+  const Path& from = staged(record_.name);
+  if (shape_ == Shape::Directory) {
+    write_new_file(fs, from / kManifestName, text_producer(checksummed_line(encode(record_))));
+    fs.sync_directory(from);
+  }
+  fs.rename(from, path(), overwrite_);
+  try {
+    fs.sync_directory(folder_.path);
+  } catch (const IoError&) {
+    // A second sync could succeed without writing anything, so the save has failed: take it back.
+    if (overwrite_ == Overwrite::No) {
+      fs.rename(path(), from, Overwrite::No);
+    }
+    throw;
+  }
+  staged_.at(record_.name).release();
+}
+
+// The manifest names the staged files, so its rename commits them all at once. They get their own
+// names afterwards, here or in recovery.
+void Transaction::publish_group() {
+  FileSystem& fs = folder_.fs;
+  const Path manifest = anchor_path(folder_, record_.name, shape_);
+  for (const Member& member : record_.members) {
+    if (overwrite_ == Overwrite::No && fs.stat(folder_.path / member.name, Follow::No)) {
+      throw IoError(EEXIST, folder_.path / member.name, "would overwrite");
+    }
+  }
+  make_directories(fs, folder_.groups());
+  fs.sync_directory(folder_.path);
+  const ScratchGuard draft(fs, scratch_path(manifest, Scratch::Catalog));
+  write_new_file(fs, draft.path(), text_producer(checksummed_line(encode(record_))));
+  fs.rename(draft.path(), manifest, overwrite_);
+  for (const Member& member : record_.members) {
+    staged_.at(member.name).release();
+  }
+  fs.sync_directory(folder_.groups());
+  settle_group(folder_, record_);
+}
+
+}  // namespace waypost

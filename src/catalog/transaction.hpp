@@ -1,0 +1,53 @@
+// One save, from its first byte to the rename that publishes it.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "catalog/entry.hpp"
+#include "io/durable.hpp"
+
+namespace waypost {
+
+// Made by Catalog::begin, and ended by Catalog::commit. Until then nothing is visible, and
+// destroying it removes what was written. Members throw IoError.
+class Transaction {
+ public:
+  Transaction(Folder folder, Record record, Shape shape, Overwrite overwrite)
+      : folder_(std::move(folder)),
+        record_(std::move(record)),
+        shape_(shape),
+        overwrite_(overwrite) {}
+
+  const Record& record() const { return record_; }
+  // Where it will be.
+  Path path() const { return folder_.path / record_.name; }
+
+  // Writes the one file of Shape::File, which must embed `encode(record())`.
+  void write(const Producer& produce);
+
+  // The rest are for the shapes that have members.
+  void write(const std::string& member, const Producer& produce);
+  // Where another writer should put a member; call `adopt` when it has finished.
+  Path staging_path(const std::string& member);
+  // Syncs the member and takes its checksum.
+  void adopt(const std::string& member);
+
+ private:
+  friend class Catalog;
+
+  // Durable on return.
+  Entry publish();
+  void publish_by_rename();
+  void publish_group();
+  const Path& staged(const std::string& name);
+  void enrol(const std::string& member);
+
+  Folder folder_;
+  Record record_;
+  Shape shape_;
+  Overwrite overwrite_;
+  std::map<std::string, ScratchGuard> staged_;  // By final name.
+};
+
+}  // namespace waypost

@@ -1,0 +1,33 @@
+// What a format's parser finds: the structure, and where the tensors' bytes are.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "format/blob.hpp"
+#include "value/cycle_guard.hpp"
+
+namespace waypost {
+
+struct Index {
+  CycleGuard cycles;        // First, so that it is destroyed last.
+  Value root;               // Storages that a blob holds have no data yet.
+  std::vector<Blob> blobs;  // Grouped by source, and in file order.
+  bool checksummed = false;
+  std::string notes;
+};
+
+// Names stored bytes after the first tensor that uses them.
+class StorageNames {
+ public:
+  explicit StorageNames(const Value& root);
+
+  // As in "tensor 'model.weight'", or else "record '<record_name>'".
+  std::string describe(const Storage* storage, std::string_view record_name) const;
+
+ private:
+  std::unordered_map<const Storage*, std::string> paths_;
+};
+
+}  // namespace waypost

@@ -1,0 +1,184 @@
+#include "format/reader.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "format/detect.hpp"
+#include "format/torch_zip.hpp"
+#include "value/geometry.hpp"
+#include "value/messages.hpp"
+#include "value/walk.hpp"
+
+namespace waypost {
+namespace {
+
+Index index_source(const std::shared_ptr<const Source>& source, bool check) {
+  detect_format(*source);
+  Index index = index_torch_zip(source, check);
+  walk(index.root, [](const Value& /*node*/, const KeyPath& /*path*/) {});  // Bounds the nesting.
+  return index;
+}
+
+template <class Work>
+auto naming_the_file(const std::string& name, const Work& work) {
+  try {
+    return work();
+  } catch (const DamagedError& error) {
+    throw DamagedFile(name, error.what());
+  } catch (const LimitError& error) {
+    fail<LimitError>("cannot load {}: {}", name, error.what());
+  }
+}
+
+}  // namespace
+
+DamagedFile::DamagedFile(const std::string& name, std::string problem)
+    : DamagedError(fmt::format("cannot load {}: {}. Use another copy, or an older checkpoint", name,
+                               problem)),
+      problem_(std::move(problem)) {}
+
+Reader::Reader(FileSystem& fs, const Path& path, Check check)
+    : Reader(open_source(fs, path), quote_path(path), check) {}
+
+Reader::Reader(const std::shared_ptr<const Source>& source, std::string name, Check check)
+    : name_(std::move(name)),
+      check_(check),
+      index_(naming_the_file(name_, [&] { return index_source(source, check != Check::Nothing); })),
+      selected_(index_.root) {}
+
+void Reader::select(std::span<const std::string> keys) {
+  const auto* all = index_.root.get_if<Dict>();
+  if (all == nullptr) {
+    fail<MismatchError>("{} holds {}, which has no top-level keys to choose from", name_,
+                        kind_name(index_.root.kind()));
+  }
+  const std::unordered_set<std::string_view> wanted(keys.begin(), keys.end());
+  std::unordered_set<std::string> found;
+  Dict chosen;
+  chosen.ordered = all->ordered;
+  chosen.attributes = all->attributes;
+  for (const Dict::Entry& entry : all->entries) {
+    if (std::string key = key_text(entry.first); wanted.contains(key)) {
+      found.insert(std::move(key));
+      chosen.entries.push_back(entry);
+    }
+  }
+  for (const std::string& key : keys) {
+    if (!found.contains(key)) {
+      fail<MismatchError>("{} has no entry {}; it has {}", name_, quote(key),
+                          quote_some(key_texts(*all)));
+    }
+  }
+  selected_ = std::move(chosen);
+}
+
+std::vector<std::shared_ptr<Storage>> Reader::storages() const {
+  std::vector<std::shared_ptr<Storage>> storages;
+  std::unordered_set<const Storage*> seen;
+  walk(selected_, [&](const Value& node, const KeyPath& /*path*/) {
+    const auto* tensor = node.get_if<Tensor>();
+    if (tensor != nullptr && seen.insert(tensor->storage.get()).second) {
+      storages.push_back(tensor->storage);
+    }
+  });
+  return storages;
+}
+
+void Reader::read_into(std::span<const Destination> destinations) const {
+  std::unordered_map<const Storage*, std::byte*> wanted;
+  wanted.reserve(destinations.size());
+  for (const auto& [storage, into] : destinations) {
+    wanted.emplace(storage, into);
+    if (into != nullptr && storage->data != nullptr && into != storage->data) {
+      std::memcpy(into, storage->data, storage->size_bytes);  // It came inside the pickle.
+    }
+  }
+  std::vector<BlobRead> reads;
+  for (const Blob& blob : index_.blobs) {
+    const auto found = wanted.find(blob.storage.get());
+    std::byte* into = found == wanted.end() ? nullptr : found->second;
+    const bool checked = check_ == Check::WholeFile ||
+                         (check_ == Check::WhatIsRead && (found != wanted.end() || !blob.storage));
+    if (into != nullptr || (checked && blob.crc)) {
+      reads.push_back({&blob, into});
+    }
+  }
+  naming_the_file(name_, [&] {
+    const auto damaged = read_blobs(reads, check_ != Check::Nothing);
+    if (!damaged.empty()) {
+      const std::size_t more = damaged.size() - 1;
+      fail<DamagedError>("{}{}", describe(std::span(damaged).first(1)).front(),
+                         more == 0 ? "" : fmt::format(", and nor do {} more", more));
+    }
+  });
+}
+
+std::vector<std::shared_ptr<std::byte>> Reader::map(
+    std::span<const Storage* const> storages) const {
+  constexpr std::uint64_t kWidestNumber = 8;
+  std::unordered_map<const Storage*, const Blob*> blobs;
+  for (const Blob& blob : index_.blobs) {
+    if (!blob.deflated && blob.swap_width == 1 && blob.size > 0 &&
+        blob.offset % kWidestNumber == 0) {
+      blobs.emplace(blob.storage.get(), &blob);
+    }
+  }
+  std::unordered_map<const Source*, std::shared_ptr<std::byte>> files;
+  std::vector<std::shared_ptr<std::byte>> starts(storages.size());
+  for (std::size_t i = 0; i < storages.size(); ++i) {
+    if (const auto found = blobs.find(storages[i]); found != blobs.end()) {
+      const Blob& blob = *found->second;
+      auto& file = files[blob.source.get()];
+      file = file ? file : blob.source->map();
+      starts[i] = file ? std::shared_ptr<std::byte>(file, file.get() + blob.offset) : nullptr;
+    }
+  }
+  return starts;
+}
+
+Value Reader::load() && {
+  std::vector<Destination> destinations;
+  for (const auto& storage : storages()) {
+    if (storage->data == nullptr) {
+      const auto memory = allocate_storage(storage->size_bytes);
+      storage->data = memory->data;
+      storage->owner = memory->owner;
+      destinations.push_back({storage.get(), storage->data});
+    }
+  }
+  read_into(destinations);
+  index_.root = Value();
+  return std::move(index_.cycles).attach_to(std::move(selected_));
+}
+
+Report Reader::verify() const {
+  std::vector<BlobRead> reads;
+  reads.reserve(index_.blobs.size());
+  for (const Blob& blob : index_.blobs) {
+    reads.push_back({&blob, nullptr});
+  }
+  return {index_.checksummed,
+          naming_the_file(name_, [&] { return describe(read_blobs(reads, true)); })};
+}
+
+std::vector<std::string> Reader::describe(std::span<const Blob* const> damaged) const {
+  std::vector<std::string> problems;
+  const StorageNames names(damaged.empty() ? Value() : index_.root);
+  for (const Blob* blob : damaged) {
+    problems.push_back(names.describe(blob->storage.get(), blob->name) +
+                       " does not match its checksum");
+  }
+  return problems;
+}
+
+Report verify_file(FileSystem& fs, const Path& path) {
+  try {
+    return Reader(fs, path, Check::WholeFile).verify();
+  } catch (const DamagedFile& error) {
+    return {false, {error.problem()}};
+  }
+}
+
+}  // namespace waypost

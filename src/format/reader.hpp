@@ -1,0 +1,77 @@
+// Loads a file in three steps: index it, let the caller allocate, and read into that memory.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "format/index.hpp"
+#include "waypost/files.hpp"
+
+namespace waypost {
+
+enum class Check : std::uint8_t {
+  Nothing,
+  WhatIsRead,
+  WholeFile,  // Also the tensors that nobody asked for.
+};
+
+struct Destination {
+  const Storage* storage;
+  std::byte* into;  // Room for the whole storage, or null to check it only.
+};
+
+class DamagedFile : public DamagedError {
+ public:
+  DamagedFile(const std::string& name, std::string problem);
+
+  // Without the file's name or the remedy.
+  const std::string& problem() const { return problem_; }
+
+ private:
+  std::string problem_;
+};
+
+// Members report damage as DamagedFile.
+class Reader {
+ public:
+  Reader(FileSystem& fs, const Path& path, Check check);
+  // `name` stands for the bytes in messages.
+  Reader(const std::shared_ptr<const Source>& source, std::string name, Check check);
+
+  const std::string& name() const { return name_; }
+  const Index& index() const { return index_; }
+  // Its tensors have no data until they are read.
+  const Value& root() const { return selected_; }
+
+  // Narrows `root` to these top-level entries. Throws MismatchError if one is absent.
+  void select(std::span<const std::string> keys);
+
+  // The storages under `root`, each once.
+  std::vector<std::shared_ptr<Storage>> storages() const;
+
+  // On failure the contents of the destinations are unspecified.
+  void read_into(std::span<const Destination> destinations) const;
+
+  // The start of each storage in a private mapping of the file, or null if it must be read.
+  std::vector<std::shared_ptr<std::byte>> map(std::span<const Storage* const> storages) const;
+
+  // Reads the storages under `root` into memory that the result owns.
+  Value load() &&;
+
+  // Reads and checks every byte.
+  Report verify() const;
+
+ private:
+  std::vector<std::string> describe(std::span<const Blob* const> damaged) const;
+
+  std::string name_;
+  Check check_;
+  Index index_;
+  Value selected_;
+};
+
+// Reports damage to the structure as a problem too. Throws IoError if the file cannot be read.
+Report verify_file(FileSystem& fs, const Path& path);
+
+}  // namespace waypost

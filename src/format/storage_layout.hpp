@@ -1,0 +1,27 @@
+// Decides which tensors share a record in the file, and how much of their memory it takes.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "waypost/value.hpp"
+
+namespace waypost {
+
+struct Placement {
+  std::size_t record = 0;
+  std::int64_t offset = 0;  // In elements.
+  bool repacked = false;    // Stored row-major, whatever its strides were.
+};
+
+struct StorageLayout {
+  std::vector<Tensor> records;        // The values of each record, in order of first use.
+  std::vector<Placement> placements;  // One for each tensor.
+};
+
+// Tensors of one dtype whose memory overlaps share a record, and so stay aliased, provided that
+// the stretch which they cover is no larger than their sizes together. Otherwise each distinct
+// view is repacked, so that a small view never brings a large storage along.
+StorageLayout lay_out(std::span<const Tensor* const> tensors);
+
+}  // namespace waypost

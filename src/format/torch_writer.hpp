@@ -1,0 +1,19 @@
+// Plans a file in the zip format of torch.save.
+#pragma once
+
+#include <string>
+
+#include "io/plan.hpp"
+
+namespace waypost {
+
+struct Document {
+  Value root;
+  std::string notes{};  // For whoever restores it. Stored beside the pickle, and checksummed.
+};
+
+// `record` is what a catalog reads without parsing the rest; empty for a file outside any.
+// The plan refers to the memory of the tensors. Throws UsageError or LimitError.
+Plan plan_torch_file(const Document& document, std::string record = {});
+
+}  // namespace waypost

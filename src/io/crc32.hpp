@@ -1,0 +1,16 @@
+// CRC-32, as zip uses it. The vector instructions are chosen at run time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace waypost {
+
+// Continues from `crc`, the checksum of the bytes before.
+std::uint32_t crc32(std::span<const std::byte> bytes, std::uint32_t crc = 0);
+
+// The checksum of two runs of bytes, one after the other.
+std::uint32_t join_crc32(std::uint32_t first, std::uint32_t second, std::uint64_t second_bytes);
+
+}  // namespace waypost

@@ -1,0 +1,64 @@
+#include "io/descriptor.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
+#include <utility>
+
+namespace waypost {
+namespace {
+
+struct OpenDescriptors {
+  std::mutex mutex;
+  std::set<int> numbers;
+};
+
+OpenDescriptors& open_descriptors();
+
+// The numbers stay taken, so that a destructor that runs in the child closes nothing else.
+void disable_in_child() {
+  const int inert = ::open("/", O_PATH | O_CLOEXEC);
+  for (const int number : open_descriptors().numbers) {
+    ::dup3(inert, number, O_CLOEXEC);
+  }
+  ::close(inert);
+  open_descriptors().mutex.unlock();
+}
+
+OpenDescriptors& open_descriptors() {
+  static auto* const instance = [] {
+    pthread_atfork([] { open_descriptors().mutex.lock(); },
+                   [] { open_descriptors().mutex.unlock(); }, disable_in_child);
+    return new OpenDescriptors;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+// The mutex is not held across open and close, where a stalled disk would stall every fork. A child
+// forked in those instants keeps its copy, so locks are taken after opening and undone explicitly.
+Descriptor::Descriptor(const Path& path, int flags)
+    : number_(retrying([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {
+  if (valid()) {
+    const std::lock_guard lock(open_descriptors().mutex);
+    open_descriptors().numbers.insert(number_);
+  }
+}
+
+Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+
+Descriptor::~Descriptor() {
+  if (valid()) {
+    {
+      const std::lock_guard lock(open_descriptors().mutex);
+      open_descriptors().numbers.erase(number_);
+    }
+    ::close(number_);
+  }
+}
+
+}  // namespace waypost

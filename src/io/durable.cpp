@@ -1,0 +1,113 @@
+#include "io/durable.hpp"
+
+#include <fmt/format.h>
+
+#include <atomic>
+#include <cerrno>
+#include <charconv>
+#include <chrono>
+
+#include "io/process.hpp"
+#include "io/source.hpp"
+
+namespace waypost {
+namespace {
+
+std::string_view suffix_of(Scratch kind) {
+  return kind == Scratch::File ? ".waypost-tmp" : ".waypost-txn";
+}
+
+}  // namespace
+
+void make_directories(FileSystem& fs, const Path& path) {
+  if (const auto info = fs.stat(path, Follow::Yes)) {
+    if (info->type != FileType::Directory) {
+      throw IoError(ENOTDIR, path, "expected a folder");
+    }
+    return;
+  }
+  const Path parent = path.has_parent_path() ? path.parent_path() : ".";
+  make_directories(fs, parent);
+  try {
+    fs.make_directory(path);
+  } catch (const IoError& error) {
+    if (error.code() != EEXIST) {  // Another process was quicker.
+      throw;
+    }
+  }
+  fs.sync_directory(parent);
+}
+
+void remove_tree(FileSystem& fs, const Path& path) {
+  const auto info = fs.stat(path, Follow::No);
+  if (info && info->type == FileType::Directory) {
+    for (const std::string& name : fs.list(path)) {
+      remove_tree(fs, path / name);
+    }
+  }
+  fs.remove(path);
+}
+
+Path scratch_path(const Path& target, Scratch kind) {
+  // Starts at the clock, because a restarted container gets its old process id again.
+  static std::atomic<std::uint64_t> counter = static_cast<std::uint64_t>(
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1));
+  const ProcessId self = this_process();
+  std::string stem = target.filename().native();
+  if (stem.size() > 160) {  // Leaves room for the rest within the longest name.
+    stem = "long-name";
+  }
+  return target.parent_path() / fmt::format(".{}.{:08x}-{}-{:x}{}", stem, self.machine, self.pid,
+                                            counter++, suffix_of(kind));
+}
+
+bool is_scratch_name(std::string_view name, Scratch kind) {
+  return name.starts_with('.') && name.ends_with(suffix_of(kind));
+}
+
+bool is_orphaned(FileSystem& fs, const Path& scratch) {
+  const std::string owner = scratch.stem().extension().native();  // ".<machine>-<pid>-<counter>"
+  ProcessId maker;
+  if (owner.size() > 10) {
+    std::from_chars(owner.data() + 1, owner.data() + 9, maker.machine, 16);
+    std::from_chars(owner.data() + 10, owner.data() + owner.size(), maker.pid);
+  }
+  if (const auto alive = is_alive(maker); alive && !*alive) {
+    return true;
+  }
+  const auto info = fs.stat(scratch, Follow::No);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return info && now - std::chrono::nanoseconds(info->modified_ns) > std::chrono::hours(24);
+}
+
+ScratchGuard::~ScratchGuard() {
+  try {
+    if (!released_) {
+      remove_tree(fs_, path_);
+    }
+  } catch (const IoError&) {
+    // The error that brought us here matters more, and a later sweep takes what is left.
+  }
+}
+
+void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind) {
+  ScratchGuard staged(fs, scratch_path(target, kind));
+  write_new_file(fs, staged.path(), produce);
+  fs.rename(staged.path(), target, Overwrite::Yes);
+  staged.release();
+  fs.sync_directory(target.parent_path());  // Until now, power loss could undo the rename.
+}
+
+std::optional<std::string> read_file(FileSystem& fs, const Path& path) {
+  try {
+    const auto source = open_source(fs, path);
+    return source->read_string(0, source->size());
+  } catch (const IoError& error) {
+    if (error.code() == ENOENT || error.code() == ENOTDIR) {
+      return std::nullopt;
+    }
+    throw;
+  }
+}
+
+}  // namespace waypost

@@ -1,0 +1,98 @@
+// The one seam between the core and the disk. A test can fail or cut off any call here.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "waypost/errors.hpp"
+
+namespace waypost {
+
+// Bypass asks for direct I/O. It is a hint: ignored when unsupported or not aligned to kBlockBytes.
+enum class Cache : std::uint8_t { Use, Bypass };
+inline constexpr std::uint64_t kBlockBytes = 4096;
+
+// An open file. Every member throws IoError, and may be called from several threads at once.
+class File {
+ public:
+  virtual ~File() = default;
+
+  // May move fewer bytes than asked, or throw EINTR. Reading returns 0 at the end.
+  virtual std::size_t read_some(std::uint64_t offset, std::span<std::byte> into, Cache cache) = 0;
+  virtual std::size_t write_some(std::uint64_t offset, std::span<const std::byte> bytes,
+                                 Cache cache) = 0;
+  virtual std::uint64_t size() = 0;
+  // Reserves space up to `size_bytes` where that is supported.
+  virtual void allocate(std::uint64_t size_bytes) = 0;
+  // Makes the contents durable, though not the name. After a failure the contents are unknown.
+  virtual void sync() = 0;
+  // A guess at whether reading this range would be served from memory.
+  virtual bool is_cached(std::uint64_t offset, std::uint64_t size_bytes) = 0;
+  // A private, writable mapping of the whole file, which outlives this object.
+  virtual std::shared_ptr<std::byte> map() = 0;
+};
+
+enum class OpenMode : std::uint8_t {
+  Read,
+  Create,  // Fails with EEXIST if the name is taken.
+  Update,  // Creates the file if it is missing, and keeps its contents otherwise.
+};
+
+enum class FileType : std::uint8_t { Regular, Directory, Symlink, Other };
+enum class Follow : std::uint8_t { No, Yes };
+enum class Overwrite : std::uint8_t { No, Yes };
+
+struct FileInfo {
+  FileType type = FileType::Regular;
+  std::uint64_t size = 0;
+  std::int64_t modified_ns = 0;
+  std::uint64_t device = 0;
+  std::uint64_t inode = 0;
+
+  bool operator==(const FileInfo&) const = default;
+};
+
+enum class LockMode : std::uint8_t { Shared, Exclusive };
+
+// Held until destroyed or until the process dies. A forked child does not hold it.
+class FileLock {
+ public:
+  virtual ~FileLock() = default;
+};
+
+// Every member throws IoError, and may be called from several threads at once.
+// A change to a name is durable only after `sync_directory` of its folder.
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  virtual std::unique_ptr<File> open(const Path& path, OpenMode mode) = 0;
+  // Nothing if there is no such name.
+  virtual std::optional<FileInfo> stat(const Path& path, Follow follow) = 0;
+  virtual std::vector<std::string> list(const Path& directory) = 0;
+  virtual void make_directory(const Path& path) = 0;
+  // Atomic. Overwrite::No fails with EEXIST if `to` is taken.
+  virtual void rename(const Path& from, const Path& to, Overwrite overwrite) = 0;
+  // Removes a file, link or empty folder. A missing name is no error.
+  virtual void remove(const Path& path) = 0;
+  virtual void symlink(const Path& target, const Path& link) = 0;
+  virtual Path read_link(const Path& link) = 0;
+  virtual void sync_directory(const Path& path) = 0;
+  // Locks one numbered slot of a file, which is created if missing. Never waits: returns null if
+  // another lock is in the way, whichever process holds it.
+  virtual std::unique_ptr<FileLock> try_lock(const Path& path, std::uint64_t slot,
+                                             LockMode mode) = 0;
+};
+
+// The operating system's files.
+FileSystem& real_file_system();
+
+// Whether an errno value means that the file system lacks a feature.
+bool means_unsupported(int code);
+
+}  // namespace waypost

@@ -1,0 +1,158 @@
+#include "io/parallel_read.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "io/crc32.hpp"
+#include "io/memory.hpp"
+#include "io/threads.hpp"
+
+namespace waypost {
+namespace {
+
+constexpr std::uint64_t kTaskBytes = 4U << 20U;
+constexpr std::uint64_t kSliceBytes = 256U << 10U;  // Checksummed while still in the L2 cache.
+constexpr std::uint64_t kSmallBytes = 32U << 10U;   // Not worth a system call of its own.
+
+// The share of an extent in one task.
+struct Piece {
+  std::size_t extent;
+  std::uint64_t offset;
+  std::uint64_t size;
+  std::byte* into;
+  std::uint32_t crc = 0;
+
+  std::uint64_t end() const { return offset + size; }
+};
+
+std::vector<Piece> split(std::span<const Extent> extents) {
+  std::vector<Piece> pieces;
+  pieces.reserve(extents.size());
+  for (std::size_t i = 0; i < extents.size(); ++i) {
+    const Extent& extent = extents[i];
+    for (std::uint64_t done = 0; done < extent.size;) {
+      const std::uint64_t offset = extent.offset + done;
+      const std::uint64_t size = std::min(extent.size - done, kTaskBytes - offset % kTaskBytes);
+      pieces.push_back({i, offset, size, extent.into == nullptr ? nullptr : extent.into + done});
+      done += size;
+    }
+  }
+  return pieces;
+}
+
+// Neighbouring pieces within one aligned stretch of the file.
+std::vector<std::span<Piece>> group(std::span<Piece> pieces) {
+  std::vector<std::span<Piece>> tasks;
+  std::size_t first = 0;
+  for (std::size_t i = 1; i <= pieces.size(); ++i) {
+    if (i == pieces.size() || pieces[i].offset / kTaskBytes != pieces[first].offset / kTaskBytes ||
+        pieces[i].offset - pieces[i - 1].end() > kSmallBytes) {
+      tasks.push_back(pieces.subspan(first, i - first));
+      first = i;
+    }
+  }
+  return tasks;
+}
+
+class TaskReader {
+ public:
+  TaskReader(const Source& source, Checksums checksums)
+      : source_(source),
+        checksums_(checksums == Checksums::Compute),
+        scratch_(std::min(kTaskBytes, round_up(source.size(), kBlockBytes))) {}
+
+  void read(std::span<Piece> task) {
+    const std::uint64_t size = task.back().end() - task.front().offset;
+    if (size >= kSliceBytes && !source_.is_cached(task.front().offset, size)) {
+      read_together(task, Cache::Bypass);
+      return;
+    }
+    while (!task.empty()) {
+      std::size_t small = 0;
+      while (small < task.size() && task[small].size < kSmallBytes &&
+             task[small].end() - task.front().offset <= kSliceBytes) {
+        ++small;
+      }
+      if (small > 0) {
+        read_together(task.first(small), Cache::Use);
+      } else {
+        read_alone(task.front());
+      }
+      task = task.subspan(std::max<std::size_t>(small, 1));
+    }
+  }
+
+ private:
+  void read_together(std::span<Piece> pieces, Cache cache) {
+    const std::uint64_t alignment = cache == Cache::Bypass ? kBlockBytes : 1;
+    const std::uint64_t start = pieces.front().offset / alignment * alignment;
+    const auto window = scratch_.bytes().first(round_up(pieces.back().end(), alignment) - start);
+    source_.read(start, window, cache);
+    for (Piece& piece : pieces) {
+      for_each_slice(piece, [&](std::uint64_t at, std::uint64_t size) {
+        const auto bytes = window.subspan(piece.offset - start + at, size);
+        if (piece.into != nullptr) {
+          std::memcpy(piece.into + at, bytes.data(), size);
+        }
+        return bytes;
+      });
+    }
+  }
+
+  void read_alone(Piece& piece) {
+    for_each_slice(piece, [&](std::uint64_t at, std::uint64_t size) {
+      const std::span bytes(piece.into != nullptr ? piece.into + at : scratch_.bytes().data(),
+                            size);
+      source_.read(piece.offset + at, bytes, Cache::Use);
+      return bytes;
+    });
+  }
+
+  template <class Fetch>
+  void for_each_slice(Piece& piece, const Fetch& fetch) {
+    for (std::uint64_t at = 0; at < piece.size; at += kSliceBytes) {
+      const std::uint64_t size = std::min(kSliceBytes, piece.size - at);
+      if (piece.into != nullptr && size >= kSmallBytes) {
+        populate({piece.into + at, size});
+      }
+      const auto bytes = fetch(at, size);
+      piece.crc = checksums_ ? crc32(bytes, piece.crc) : 0;
+    }
+  }
+
+  const Source& source_;
+  bool checksums_;
+  Buffer scratch_;
+};
+
+}  // namespace
+
+std::vector<std::uint32_t> read_extents(const Source& source, std::span<const Extent> extents,
+                                        Checksums checksums) {
+  for (const Extent& extent : extents) {
+    if (extent.into != nullptr && extent.size >= kHugePageBytes) {
+      advise_huge_pages({extent.into, extent.size});
+    }
+  }
+  std::vector<Piece> pieces = split(extents);
+  const auto tasks = group(pieces);
+  const bool warm = tasks.size() < 2 || source.is_cached(0, source.size());
+  const std::size_t threads =
+      warm ? compute_threads() : std::max(compute_threads(), disk_threads());
+  std::vector<std::optional<TaskReader>> readers(threads);
+  parallel_for(tasks.size(), threads, [&](std::size_t task, std::size_t worker) {
+    if (!readers[worker]) {
+      readers[worker].emplace(source, checksums);
+    }
+    readers[worker]->read(tasks[task]);
+  });
+
+  std::vector<std::uint32_t> crcs(extents.size());
+  for (const Piece& piece : pieces) {
+    crcs[piece.extent] = join_crc32(crcs[piece.extent], piece.crc, piece.size);
+  }
+  return crcs;
+}
+
+}  // namespace waypost

@@ -1,0 +1,222 @@
+#include "io/parallel_write.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+
+#include "io/crc32.hpp"
+#include "io/threads.hpp"
+#include "value/geometry.hpp"
+
+namespace waypost {
+namespace {
+
+constexpr std::uint64_t kChunkBytes = 8U << 20U;
+constexpr std::uint64_t kCopyTaskBytes = 4U << 20U;
+
+bool is_fed(const Part& part) { return part.source.storage->data == nullptr; }
+
+// Calls `visit(part, from, bytes)` for the share of each part in a window of the file.
+template <class Visit>
+void for_each_share(const Plan& plan, std::uint64_t offset, std::span<std::byte> window,
+                    const Visit& visit) {
+  const std::uint64_t end = offset + window.size();
+  auto part = std::partition_point(plan.parts.begin(), plan.parts.end(),
+                                   [&](const Part& p) { return p.offset + p.size <= offset; });
+  for (; part != plan.parts.end() && part->offset < end; ++part) {
+    const std::uint64_t first = std::max(part->offset, offset);
+    const std::uint64_t size = std::min(part->offset + part->size, end) - first;
+    if (size > 0) {
+      visit(*part, first - part->offset, window.subspan(first - offset, size));
+    }
+  }
+}
+
+void feed_window(const Plan& plan, std::uint64_t offset, std::span<std::byte> window,
+                 const std::shared_ptr<Buffer>& buffer, Feeder* feeder) {
+  std::vector<FeedRequest> requests;
+  for_each_share(plan, offset, window, [&](const Part& part, std::uint64_t from, auto into) {
+    if (is_fed(part)) {
+      requests.push_back({&part, from, into});
+    }
+  });
+  if (requests.empty()) {
+    return;
+  }
+  if (feeder == nullptr) {
+    throw UsageError("a tensor has no data; give its storage an address in host memory");
+  }
+  feeder->feed(buffer, requests);
+}
+
+// Takes chunks through copy, checksum, framing and write, several at once. A part's checksum runs
+// across chunks, so each chunk takes a short turn, in order, between its checksum and its write.
+class Pipeline {
+ public:
+  // Without `source_copies`, `memory` holds the whole filled file; with it, a ring of chunks.
+  Pipeline(Plan& plan, Sink& sink, std::span<std::byte> memory, bool source_copies)
+      : plan_(plan),
+        sink_(sink),
+        memory_(memory),
+        source_copies_(source_copies),
+        chunks_((plan.size + kChunkBytes - 1) / kChunkBytes),
+        busy_((memory.size() + kChunkBytes - 1) / kChunkBytes),
+        crcs_(plan.parts.size()) {}
+
+  // `prepare(offset, window)` runs on this thread, for each chunk in order, before the rest.
+  template <class Prepare>
+  void run(const Prepare& prepare) {
+    sink_.prepare(plan_.size);
+    if (chunks_ == 1 || !sink_.is_concurrent()) {
+      for (std::size_t chunk = 0; chunk < chunks_; ++chunk) {
+        prepare(chunk * kChunkBytes, window(chunk));
+        process(chunk);
+        poll_interrupt();
+      }
+      return;
+    }
+    std::vector<std::thread> workers;
+    guarded([&] {
+      while (workers.size() < std::min(disk_threads(), chunks_)) {
+        workers.push_back(start_thread([this] { guarded([this] { work(); }); }));
+      }
+      for (std::size_t chunk = 0; chunk < chunks_ && claim_slot(chunk); ++chunk) {
+        prepare(chunk * kChunkBytes, window(chunk));
+        advance([&] { ++prepared_; });
+      }
+    });
+    for (std::thread& worker : workers) {
+      worker.join();
+    }
+    if (failure_) {
+      std::rethrow_exception(failure_);
+    }
+  }
+
+ private:
+  std::span<std::byte> window(std::size_t chunk) const {
+    return memory_.subspan(chunk % busy_.size() * kChunkBytes,
+                           std::min(kChunkBytes, plan_.size - chunk * kChunkBytes));
+  }
+
+  template <class Change>
+  void advance(const Change& change) {
+    const std::lock_guard lock(mutex_);
+    change();
+    changed_.notify_all();
+  }
+
+  // False if the pipeline has failed.
+  bool await(const std::function<bool()>& ready) {
+    std::unique_lock lock(mutex_);
+    wait_until(changed_, lock, [&] { return failure_ || ready(); });
+    return !failure_;
+  }
+
+  template <class Body>
+  void guarded(const Body& body) {
+    try {
+      body();
+    } catch (...) {
+      advance([&] { failure_ = failure_ ? failure_ : std::current_exception(); });
+    }
+  }
+
+  bool claim_slot(std::size_t chunk) {
+    const std::size_t slot = chunk % busy_.size();
+    const bool healthy = await([&] { return !busy_[slot]; });
+    advance([&] { busy_[slot] = true; });
+    return healthy;
+  }
+
+  void work() {
+    for (std::size_t chunk = next_++; chunk < chunks_; chunk = next_++) {
+      if (!await([&] { return prepared_ > chunk; })) {
+        return;
+      }
+      process(chunk);
+      advance([&] { busy_[chunk % busy_.size()] = false; });
+    }
+  }
+
+  void process(std::size_t chunk) {
+    struct Share {
+      std::size_t part;
+      std::uint32_t crc;
+      std::uint64_t size;
+    };
+    std::vector<Share> shares;
+    const std::uint64_t offset = chunk * kChunkBytes;
+    for_each_share(plan_, offset, window(chunk),
+                   [&](const Part& part, std::uint64_t from, std::span<std::byte> bytes) {
+                     if (source_copies_ && !is_fed(part)) {
+                       gather(part.source, from, bytes);
+                     }
+                     const auto index = static_cast<std::size_t>(&part - plan_.parts.data());
+                     shares.push_back({index, crc32(bytes), bytes.size()});
+                   });
+    if (!await([&] { return framed_ == chunk; })) {
+      return;
+    }
+    for (const Share& share : shares) {
+      crcs_[share.part] = join_crc32(crcs_[share.part], share.crc, share.size);
+    }
+    plan_.framing->write(offset, window(chunk), crcs_);
+    advance([&] { ++framed_; });
+    sink_.write(offset, window(chunk));
+  }
+
+  Plan& plan_;
+  Sink& sink_;
+  const std::span<std::byte> memory_;
+  const bool source_copies_;
+  const std::size_t chunks_;
+  std::atomic<std::size_t> next_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<bool> busy_;
+  std::size_t prepared_ = 0;
+  std::size_t framed_ = 0;
+  std::exception_ptr failure_;
+  std::vector<std::uint32_t> crcs_;  // Belongs to the chunk whose turn it is.
+};
+
+}  // namespace
+
+void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder) {
+  const auto file = staging->bytes().first(plan.size);
+  feed_window(plan, 0, file, staging, feeder);
+  const std::size_t tasks = (plan.size + kCopyTaskBytes - 1) / kCopyTaskBytes;
+  parallel_for(tasks, compute_threads(), [&](std::size_t task, std::size_t /*worker*/) {
+    const std::uint64_t offset = task * kCopyTaskBytes;
+    const auto window = file.subspan(offset, std::min(kCopyTaskBytes, plan.size - offset));
+    for_each_share(plan, offset, window, [](const Part& part, std::uint64_t from, auto into) {
+      if (is_fed(part)) {
+        return;
+      }
+      if (part.source.is_contiguous()) {
+        streaming_copy(into, part.source.data() + from);
+      } else {
+        gather(part.source, from, into);
+      }
+    });
+  });
+  for (Part& part : plan.parts) {
+    part.source = Tensor();
+  }
+}
+
+void seal(Plan& plan, const Buffer& staging, Sink& sink) {
+  Pipeline(plan, sink, staging.bytes(), false).run([](auto /*offset*/, auto /*window*/) {});
+}
+
+void stream(Plan& plan, Sink& sink, Feeder* feeder) {
+  const std::size_t slots = sink.is_concurrent() ? disk_threads() + 1 : 1;
+  const auto ring = std::make_shared<Buffer>(std::min(plan.size, slots * kChunkBytes));
+  Pipeline(plan, sink, ring->bytes(), true).run([&](std::uint64_t offset, auto window) {
+    feed_window(plan, offset, window, ring, feeder);
+  });
+}
+
+}  // namespace waypost

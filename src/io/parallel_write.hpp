@@ -1,0 +1,19 @@
+// Carrying out a plan. The bytes that are checksummed are always the bytes that are written.
+#pragma once
+
+#include "io/plan.hpp"
+#include "io/sink.hpp"
+
+namespace waypost {
+
+// Copies each part to its own offset in `staging`, and lets go of the sources.
+// `feeder` may be null if every source is in host memory.
+void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder);
+
+// Checksums, frames and writes a filled buffer.
+void seal(Plan& plan, const Buffer& staging, Sink& sink);
+
+// Does both, through a few small buffers.
+void stream(Plan& plan, Sink& sink, Feeder* feeder);
+
+}  // namespace waypost

@@ -1,0 +1,57 @@
+// A file that is about to be written: its size, and where each tensor's bytes go.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "io/memory.hpp"
+#include "waypost/value.hpp"
+
+namespace waypost {
+
+// The row-major values of `source`, at `offset` in the file. A part whose source is not contiguous
+// starts on a multiple of its item size.
+struct Part {
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+  Tensor source;
+};
+
+// The format's own bytes, between and around the parts.
+class Framing {
+ public:
+  virtual ~Framing() = default;
+
+  // Sets every byte of `window`, which lies at `offset` in the file, that belongs to no part.
+  // Windows come one at a time and in order. `crcs` is final for each part that ends by the end
+  // of the window.
+  virtual void write(std::uint64_t offset, std::span<std::byte> window,
+                     std::span<const std::uint32_t> crcs) = 0;
+};
+
+struct Plan {
+  std::uint64_t size = 0;
+  std::vector<Part> parts;  // In file order.
+  std::unique_ptr<Framing> framing;
+};
+
+// Asks for the bytes of a part from byte `from` on.
+struct FeedRequest {
+  const Part* part;
+  std::uint64_t from;
+  std::span<std::byte> into;
+};
+
+// Supplies the parts that the core cannot address, such as tensors on a device.
+class Feeder {
+ public:
+  virtual ~Feeder() = default;
+
+  // Called in file order, and only on the thread that started the save. Every request lies in
+  // `buffer`, and is complete on return.
+  virtual void feed(const std::shared_ptr<Buffer>& buffer,
+                    std::span<const FeedRequest> requests) = 0;
+};
+
+}  // namespace waypost

@@ -1,0 +1,161 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <system_error>
+
+#include "io/descriptor.hpp"
+#include "io/file_system.hpp"
+#include "io/posix_file.hpp"
+
+namespace waypost {
+namespace {
+
+template <class Call>
+void checked(const Path& path, const char* action, const Call& call) {
+  if (retrying(call) < 0) {
+    throw IoError(errno, path, action);
+  }
+}
+
+// An open-file-description lock: unlike a classic one, it also excludes the process's own threads.
+class PosixLock final : public FileLock {
+ public:
+  PosixLock(Descriptor descriptor, std::uint64_t slot)
+      : descriptor_(std::move(descriptor)), slot_(slot) {}
+  ~PosixLock() override { set(F_UNLCK); }
+
+  bool set(short type) {
+    struct flock range {};
+    range.l_type = type;
+    range.l_whence = SEEK_SET;
+    range.l_start = static_cast<off_t>(slot_);
+    range.l_len = 1;
+    return retrying([&] { return ::fcntl(descriptor_.number(), F_OFD_SETLK, &range); }) == 0;
+  }
+
+ private:
+  Descriptor descriptor_;
+  std::uint64_t slot_;
+};
+
+class PosixFileSystem final : public FileSystem {
+ public:
+  std::unique_ptr<File> open(const Path& path, OpenMode mode) override {
+    return open_posix_file(path, mode);
+  }
+
+  std::optional<FileInfo> stat(const Path& path, Follow follow) override {
+    struct stat status {};
+    const int flags = follow == Follow::Yes ? 0 : AT_SYMLINK_NOFOLLOW;
+    if (retrying([&] { return ::fstatat(AT_FDCWD, path.c_str(), &status, flags); }) < 0) {
+      if (errno == ENOENT || errno == ENOTDIR) {
+        return std::nullopt;
+      }
+      throw IoError(errno, path, "could not examine");
+    }
+    const FileType type = S_ISREG(status.st_mode)   ? FileType::Regular
+                          : S_ISDIR(status.st_mode) ? FileType::Directory
+                          : S_ISLNK(status.st_mode) ? FileType::Symlink
+                                                    : FileType::Other;
+    return FileInfo{type, static_cast<std::uint64_t>(status.st_size),
+                    status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec, status.st_dev,
+                    status.st_ino};
+  }
+
+  std::vector<std::string> list(const Path& directory) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.push_back(entry->path().filename());
+    }
+    if (error) {
+      throw IoError(error.value(), directory, "could not list");
+    }
+    return names;
+  }
+
+  void make_directory(const Path& path) override {
+    checked(path, "could not create the folder", [&] { return ::mkdir(path.c_str(), 0777); });
+  }
+
+  void rename(const Path& from, const Path& to, Overwrite overwrite) override {
+    checked(to, "could not rename a file to its final name", [&] {
+      if (overwrite == Overwrite::No) {
+        const int result =
+            ::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE);
+        if (result == 0 || !means_unsupported(errno)) {
+          return result;
+        }
+        if (stat(to, Follow::No)) {  // NFS lacks the flag.
+          errno = EEXIST;
+          return -1;
+        }
+      }
+      return ::rename(from.c_str(), to.c_str());
+    });
+  }
+
+  void remove(const Path& path) override {
+    if (retrying([&] { return std::remove(path.c_str()); }) < 0 && errno != ENOENT) {
+      throw IoError(errno, path, "could not remove");
+    }
+  }
+
+  void symlink(const Path& target, const Path& link) override {
+    checked(link, "could not link", [&] { return ::symlink(target.c_str(), link.c_str()); });
+  }
+
+  Path read_link(const Path& link) override {
+    std::error_code error;
+    Path target = std::filesystem::read_symlink(link, error);
+    if (error) {
+      throw IoError(error.value(), link, "could not read the link");
+    }
+    return target;
+  }
+
+  void sync_directory(const Path& path) override {
+    const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
+    if (!directory.valid()) {
+      throw IoError(errno, path, "could not open the folder");
+    }
+    // Network file systems that commit names at once answer EINVAL.
+    if (retrying([&] { return ::fsync(directory.number()); }) < 0 && errno != EINVAL) {
+      throw IoError(errno, path, "could not sync the folder");
+    }
+  }
+
+  std::unique_ptr<FileLock> try_lock(const Path& path, std::uint64_t slot, LockMode mode) override {
+    const bool shared = mode == LockMode::Shared;
+    Descriptor descriptor(path, (shared ? O_RDONLY : O_RDWR) | O_CREAT);
+    if (!descriptor.valid()) {
+      throw IoError(errno, path, "could not open the lock file");
+    }
+    auto lock = std::make_unique<PosixLock>(std::move(descriptor), slot);
+    if (lock->set(shared ? F_RDLCK : F_WRLCK)) {
+      return lock;
+    }
+    if (errno == EAGAIN || errno == EACCES) {
+      return nullptr;
+    }
+    throw IoError(errno, path, "could not lock");
+  }
+};
+
+}  // namespace
+
+FileSystem& real_file_system() {
+  static auto* const instance = new PosixFileSystem;  // Outlives saves that finish during exit.
+  return *instance;
+}
+
+bool means_unsupported(int code) {
+  constexpr int kKernelNotSupported = 524;  // ENOTSUPP, which some cluster file systems leak.
+  return code == ENOSYS || code == EOPNOTSUPP || code == EINVAL || code == EPERM ||
+         code == ENOLCK || code == kKernelNotSupported;
+}
+
+}  // namespace waypost

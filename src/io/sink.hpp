@@ -1,0 +1,33 @@
+// Where the bytes of a file go.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "io/file_system.hpp"
+
+namespace waypost {
+
+class Sink {
+ public:
+  virtual ~Sink() = default;
+
+  // If false, writes arrive in order and on the thread that started the save.
+  virtual bool is_concurrent() const = 0;
+  // Called once, before any write.
+  virtual void prepare(std::uint64_t total_bytes) = 0;
+  virtual void write(std::uint64_t offset, std::span<const std::byte> bytes) = 0;
+};
+
+// Writes one whole file.
+using Producer = std::function<void(Sink&)>;
+
+// Carries on through short and interrupted writes. Throws IoError.
+void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes, Cache cache);
+
+// Creates `path`, which must not exist, and syncs its contents, though not its name.
+void write_new_file(FileSystem& fs, const Path& path, const Producer& produce);
+
+Producer text_producer(std::string text);
+
+}  // namespace waypost

@@ -1,0 +1,105 @@
+#include "io/staging.hpp"
+
+#include <algorithm>
+#include <new>
+
+#include "io/file_system.hpp"
+#include "io/process.hpp"
+#include "io/threads.hpp"
+
+namespace waypost {
+namespace {
+
+// Small snapshots may queue up to this much, so that a slow sync does not hold up the next save.
+constexpr std::uint64_t kAlwaysAllowedBytes = 8U << 20U;
+
+}  // namespace
+
+// The slack lets a state grow a little without a new buffer. Untouched, it takes no memory.
+std::uint64_t StagingPool::capacity_for(std::uint64_t size_bytes) const {
+  const std::uint64_t roomy = round_up(size_bytes + size_bytes / 16, kBlockBytes);
+  return std::min(roomy, limit_bytes_.value_or(roomy));
+}
+
+bool StagingPool::can_ever_hold(std::uint64_t size_bytes) const {
+  if (limit_bytes_) {
+    return size_bytes <= *limit_bytes_;
+  }
+  return size_bytes <= kAlwaysAllowedBytes || size_bytes <= available_memory_bytes() / 2;
+}
+
+std::shared_ptr<Buffer> StagingPool::lease(std::uint64_t size_bytes) {
+  stop_prefaulting();
+  if (limit_bytes_ && size_bytes > *limit_bytes_) {
+    return nullptr;
+  }
+  const std::uint64_t capacity = capacity_for(size_bytes);
+  const std::uint64_t limit = limit_bytes_.value_or(std::max(capacity, kAlwaysAllowedBytes));
+  const auto fitting = [&] {
+    return std::find_if(idle_.begin(), idle_.end(),
+                        [&](const auto& buffer) { return buffer->bytes().size() >= size_bytes; });
+  };
+  std::unique_lock lock(mutex_);
+  wait_until(returned_, lock,
+             [&] { return fitting() != idle_.end() || leased_bytes_ + capacity <= limit; });
+
+  std::shared_ptr<Buffer> buffer;
+  if (const auto found = fitting(); found != idle_.end()) {
+    buffer = *found;
+    idle_.erase(found);
+  } else {
+    idle_.clear();  // All too small.
+    if (!can_ever_hold(size_bytes)) {
+      return nullptr;
+    }
+    try {
+      buffer = std::make_shared<Buffer>(capacity);
+    } catch (const std::bad_alloc&) {
+      return nullptr;
+    }
+  }
+  leased_bytes_ += buffer->bytes().size();
+  return buffer;
+}
+
+void StagingPool::give_back(const std::shared_ptr<Buffer>& buffer) {
+  const std::lock_guard lock(mutex_);
+  leased_bytes_ -= buffer->bytes().size();
+  idle_.push_back(buffer);
+  returned_.notify_all();
+}
+
+void StagingPool::prefault(std::uint64_t size_bytes) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (leased_bytes_ > 0 || !idle_.empty() || size_bytes <= kAlwaysAllowedBytes) {
+      return;
+    }
+  }
+  const auto buffer = lease(size_bytes);
+  if (!buffer) {
+    return;
+  }
+  give_back(buffer);
+  prefaulter_ = start_thread([this, buffer, size_bytes] {
+    for (std::uint64_t at = 0; at < size_bytes && !stop_prefaulter_; at += kBlockBytes) {
+      buffer->bytes()[at] = std::byte{0};
+    }
+  });
+}
+
+void StagingPool::stop_prefaulting() {
+  if (prefaulter_.joinable()) {
+    stop_prefaulter_ = true;
+    prefaulter_.join();
+    stop_prefaulter_ = false;
+  }
+}
+
+void StagingPool::clear() {
+  stop_prefaulting();
+  const std::lock_guard lock(mutex_);
+  idle_.clear();
+}
+
+}  // namespace waypost

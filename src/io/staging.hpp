@@ -1,0 +1,49 @@
+// The memory that holds snapshots while they are written.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "io/memory.hpp"
+
+namespace waypost {
+
+// Reuses its buffers, and bounds their total size. One thread leases; any may give back.
+class StagingPool {
+ public:
+  // Without a limit, there is room for one snapshot, if it takes at most half of free memory.
+  explicit StagingPool(std::optional<std::uint64_t> limit_bytes) : limit_bytes_(limit_bytes) {}
+  StagingPool(const StagingPool&) = delete;
+  StagingPool& operator=(const StagingPool&) = delete;
+  ~StagingPool() { clear(); }
+
+  // Waits until there is room. Null if there never will be; the caller then streams.
+  std::shared_ptr<Buffer> lease(std::uint64_t size_bytes);
+  void give_back(const std::shared_ptr<Buffer>& buffer);
+
+  // Takes the first buffer's page faults in the background, so that the first save need not.
+  void prefault(std::uint64_t size_bytes);
+
+  // Frees the buffers. None may be on lease.
+  void clear();
+
+ private:
+  std::uint64_t capacity_for(std::uint64_t size_bytes) const;
+  bool can_ever_hold(std::uint64_t size_bytes) const;
+  void stop_prefaulting();
+
+  const std::optional<std::uint64_t> limit_bytes_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::shared_ptr<Buffer>> idle_;
+  std::uint64_t leased_bytes_ = 0;
+  std::thread prefaulter_;
+  std::atomic<bool> stop_prefaulter_ = false;
+};
+
+}  // namespace waypost

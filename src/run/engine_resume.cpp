@@ -1,0 +1,106 @@
+// Choosing what to resume from, and falling back past damage.
+#include "format/detect.hpp"
+#include "run/engine.hpp"
+#include "run/selection.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+// Starting from nothing beside other checkpoint files may not be what was meant.
+void warn_of_strangers(const Inventory& inventory) {
+  const Folder& folder = inventory.folder();
+  std::vector<std::string> names = inventory.foreign();
+  for (const Entry& entry : inventory.entries()) {
+    names.push_back(entry.name);
+  }
+  for (const std::string& link :
+       {inventory.settings().best_link, inventory.settings().latest_link}) {
+    names.push_back(link);
+  }
+  std::erase_if(names, [&](const std::string& name) {
+    return !is_checkpoint_file(folder.fs, folder.path / name);
+  });
+  if (!names.empty()) {
+    warn(fmt::format(
+        "starting a new run in {}, although it holds {}, which this run did not save under that "
+        "name; to go on from such a file, pass its path to resume",
+        quote_path(folder.path), quote_some(names)));
+  }
+}
+
+// A file from elsewhere may have no record, but often has a step.
+Checkpoint describe_outsider(const Path& path, const Source& source, const Value& root) {
+  Record record = embedded_record(source).value_or(Record());
+  const auto* entries = root.get_if<Dict>();
+  const Value* step = entries == nullptr ? nullptr : entries->find("step");
+  if (record.commit == 0 && step != nullptr && step->kind() == Kind::Int) {
+    record.step = step->as_int();
+  }
+  return to_checkpoint(path, record, source.size(), false);
+}
+
+}  // namespace
+
+std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
+  const auto turn = enter();
+  writer_.drain();
+  catalog_->inventory().rescan();
+  const auto path = named_path(source);
+  auto checkpoint = path ? resume_file(*path, restore) : resume_own(source, restore);
+  step_ = position_.step();
+  last_save_ = std::chrono::steady_clock::now();
+  return checkpoint;
+}
+
+Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
+  const Inventory& inventory = catalog_->inventory();
+  const auto file = open_source(inventory.folder().fs, path);
+  Reader reader(file, quote_path(path), Check::WholeFile);
+  const Entry* entry = entry_for(inventory, path);
+  Checkpoint checkpoint = entry != nullptr && entry->is_sound()
+                              ? to_checkpoint(inventory.folder(), *entry)
+                              : describe_outsider(path, *file, reader.root());
+  restore(reader);
+  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  return checkpoint;
+}
+
+std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Restore& restore) {
+  const Inventory& inventory = catalog_->inventory();
+  const Folder& folder = inventory.folder();
+  const std::vector<const Entry*> entries = candidates(inventory, source);
+  if (entries.empty()) {
+    warn_of_strangers(inventory);
+    return std::nullopt;
+  }
+  std::string passed_over;
+  for (const Entry* entry : entries) {
+    const Checkpoint checkpoint = to_checkpoint(folder, *entry);
+    try {
+      // Even one that was found damaged before gets a new chance: a read can go wrong too.
+      Reader reader(folder.fs, checkpoint.path, Check::WholeFile);
+      if (entry->record.commit == 0) {
+        throw DamagedFile(reader.name(), entry->problem);
+      }
+      restore(reader);
+    } catch (const DamagedFile& damage) {
+      passed_over += fmt::format("\n  {}: {}", printable(entry->name), damage.problem());
+      catalog_->keeper().note_verified(entry->name, damage.problem());
+      continue;
+    }
+    catalog_->keeper().note_verified(entry->name, "");
+    position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+    if (!passed_over.empty()) {
+      warn(fmt::format("resumed from step {} in {}, passing over damaged checkpoints:{}",
+                       checkpoint.step, quote_path(checkpoint.path), passed_over));
+    }
+    return checkpoint;
+  }
+  fail<DamagedError>(
+      "cannot resume {}, because every checkpoint that could serve is damaged:{}\n"
+      "Restore a copy of one, name another step, or move them away to start over",
+      quote_path(folder.path), passed_over);
+}
+
+}  // namespace waypost

@@ -1,0 +1,125 @@
+#include "run/files.hpp"
+
+#include <pthread.h>
+
+#include <cerrno>
+#include <set>
+
+#include "format/reader.hpp"
+#include "io/durable.hpp"
+#include "run/turn.hpp"
+#include "run/writer.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+struct Shared {
+  Turn turn;
+  Writer writer{std::nullopt};
+  std::mutex mutex;
+  std::set<Path> swept;
+};
+
+Shared& shared() {
+  static Shared* instance = nullptr;
+  static std::once_flag once;
+  std::call_once(once, [] {
+    instance = new Shared;
+    pthread_atfork(nullptr, nullptr, [] { instance = new Shared; });
+  });
+  return *instance;
+}
+
+// Removes what killed saves left in a folder. Once is enough, and a listing can be slow.
+void sweep_once(FileSystem& fs, const Path& folder) {
+  if (const std::lock_guard lock(shared().mutex); !shared().swept.insert(folder).second) {
+    return;
+  }
+  try {
+    for (const std::string& name : fs.list(folder)) {
+      if (is_scratch_name(name, Scratch::File) && is_orphaned(fs, folder / name)) {
+        fs.remove(folder / name);
+      }
+    }
+  } catch (const IoError&) {
+    // They may be another user's. The save does not depend on it.
+  }
+}
+
+SaveJob make_job(FileSystem& fs, const Value& value, const Path& given) {
+  const Path path = absolute_path(given);
+  const auto existing = fs.stat(path, Follow::Yes);
+  if (!given.has_filename() || (existing && existing->type == FileType::Directory)) {
+    throw IoError(EISDIR, given, "expected the name of a file to save to");
+  }
+  if (existing && existing->type != FileType::Regular) {
+    throw IoError(ESPIPE, given, "a pipe or device cannot be replaced; pass an open file instead");
+  }
+  Plan plan = plan_torch_file({value});
+  make_directories(fs, path.parent_path());
+  return {quote_path(path.filename()), path, std::move(plan), [&fs, path](const Producer& produce) {
+            sweep_once(fs, path.parent_path());
+            replace_file(fs, path, produce, Scratch::File);
+          }};
+}
+
+}  // namespace
+
+Path absolute_path(const Path& path) {
+  if (path.empty() || path.native().find('\0') != std::string::npos) {
+    fail<UsageError>("{} is not a path", quote_path(path));
+  }
+  // Not lexically_normal: "link/.." is not the folder that holds the link.
+  Path absolute;
+  for (const Path& part : std::filesystem::absolute(path)) {
+    if (!part.empty() && part != ".") {
+      absolute /= part;
+    }
+  }
+  return absolute;
+}
+
+void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder) {
+  SaveJob job = make_job(fs, value, path);
+  await_saves_to(path);
+  run_streaming(job, feeder);
+}
+
+Pending<Path> save_file_async(FileSystem& fs, const Value& value, const Path& path,
+                              Feeder* feeder) {
+  SaveJob job = make_job(fs, value, path);
+  auto result = std::make_shared<const Path>(job.path);
+  const std::lock_guard turn(shared().turn);
+  return {shared().writer.submit(std::move(job), feeder, false), std::move(result)};
+}
+
+void await_saves_to(const Path& path) {
+  if (shared().writer.is_saving(absolute_path(path))) {
+    shared().writer.drain();
+  }
+}
+
+void save(const Value& value, const Path& path) {
+  save_file(real_file_system(), value, path, nullptr);
+}
+
+Pending<Path> save_async(const Value& value, const Path& path) {
+  return save_file_async(real_file_system(), value, path, nullptr);
+}
+
+Value load(const Path& path, const LoadOptions& options) {
+  await_saves_to(path);
+  Reader reader(real_file_system(), path, options.verify ? Check::WhatIsRead : Check::Nothing);
+  if (options.keys) {
+    reader.select(*options.keys);
+  }
+  return std::move(reader).load();
+}
+
+Report verify(const Path& path) {
+  await_saves_to(path);
+  return verify_file(real_file_system(), path);
+}
+
+}  // namespace waypost

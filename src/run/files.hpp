@@ -1,0 +1,19 @@
+// Single files, outside any run.
+#pragma once
+
+#include "format/torch_writer.hpp"
+#include "io/file_system.hpp"
+#include "waypost/pending.hpp"
+
+namespace waypost {
+
+// Relative to the working folder as it is now, and without a trailing separator.
+Path absolute_path(const Path& path);
+
+void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder);
+Pending<Path> save_file_async(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder);
+
+// Waits until no background save is writing `path`.
+void await_saves_to(const Path& path);
+
+}  // namespace waypost

@@ -1,0 +1,43 @@
+// How a background save ended, and seeing to it that no failure goes unnoticed.
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <string>
+
+#include "waypost/pending.hpp"
+
+namespace waypost::detail {
+
+// From construction until `finish`, the process waits for it before exiting. If it failed and
+// nobody was told, the exit status is 1.
+class Outcome {
+ public:
+  // `label` is what is being saved, as in "step 200".
+  explicit Outcome(std::string label);
+
+  const std::string& label() const { return label_; }
+  void finish(std::exception_ptr failure);
+
+  bool is_done() const;
+  // False if the time ran out.
+  bool await(std::optional<Seconds> timeout) const;
+  // The failure, if there is one, which now counts as told.
+  std::exception_ptr take_failure();
+  bool has_untold_failure() const;
+
+ private:
+  const std::string label_;
+  const int pid_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable finished_;
+  bool done_ = false;
+  bool told_ = false;
+  std::exception_ptr failure_;
+};
+
+// Waits for every save of this process. Returns whether one failed with nobody told.
+bool finish_all_saves();
+
+}  // namespace waypost::detail

@@ -1,0 +1,36 @@
+// Where the training loop stands in the run's history, and which saves may follow from there.
+#pragma once
+
+#include <vector>
+
+#include "catalog/inventory.hpp"
+
+namespace waypost {
+
+class Position {
+ public:
+  // Before any resume: at step 0, after the folder's newest checkpoint.
+  explicit Position(const Inventory& inventory);
+
+  std::int64_t step() const { return step_; }
+  bool abandons(std::uint64_t commit) const { return lineage_.abandons(commit); }
+
+  // Throws UsageError if a save of `step` would go back with no resume before it.
+  void check(std::int64_t step) const;
+  Lineage lineage_for(std::int64_t step, std::uint64_t last_commit) const;
+
+  void saved(const Record& record);
+  // `entry` is null for a file from outside the run, which leaves all of the run behind.
+  void resumed(const Inventory& inventory, const Entry* entry, std::int64_t step,
+               std::uint64_t last_commit);
+
+ private:
+  Path folder_;
+  std::int64_t step_ = 0;
+  std::int64_t floor_ = 0;
+  Lineage lineage_;
+  // Since a resume, until the next save: the step and commit of each ancestor, oldest first.
+  std::vector<std::pair<std::int64_t, std::uint64_t>> ancestors_;
+};
+
+}  // namespace waypost

@@ -1,0 +1,21 @@
+// Works out which checkpoints a Selector means.
+#pragma once
+
+#include <vector>
+
+#include "catalog/inventory.hpp"
+#include "waypost/run.hpp"
+
+namespace waypost {
+
+// The file that a selector names outright, if it does.
+std::optional<Path> named_path(const Selector& selector);
+
+// The run's own entry for a file: under its name, through a link, or as a copy. Null if none.
+const Entry* entry_for(const Inventory& inventory, const Path& path);
+
+// In order of preference, with those believed damaged in their places. Empty only for "latest" or
+// "best" in a run with no checkpoints; any other miss is a UsageError.
+std::vector<const Entry*> candidates(const Inventory& inventory, const Selector& selector);
+
+}  // namespace waypost

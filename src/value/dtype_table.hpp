@@ -1,0 +1,32 @@
+// What the formats need to know about each dtype.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "waypost/dtype.hpp"
+
+namespace waypost {
+
+struct DTypeInfo {
+  DType dtype;
+  std::string_view name;
+  std::size_t item_size;
+  std::string_view storage_class;  // In module `torch`. Empty if torch stores it untyped.
+};
+
+// In the order of the enumeration.
+std::span<const DTypeInfo> dtype_table();
+
+inline const DTypeInfo& dtype_info(DType dtype) {
+  return dtype_table()[static_cast<std::size_t>(dtype)];
+}
+
+inline bool is_quantized(DType dtype) { return dtype >= DType::QInt8 && dtype <= DType::QUInt2x4; }
+
+// More than one only for the packed quantized types, whose shapes count values and not bytes.
+inline std::uint64_t values_per_item(DType dtype) {
+  return dtype == DType::QUInt4x2 ? 2 : dtype == DType::QUInt2x4 ? 4 : 1;
+}
+
+}  // namespace waypost

@@ -1,0 +1,33 @@
+// Wording shared by errors and warnings.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "waypost/errors.hpp"
+
+namespace waypost {
+
+template <class E, class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+  throw E(fmt::format(format, std::forward<Args>(args)...));
+}
+
+// Passes a message to the warning handler. Safe from any thread.
+void warn(const std::string& message);
+
+// Escapes control characters and invalid UTF-8, so that text from a file is safe on a terminal.
+std::string printable(std::string_view text);
+
+// Printable, in quotes, and cut short if very long.
+std::string quote(std::string_view text);
+inline std::string quote_path(const Path& path) { return "'" + printable(path.native()) + "'"; }
+
+// As in "'a', 'b' and 3 more".
+std::string quote_some(std::span<const std::string> names);
+
+}  // namespace waypost

@@ -1,0 +1,48 @@
+// Visiting the nodes of a value, and naming where they are.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "waypost/value.hpp"
+
+namespace waypost {
+
+// As in "a tensor".
+std::string_view kind_name(Kind kind);
+
+// A dict key as it appears in a path.
+std::string key_text(const Value& key);
+std::vector<std::string> key_texts(const Dict& dict);
+
+// Calls `visit(child, key)` for each reference that a node holds. `key` is None for the children
+// that have no name of their own.
+void for_each_child(const Value& node, const std::function<void(Value&, const Value&)>& visit);
+
+// The keys and indexes that lead from the root to a node.
+using KeyPath = std::vector<Value>;
+
+// As in "optimizer.state.0.exp_avg".
+std::string path_text(const KeyPath& path);
+
+// Visits each container, tensor, global and object once, parents first, at its first path.
+// Throws LimitError on deep nesting.
+void walk(const Value& root, const std::function<void(const Value&, const KeyPath&)>& visit);
+
+// Counts levels of recursion, and throws LimitError past kMaxNesting.
+class NestingScope {
+ public:
+  explicit NestingScope(std::size_t& depth);
+  NestingScope(const NestingScope&) = delete;
+  NestingScope& operator=(const NestingScope&) = delete;
+  ~NestingScope() { --depth_; }
+
+ private:
+  std::size_t& depth_;
+};
+
+// A copy that shares no container and no tensor memory with `root`.
+Value deep_copy(const Value& root);
+
+}  // namespace waypost
