@@ -1,0 +1,49 @@
+"""Measures Waypost beside its peers, and prints the table in docs/benchmarks.md."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import safetensors
+import torch
+
+import memory
+import resuming
+import saving
+from harness import Setting, print_table
+
+SECTIONS = {
+    "stall": saving.stall,
+    "durable": saving.durable,
+    "cost": saving.cost,
+    "resume": resuming.resume,
+    "memory": memory.memory,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
+    parser.add_argument("--folder", type=Path, default=Path("build"), help="on the disk to measure")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--saves", type=int, default=200, help="for the memory section")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - SECTIONS.keys():
+        parser.error(f"no such section: {', '.join(unknown)}")
+    if args.rounds < 1 or args.saves < 2:
+        parser.error("it takes at least one round and two saves")
+
+    cpus = len(os.sched_getaffinity(0))
+    print(f"{cpus} CPUs, torch {torch.__version__}, safetensors {safetensors.__version__}")
+    args.folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for name in args.sections or SECTIONS:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            rows += SECTIONS[name](Setting(Path(folder), args.rounds, args.saves))
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

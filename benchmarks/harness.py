@@ -1,0 +1,104 @@
+"""Timing peers against one another, and reporting the result."""
+
+import ctypes
+import gc
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Setting:
+    folder: Path  # Empty, and on the disk to be measured.
+    rounds: int
+    saves: int
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    result: str
+    target: str = ""
+    met: bool | None = None
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def settle() -> None:
+    """Keeps one peer's garbage and dirty pages out of the next one's time."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    os.sync()
+
+
+def medians(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Interleaves the peers, in an order that rotates, after one round of warming up."""
+    samples: dict[str, list[float]] = {name: [] for name in peers}
+    names = list(peers)
+    for index in range(rounds + 1):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            settle()
+            samples[name].append(peers[name]())
+    for name, times in samples.items():
+        del times[0]
+        print(f"  {name}: {ms(statistics.median(times))} ({ms(min(times))} to {ms(max(times))})")
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.{0 if seconds >= 0.01 else 1}f} ms"
+
+
+def faster(measure: str, ours: float, peer: str, theirs: float, target: float | None) -> Row:
+    result = f"{ms(ours)} against {ms(theirs)} for {peer}: {theirs / ours:.2f}x"
+    if target is None:
+        return Row(measure, result)
+    return Row(measure, result, "faster" if target == 1 else f"{target:g}x", theirs / ours > target)
+
+
+def within(measure: str, ours: float, peer: str, theirs: float, target: float) -> Row:
+    result = f"{ms(ours)} against {ms(theirs)} for {peer}: {ours / theirs:.2f} times as long"
+    return Row(measure, result, f"within {target:g}x", ours / theirs <= target)
+
+
+def sync_file(path: Path) -> None:
+    for name in (path, path.parent):
+        descriptor = os.open(name, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def read_file(path: Path) -> None:
+    """Which also puts it in the page cache."""
+    buffer = bytearray(1 << 20)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
+def evict(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def print_table(rows: list[Row]) -> None:
+    print("\n| Measure | Result | Target | Met |\n| --- | --- | --- | --- |")
+    for row in rows:
+        verdict = {True: "yes", False: "**no**", None: ""}[row.met]
+        print(f"| {row.measure} | {row.result} | {row.target} | {verdict} |")
