@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import shutil
 import statistics
@@ -39,6 +40,17 @@ def settle() -> None:
     os.sync()
 
 
+def claim_memory() -> None:
+    """Touches memory and frees it again.
+
+    A virtual machine may have given its free pages back to the host. Whichever peer took them
+    next would then pay for that, many times what it pays on real hardware.
+    """
+    with mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
+
+
 def medians(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """Interleaves the peers, in an order that rotates, after one round of warming up."""
     samples: dict[str, list[float]] = {name: [] for name in peers}
@@ -46,6 +58,7 @@ def medians(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, 
     for index in range(rounds + 1):
         for name in names[index % len(names) :] + names[: index % len(names)]:
             settle()
+            claim_memory()
             samples[name].append(peers[name]())
     for name, times in samples.items():
         del times[0]

@@ -2,6 +2,7 @@
 
 import argparse
 import signal
+import warnings
 
 import torch
 from sklearn.datasets import load_digits
@@ -12,6 +13,8 @@ from tqdm import tqdm
 
 import waypost
 from waypost import Best, Last
+
+warnings.filterwarnings("ignore", "'set_vital'")  # torchdata still calls this part of torch.
 
 
 def make_model() -> nn.Module:

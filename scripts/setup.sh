@@ -12,7 +12,7 @@ declare -A system_packages=(
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy torchdata scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest hypothesis safetensors ml_dtypes jax"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax"
   [bench]="torch numpy safetensors"
   [lint]="ruff mypy"
 )

@@ -30,6 +30,7 @@ enum class DType : std::uint8_t {
   Float8E4M3FNUZ,
   Float8E5M2,
   Float8E5M2FNUZ,
+  Float8E5M3FNU,
   Float8E8M0FNU,
   Float4E2M1FNX2,
   Bits8,

@@ -4,6 +4,7 @@ The core gives a pickle, an allocation `(dtype, shape, is_numpy, device)` for ea
 each slot in the pickle either the number of an allocation that is the tensor, or a `View`.
 """
 
+import functools
 import importlib.util
 import io
 import pickle
@@ -57,7 +58,8 @@ class _Unpickler(pickle.Unpickler):
         if safe and module.startswith("numpy.") and "core" in module:
             module = _numpy_core() + module.partition("core")[2]
         try:
-            return super().find_class(module, name)
+            outer, *inner = name.split(".")
+            return functools.reduce(getattr, inner, super().find_class(module, outer))
         except (ImportError, AttributeError) as error:
             raise Error(
                 f"the file needs {full_name!r}, which cannot be imported here ({error}); "

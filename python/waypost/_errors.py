@@ -43,10 +43,13 @@ class UsageError(Error, ValueError):
 
 
 def warn(message: str) -> None:
-    """Warns at the first line outside this package."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
+    """Warns at the line that called this package."""
+    level, depth, frame = 1, 1, inspect.currentframe()
+    while frame is not None:
+        depth += 1
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            level = depth
+        frame = frame.f_back
     warnings.warn(message, stacklevel=level)
 
 

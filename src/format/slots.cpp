@@ -67,10 +67,14 @@ class SlotPickler final : public PickleWriter {
   void bytes(std::string_view data) override { counted(Op::BinBytes, data); }
 
   void global(const Value& node) override {
-    if (!is_opaque(node)) {
-      return PickleWriter::global(node);
+    const auto& global = node.as<Global>();
+    if (is_opaque(node)) {
+      placeholder_name(global);
+    } else {  // In one piece, so that `find_class` sees the very name that was vetted.
+      word(global.module);
+      word(global.name);
+      op(Op::StackGlobal);
     }
-    placeholder_name(node.as<Global>());
     remember(node);
   }
 

@@ -3,8 +3,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
+#include <fstream>
 #include <new>
+#include <string>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -15,6 +19,8 @@ namespace {
 
 constexpr std::size_t kLineBytes = 64;
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from Linux 5.14; older headers lack it.
+
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
 
 std::uintptr_t address_of(const std::byte* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer);
@@ -81,6 +87,22 @@ Buffer::Buffer(std::uint64_t size_bytes) {
 Buffer::~Buffer() { ::munmap(mapping_.data(), mapping_.size()); }
 
 void advise_huge_pages(std::span<std::byte> memory) { advise(memory, MADV_HUGEPAGE); }
+
+void collapse_around(std::byte* at) {
+  // Collapsing ignores this setting, and an administrator who chose it had a reason.
+  static const bool welcome = [] {
+    std::string setting;
+    std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), setting);
+    return !setting.empty() && setting.find("[never]") == std::string::npos;
+  }();
+  std::byte* start = at - address_of(at) % kHugePageBytes;
+  std::array<unsigned char, kHugePageBytes / 4096> present{};
+  // Where the pages are there already, there are no faults to save.
+  if (welcome && ::mincore(start, kHugePageBytes, present.data()) == 0 &&
+      std::count(present.begin(), present.end(), 1) < std::ssize(present) / 4) {
+    ::madvise(start, kHugePageBytes, kCollapse);
+  }
+}
 
 void populate(std::span<std::byte> memory) { advise(memory, kPopulateWrite); }
 

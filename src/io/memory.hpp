@@ -32,6 +32,10 @@ class Buffer {
 // Asks for huge pages under memory that is about to be written for the first time.
 void advise_huge_pages(std::span<std::byte> memory);
 
+// An allocator writes a header just before each block, and that one small page keeps the kernel
+// from using a huge page there. This asks for one regardless, keeping the contents. Only a hint.
+void collapse_around(std::byte* at);
+
 // Takes the page faults of `memory` in one call, keeping its contents. Only a hint.
 void populate(std::span<std::byte> memory);
 

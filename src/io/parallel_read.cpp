@@ -26,6 +26,10 @@ struct Piece {
   std::uint64_t end() const { return offset + size; }
 };
 
+bool is_huge(const Extent& extent) {
+  return extent.into != nullptr && extent.size >= kHugePageBytes;
+}
+
 std::vector<Piece> split(std::span<const Extent> extents) {
   std::vector<Piece> pieces;
   pieces.reserve(extents.size());
@@ -131,7 +135,7 @@ class TaskReader {
 std::vector<std::uint32_t> read_extents(const Source& source, std::span<const Extent> extents,
                                         Checksums checksums) {
   for (const Extent& extent : extents) {
-    if (extent.into != nullptr && extent.size >= kHugePageBytes) {
+    if (is_huge(extent)) {
       advise_huge_pages({extent.into, extent.size});
     }
   }
@@ -144,6 +148,12 @@ std::vector<std::uint32_t> read_extents(const Source& source, std::span<const Ex
   parallel_for(tasks.size(), threads, [&](std::size_t task, std::size_t worker) {
     if (!readers[worker]) {
       readers[worker].emplace(source, checksums);
+    }
+    for (const Piece& piece : tasks[task]) {
+      if (is_huge(extents[piece.extent]) && piece.offset == extents[piece.extent].offset) {
+        collapse_around(piece.into);
+        collapse_around(piece.into + extents[piece.extent].size - 1);
+      }
     }
     readers[worker]->read(tasks[task]);
   });

@@ -27,6 +27,7 @@ std::span<const DTypeInfo> dtype_table() {
       {DType::Float8E4M3FNUZ, "float8_e4m3fnuz", 1, ""},
       {DType::Float8E5M2, "float8_e5m2", 1, ""},
       {DType::Float8E5M2FNUZ, "float8_e5m2fnuz", 1, ""},
+      {DType::Float8E5M3FNU, "float8_e5m3fnu", 1, ""},
       {DType::Float8E8M0FNU, "float8_e8m0fnu", 1, ""},
       {DType::Float4E2M1FNX2, "float4_e2m1fn_x2", 1, ""},
       {DType::Bits8, "bits8", 1, ""},

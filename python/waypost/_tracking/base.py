@@ -20,6 +20,10 @@ def is_tensor(obj: object) -> bool:
     return is_a(obj, "torch", "Tensor")
 
 
+def mismatch(file: str, path: str, problem: str) -> MismatchError:
+    return MismatchError(f"cannot restore {path!r} from {file}: {problem}. Nothing was changed")
+
+
 class Trainable:
     """Tracks a model without its frozen parameters. Buffers are kept."""
 
@@ -112,9 +116,7 @@ class Restoring:
         self.restored.append(tracked)
 
     def refuse(self, path: str, problem: str) -> NoReturn:
-        raise MismatchError(
-            f"cannot restore {path!r} from {self.file}: {problem}. Nothing was changed"
-        )
+        raise mismatch(self.file, path, problem)
 
     def object_to(self, path: str, problem: str) -> None:
         """Refuses, or under `strict=False` warns."""

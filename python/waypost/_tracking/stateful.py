@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_tensor
+from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_tensor, mismatch
 
 _GENERATOR = "_generator_state"
 
@@ -64,7 +64,8 @@ class TrackedLoader(Tracked):
         return {**state, _GENERATOR: self.obj.generator.get_state()}
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
-        loader = self.obj
+        # Closing over `restoring` would make a cycle that keeps the loaded state alive.
+        loader, file = self.obj, restoring.file
         state = dict(restoring.expect_mapping(self.path, saved))
         generator_state = state.pop(_GENERATOR, None)
 
@@ -74,11 +75,12 @@ class TrackedLoader(Tracked):
                 # Starts the iterator now, before the global generators get their saved states.
                 loader.state_dict()
             except (AssertionError, KeyError) as error:
-                restoring.refuse(
+                raise mismatch(
+                    file,
                     self.path,
                     f"its position does not fit ({error}); was num_workers changed? "
                     f"To start the epoch afresh, pass skip=[{self.path!r}]",
-                )
+                ) from error
             if generator_state is not None and loader.generator is not None:
                 loader.generator.set_state(generator_state)
 

@@ -1,0 +1,94 @@
+#include <zlib.h>
+
+#include <random>
+
+#include "io/crc32.hpp"
+#include "io/durable.hpp"
+#include "io/memory.hpp"
+#include "io/staging.hpp"
+#include "io/threads.hpp"
+#include "support.hpp"
+
+namespace waypost {
+namespace {
+
+std::vector<std::byte> random_bytes(std::size_t count, std::mt19937& random) {
+  std::vector<std::byte> bytes(count);
+  for (std::byte& byte : bytes) {
+    byte = static_cast<std::byte>(random());
+  }
+  return bytes;
+}
+
+TEST(Crc32, EqualsZlibsAtAnyLengthAlignmentAndSplit) {
+  std::mt19937 random(1);
+  const auto memory = random_bytes(20'000, random);
+  for (int round = 0; round < 2000; ++round) {
+    const auto bytes = std::span(memory).subspan(random() % 100, random() % 19'000);
+    const auto head = bytes.first(random() % (bytes.size() + 1));
+    const auto tail = bytes.subspan(head.size());
+    const auto expected = crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+    ASSERT_EQ(crc32(bytes), expected);
+    ASSERT_EQ(crc32(tail, crc32(head)), expected);
+    ASSERT_EQ(join_crc32(crc32(head), crc32(tail), tail.size()), expected);
+  }
+}
+
+TEST(StreamingCopy, CopiesExactlyItsRangeAtAnyAlignment) {
+  std::mt19937 random(2);
+  const auto source = random_bytes(10'000, random);
+  for (int round = 0; round < 300; ++round) {
+    std::vector<std::byte> actual(source.size());
+    std::vector<std::byte> expected(source.size());
+    const std::size_t from = random() % 100;
+    const std::size_t to = random() % 100;
+    const std::size_t size = random() % 9000;
+    streaming_copy(std::span(actual).subspan(to, size), &source[from]);
+    std::copy_n(&source[from], size, &expected[to]);
+    ASSERT_EQ(actual, expected);
+  }
+}
+
+TEST(ParallelFor, RunsEachTaskOnceAndRethrows) {
+  std::vector<int> runs(1000);
+  parallel_for(runs.size(), 4, [&](std::size_t task, std::size_t /*worker*/) { ++runs[task]; });
+  EXPECT_EQ(runs, std::vector<int>(1000, 1));
+  const auto failing = [](std::size_t task, std::size_t /*worker*/) {
+    if (task == 500) {
+      throw LimitError("task");
+    }
+  };
+  EXPECT_THROW(parallel_for(1000, 4, failing), LimitError);
+}
+
+TEST(StagingPool, ReusesItsMemoryAndWaitsAtItsLimit) {
+  StagingPool pool(10'000);
+  EXPECT_EQ(pool.lease(10'001), nullptr);
+  const auto first = pool.lease(6000);
+  std::atomic<bool> returned = false;
+  std::thread giver([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    returned = true;
+    pool.give_back(first);
+  });
+  EXPECT_EQ(pool.lease(6000), first);
+  EXPECT_TRUE(returned);
+  giver.join();
+}
+
+using Durable = FolderTest;
+
+TEST_F(Durable, NewFoldersAreSyncedIntoTheirParents) {
+  HookedFileSystem fs;
+  std::vector<Path> synced;
+  fs.hook = [&](const std::string& call, const Path& path) {
+    if (call == "syncdir") {
+      synced.push_back(path);
+    }
+  };
+  make_directories(fs, root_ / "a" / "b");
+  EXPECT_EQ(synced, (std::vector<Path>{root_, root_ / "a"}));
+}
+
+}  // namespace
+}  // namespace waypost

@@ -1,0 +1,67 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import waypost
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow") and not os.environ.get("WAYPOST_SLOW"):
+            item.add_marker(pytest.mark.skip(reason="needs several GB; set WAYPOST_SLOW=1"))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file.pt"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def run(folder):
+    with waypost.Run(folder) as opened:
+        yield opened
+
+
+@pytest.fixture
+def samples():
+    """Files that other programs wrote, which are not part of this repository."""
+    default = Path(__file__).parents[3] / "shared"
+    found = Path(os.environ.get("WAYPOST_SAMPLES", default))
+    if not (found / "corpus").is_dir():
+        pytest.skip("no sample files; set WAYPOST_SAMPLES")
+    return found
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """Mounts a new in-memory file system on a folder of this test."""
+    point = tmp_path / "mounted"
+    point.mkdir()
+
+    def mount_new(kind, options="rw"):
+        command = ["mount", "-t", kind, "-o", options, "waypost-test", point]
+        if subprocess.run(command, capture_output=True).returncode != 0:
+            pytest.skip(f"mounting a {kind} needs root")
+        assert point.is_mount() and not any(point.iterdir())
+        return point
+
+    yield mount_new
+    if point.is_mount():
+        subprocess.run(["umount", "--lazy", point], check=True)

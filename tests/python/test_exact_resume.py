@@ -1,0 +1,75 @@
+"""A stopped and resumed run equals an uninterrupted one, bit for bit."""
+
+import gc
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import trainer
+import waypost
+from support import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:'set_vital'")
+
+
+def final_state(folder):
+    state = torch.load(folder / "latest.pt")
+    assert state["step"] == len(state["seen"]) == trainer.STEPS
+    del state["loader"]  # It holds seeds that nothing uses.
+    return state
+
+
+def train_in_new_process(folder, **options):
+    command = [sys.executable, trainer.__file__, folder, json.dumps(options)]
+    status = subprocess.run(command, start_new_session=True, timeout=180).returncode
+    assert status == (-signal.SIGKILL if options.get("die") else 0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_killed_in_mid_epoch_and_restarted_in_a_new_process(tmp_path, workers):
+    train_in_new_process(tmp_path / "straight", num_workers=workers)
+    train_in_new_process(tmp_path / "killed", num_workers=workers, stop_after=7, die=True)
+    train_in_new_process(tmp_path / "killed", num_workers=workers)
+    assert_same(final_state(tmp_path / "killed"), final_state(tmp_path / "straight"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"own_generator": True},
+        {"num_workers": 2},
+        {"num_workers": 2, "own_generator": True},
+        {"num_workers": 2, "persistent_workers": True},
+    ],
+    ids=str,
+)
+def test_stopped_at_every_step(tmp_path, options):
+    trainer.train(tmp_path / "straight", **options)
+    for step in range(1, trainer.STEPS + 1):
+        trainer.train(tmp_path / "stopped", stop_after=step, **options)
+    assert_same(final_state(tmp_path / "stopped"), final_state(tmp_path / "straight"))
+
+
+def test_a_changed_number_of_workers_is_refused(folder):
+    trainer.train(folder, stop_after=2)
+    with pytest.raises(waypost.MismatchError, match="num_workers"):
+        trainer.train(folder, num_workers=2)
+
+
+def test_a_resume_leaves_no_garbage_that_holds_the_state(folder):
+    trainer.train(folder, stop_after=1)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        trainer.train(folder, stop_after=2)
+        gc.collect()
+        kinds = {type(each).__module__ for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not [kind for kind in kinds if kind.startswith("waypost")]

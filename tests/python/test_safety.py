@@ -1,0 +1,119 @@
+"""Opening a file runs none of its code, unless the caller asks for that."""
+
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+import waypost
+
+
+class Config:
+    class Nested:
+        pass
+
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+class Recipe:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __reduce__(self):
+        return self.parts
+
+
+class Table(dict):
+    pass
+
+
+def write_pickle(path, data):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", data)
+        archive.writestr("archive/version", "3\n")
+
+
+def test_a_file_cannot_call_a_function(path, tmp_path):
+    torch.save({"a": [Recipe(os.mkdir, (str(tmp_path / "made"),))]}, path)
+    with pytest.raises(waypost.UnsafeError, match=r"'posix.mkdir' at key 'a.0'.*allow="):
+        waypost.load(path)
+    assert waypost.load(path, unknown="opaque")["a"][0].type == "posix.mkdir"
+    assert waypost.verify(path).ok
+    assert not (tmp_path / "made").exists()
+    waypost.load(path, weights_only=False)
+    assert (tmp_path / "made").is_dir()
+
+
+RECONSTRUCT = np.zeros(1).__reduce__()[0]
+FALSE_DTYPE = Recipe(np.dtype, ("O8", False, True), (3, "|", None, None, None, -1, -1, 0))
+MISUSES = {
+    "huge bytearray": Recipe(bytearray, (2**40,)),
+    "huge set": Recipe(set, (range(2**40),)),
+    "array over bytes": Recipe(np.ndarray, ((1,), "O", b"12345678")),
+    "bytes as pointers": Recipe(
+        RECONSTRUCT, (np.ndarray, (0,), b"b"), (1, (1,), FALSE_DTYPE, False, b"12345678")
+    ),
+    "too few objects": Recipe(
+        RECONSTRUCT, (np.ndarray, (0,), b"b"), (1, (9,), np.dtype("O"), False, [])
+    ),
+    "attribute of a safe class": Recipe(getattr, (torch.Tensor, "__init__")),
+    "forwarded call": Recipe(
+        torch._tensor._rebuild_from_type_v2, (bytearray, torch.Tensor, (2**40,), {})
+    ),
+    "state setter": Recipe(set, ([],), "state", None, None, print),
+}
+
+
+@pytest.mark.parametrize("recipe", MISUSES.values(), ids=MISUSES)
+def test_safe_names_cannot_be_misused(path, recipe):
+    write_pickle(path, pickle.dumps(recipe, 4))
+    with pytest.raises(waypost.UnsafeError):
+        waypost.load(path)
+
+
+def test_allowing_a_class_builds_it(path):
+    torch.save({"config": Config(rate=torch.ones(1), inner=Config.Nested())}, path)
+    by_name = [f"{__name__}.Config", f"{__name__}.Config.Nested"]
+    for allow in ([Config, Config.Nested], by_name):
+        assert type(waypost.load(path, allow=allow)["config"].inner) is Config.Nested
+    with torch.serialization.safe_globals([Config, Config.Nested]):
+        assert waypost.load(path)["config"].rate.item() == 1
+    with pytest.raises(waypost.UnsafeError, match="Config.Nested' at key 'config.inner'"):
+        waypost.load(path, allow=[Config])
+
+
+def test_an_unwanted_key_may_hold_anything(path):
+    torch.save({"model": torch.ones(1), "config": Config()}, path)
+    assert list(waypost.load(path, keys=["model"])) == ["model"]
+
+
+@pytest.mark.filterwarnings("ignore:.*loading refuses")
+def test_opaque_objects_show_their_parts_and_save_as_they_were(path):
+    config = Config(weight=torch.ones(2), table=Table(a=1), kind=Config.Nested)
+    config.me = config
+    torch.save(config, path)
+    opaque = waypost.load(path, unknown="opaque")
+    assert (opaque.type, opaque.args) == (f"{__name__}.Config", ())
+    assert opaque.state["me"] is opaque and opaque.state["table"].items == {"a": 1}
+    assert "Config" in repr(opaque)
+
+    waypost.save(opaque, path)
+    rebuilt = torch.load(path, weights_only=False)
+    assert type(rebuilt) is Config and rebuilt.me is rebuilt and rebuilt.kind is Config.Nested
+    assert type(rebuilt.table) is Table and rebuilt.table == {"a": 1}
+
+
+class SavedOnlyHere:
+    pass
+
+
+def test_saving_an_unsafe_class_works_and_warns_once(path):
+    with pytest.warns(UserWarning, match="'extra.0' holds .*SavedOnlyHere") as caught:
+        for _ in range(2):
+            waypost.save({"extra": [SavedOnlyHere()]}, path)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert type(waypost.load(path, allow=[SavedOnlyHere])["extra"][0]) is SavedOnlyHere
