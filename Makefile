@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 
-.PHONY: setup demo test test-sanitizers bench lint format clean
+.PHONY: setup demo test test-sanitizers fuzz bench lint format clean
 
 setup:
 	@$(SETUP) build
@@ -30,6 +30,11 @@ test-sanitizers:
 	  cmake --preset $$preset -DWAYPOST_CLI=OFF $(CMAKE_ARGS) && cmake --build --preset $$preset -j $(JOBS) && \
 	  ctest --preset $$preset -j $(JOBS) --progress || exit 1; \
 	done
+
+fuzz: setup
+	@$(SETUP) fuzz
+	cmake --preset fuzz $(CMAKE_ARGS) && cmake --build --preset fuzz -j $(JOBS)
+	scripts/fuzz.sh $(SECONDS)
 
 bench: setup
 	@$(SETUP) bench

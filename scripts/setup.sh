@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the named groups (build, demo, test, bench, lint) need and do not have yet.
+# Installs what the named groups (build, demo, test, bench, fuzz, lint) need and do not have yet.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -7,13 +7,15 @@ python=${PYTHON:-python3}
 declare -A system_packages=(
   [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
   [test]="libgtest-dev unzip"
+  [fuzz]="clang libclang-rt-dev"
   [lint]="clang-format clang-tidy"
 )
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy torchdata scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax transformers"
   [bench]="torch numpy safetensors"
+  [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy"
 )
 

@@ -5,7 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "format/zip_layout.hpp"
+#include "format/version.hpp"
 #include "io/crc32.hpp"
 #include "io/source.hpp"
 #include "value/messages.hpp"

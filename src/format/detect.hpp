@@ -5,9 +5,18 @@
 
 namespace waypost {
 
-enum class Format : std::uint8_t { TorchZip };
+enum class Format : std::uint8_t { TorchZip, TorchLegacy, Safetensors, ShardIndex };
 
-// Throws DamagedError, saying what the bytes are if they are no checkpoint.
+// As in "torch zip".
+std::string_view format_name(Format format);
+
+// Says what the bytes are instead, and what to do about it.
+class NoCheckpoint : public DamagedError {
+ public:
+  using DamagedError::DamagedError;
+};
+
+// Throws NoCheckpoint.
 Format detect_format(const Source& source);
 
 // False too if it cannot be read.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "format/blob.hpp"
+#include "format/detect.hpp"
 #include "value/cycle_guard.hpp"
 
 namespace waypost {
@@ -14,6 +15,7 @@ struct Index {
   CycleGuard cycles;        // First, so that it is destroyed last.
   Value root;               // Storages that a blob holds have no data yet.
   std::vector<Blob> blobs;  // Grouped by source, and in file order.
+  Format format = Format::TorchZip;
   bool checksummed = false;
   std::string notes;
 };

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <charconv>
-#include <optional>
+#include <cstring>
+#include <unordered_map>
 
 #include "format/python_values.hpp"
+#include "value/geometry.hpp"
 #include "value/limits.hpp"
+#include "value/walk.hpp"
 
 namespace waypost {
 namespace {
@@ -142,7 +145,123 @@ bool check(const Object& object) {
   return args.at(0).kind() != Kind::List && holds(args[0], args.at(1), element_count(args.at(2)));
 }
 
+const Object* get_recipe(const Value& value, std::string_view function) {
+  const auto* object = value.get_if<Object>();
+  const auto* type = object == nullptr ? nullptr : object->type.get_if<Global>();
+  const bool matches =
+      type != nullptr && type->name == function &&
+      (type->module.starts_with("numpy.core.") || type->module.starts_with("numpy._core."));
+  return matches && object->state_setter.is_none() && is_consistent_numpy(*object) ? object
+                                                                                   : nullptr;
+}
+
+// For a little-endian number type that torch has too.
+std::optional<DType> number_dtype(const Value& dtype) {
+  std::size_t budget = kMaxKeyItems;
+  const NumPyType type = read_type(dtype, budget).value();
+  const char* family = type.kind == 'i'                          ? "int"
+                       : type.kind == 'u'                        ? "uint"
+                       : type.kind == 'f'                        ? "float"
+                       : type.kind == 'c' && type.size_bytes > 4 ? "complex"
+                                                                 : "";
+  if (type.byte_order == '>') {
+    return std::nullopt;
+  }
+  return type.kind == 'b' && type.size_bytes == 1
+             ? DType::Bool
+             : dtype_from_name(family + std::to_string(8 * type.size_bytes));
+}
+
+std::optional<Value> make_array(const Value& data, const Value& dtype, const Value& sizes,
+                                bool column_major) {
+  const auto number_type = number_dtype(dtype);
+  if (!number_type) {
+    return std::nullopt;
+  }
+  Tensor tensor;
+  tensor.dtype = *number_type;
+  tensor.role = Tensor::Role::NumPy;
+  for (const Value& size : sizes.as<Tuple>().items) {
+    tensor.shape.push_back(size.as_int());
+  }
+  tensor.strides = row_major_strides(
+      column_major ? Tensor::Shape(tensor.shape.rbegin(), tensor.shape.rend()) : tensor.shape);
+  if (column_major) {
+    std::reverse(tensor.strides.begin(), tensor.strides.end());
+  }
+  const std::string& bytes = raw_bytes(data);
+  tensor.storage = allocate_storage(bytes.size());
+  std::memcpy(tensor.storage->data, bytes.data(), bytes.size());
+  return geometry_problem(tensor) ? std::nullopt : std::optional<Value>(std::move(tensor));
+}
+
+std::optional<Value> as_array(const Value& node) {
+  if (const Object* recipe = get_recipe(node, "_reconstruct")) {
+    const auto& state = recipe->state.as<Tuple>().items;
+    const Value& order = state[3];
+    if (order.kind() == Kind::Bool || order.kind() == Kind::Int) {
+      return make_array(state[4], state[2], state[1],
+                        order.kind() == Kind::Bool ? order.as_bool() : order.as_int() != 0);
+    }
+  } else if (const Object* buffered = get_recipe(node, "_frombuffer")) {
+    const auto& args = buffered->args.as<Tuple>().items;
+    const std::string order = args.size() == 4 ? key_text(args[3]) : "";
+    if (order == "C" || order == "F") {
+      return make_array(args[0], args[1], args[2], order == "F");
+    }
+  }
+  return std::nullopt;
+}
+
+template <class Number>
+Value number_in(const std::string& bytes) {
+  Number number{};
+  std::memcpy(&number, bytes.data(), sizeof number);
+  return number;
+}
+
 }  // namespace
+
+void lower_numpy_arrays(Value& root) {
+  // Each recipe is kept, so that no other node can come to have its identity.
+  std::unordered_map<const void*, std::pair<Value, std::optional<Value>>> lowered;
+  const auto lower = [&](Value& child, const Value& /*key*/) {
+    if (child.kind() != Kind::Object) {
+      return;
+    }
+    const auto [known, fresh] = lowered.try_emplace(child.identity(), child, std::nullopt);
+    if (fresh) {
+      known->second.second = as_array(child);
+    }
+    child = known->second.second.value_or(child);
+  };
+  lower(root, {});
+  walk(root, [&](const Value& node, const KeyPath& /*path*/) { for_each_child(node, lower); });
+}
+
+std::optional<Value> numpy_number(const Value& value) {
+  const Object* recipe = get_recipe(value, "scalar");
+  const auto dtype =
+      recipe == nullptr ? std::nullopt : number_dtype(recipe->args.as<Tuple>().items[0]);
+  if (!dtype) {
+    return std::nullopt;
+  }
+  const std::string& bytes = raw_bytes(recipe->args.as<Tuple>().items[1]);
+  const std::string_view name = dtype_name(*dtype);
+  if (name.starts_with("int") || name.starts_with("uint")) {
+    return integer_from_bytes(name.starts_with('u') ? bytes + '\0' : bytes);
+  }
+  switch (*dtype) {
+    case DType::Bool:
+      return bytes[0] != 0;
+    case DType::Float32:
+      return number_in<float>(bytes);
+    case DType::Float64:
+      return number_in<double>(bytes);
+    default:
+      return std::nullopt;
+  }
+}
 
 bool is_consistent_numpy(const Object& object) {
   try {

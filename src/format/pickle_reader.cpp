@@ -7,6 +7,7 @@
 #include "format/little_endian.hpp"
 #include "format/pickle_opcodes.hpp"
 #include "format/python_values.hpp"
+#include "format/safe_set.hpp"
 #include "value/messages.hpp"
 #include "value/utf8.hpp"
 
@@ -26,9 +27,23 @@ std::size_t shallow_size(const Value& value) {
       return value.as<Tuple>().items.size();
     case Kind::Dict:
       return value.as<Dict>().entries.size();
+    case Kind::Object: {
+      const Object* array = get_call(value, "builtins", "bytearray");
+      const auto* args = array == nullptr ? nullptr : &array->args.as<Tuple>().items;
+      const auto* bytes =
+          args == nullptr || args->empty() ? nullptr : args->front().get_if<Bytes>();
+      return bytes == nullptr ? 1 : bytes->data.size();
+    }
     default:
       return 1;
   }
+}
+
+// True of the safe set. What a class of the user's does with its input is the user's affair.
+bool copies_its_input(const Value& type) {
+  const auto* global = type.get_if<Global>();
+  return global != nullptr &&
+         (is_safe_name(*global) || global->module == "_codecs" || global->module == "builtins");
 }
 
 class Machine {
@@ -395,6 +410,12 @@ class Machine {
 
   bool build(Value state) {
     spend(shallow_size(state));
+    const auto* object = top().get_if<Object>();
+    if (object != nullptr && copies_its_input(object->type) && state.kind() == Kind::Tuple) {
+      for (const Value& part : state.as<Tuple>().items) {
+        spend(shallow_size(part));
+      }
+    }
     const Value& node = target();
     auto* dict = node.get_if<Dict>();
     (dict != nullptr && dict->ordered ? dict->attributes : node.as<Object>().state) =
@@ -403,14 +424,13 @@ class Machine {
   }
 
   bool call(Object object) {
-    const auto* type = object.type.get_if<Global>();
-    const bool copies =
-        type != nullptr && (type->module == "builtins" || type->module == "collections" ||
-                            type->module == "_codecs" || type->name == "Size");
-    for (const Value& argument : object.args.as<Tuple>().items) {
-      spend(copies ? shallow_size(argument) : 1);
-    }
+    spend(object.args.as<Tuple>().items.size());
     std::optional<Value> folded = dialect_.fold(object);
+    if (!folded && copies_its_input(object.type)) {
+      for (const Value& argument : object.args.as<Tuple>().items) {
+        spend(shallow_size(argument));
+      }
+    }
     if (!folded && !object.via_new) {
       folded = fold_builtin_call(object);
     }

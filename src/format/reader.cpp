@@ -6,6 +6,10 @@
 #include <unordered_set>
 
 #include "format/detect.hpp"
+#include "format/numpy_pickle.hpp"
+#include "format/safetensors_reader.hpp"
+#include "format/shards.hpp"
+#include "format/torch_legacy.hpp"
 #include "format/torch_zip.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"
@@ -14,10 +18,22 @@
 namespace waypost {
 namespace {
 
-Index index_source(const std::shared_ptr<const Source>& source, bool check) {
-  detect_format(*source);
-  Index index = index_torch_zip(source, check);
-  walk(index.root, [](const Value& /*node*/, const KeyPath& /*path*/) {});  // Bounds the nesting.
+// Shards are looked for in `folder`, if there is an `fs`.
+Index index_source(const std::shared_ptr<const Source>& source, bool check, FileSystem* fs,
+                   const Path& folder) {
+  const Format format = detect_format(*source);
+  if (format == Format::ShardIndex && fs == nullptr) {
+    throw NoCheckpoint("this is an index of shards, which only its path can lead to");
+  }
+  const auto index_shard = [&](const Path& name) {
+    return index_source(open_source(*fs, folder / name), check, nullptr, {});
+  };
+  Index index = format == Format::TorchZip      ? index_torch_zip(source, check)
+                : format == Format::TorchLegacy ? index_torch_legacy(source)
+                : format == Format::Safetensors ? index_safetensors(source, check)
+                                                : index_shards(*source, index_shard);
+  index.format = format;
+  lower_numpy_arrays(index.root);  // Its walk also bounds the nesting.
   return index;
 }
 
@@ -25,6 +41,8 @@ template <class Work>
 auto naming_the_file(const std::string& name, const Work& work) {
   try {
     return work();
+  } catch (const NoCheckpoint& error) {
+    throw DamagedFile(name, error.what(), "");
   } catch (const DamagedError& error) {
     throw DamagedFile(name, error.what());
   } catch (const LimitError& error) {
@@ -34,18 +52,19 @@ auto naming_the_file(const std::string& name, const Work& work) {
 
 }  // namespace
 
-DamagedFile::DamagedFile(const std::string& name, std::string problem)
-    : DamagedError(fmt::format("cannot load {}: {}. Use another copy, or an older checkpoint", name,
-                               problem)),
+DamagedFile::DamagedFile(const std::string& name, std::string problem, std::string_view remedy)
+    : DamagedError(fmt::format("cannot load {}: {}{}", name, problem, remedy)),
       problem_(std::move(problem)) {}
 
 Reader::Reader(FileSystem& fs, const Path& path, Check check)
-    : Reader(open_source(fs, path), quote_path(path), check) {}
+    : Reader(open_source(fs, path), quote_path(path), check, &fs, path.parent_path()) {}
 
-Reader::Reader(const std::shared_ptr<const Source>& source, std::string name, Check check)
+Reader::Reader(const std::shared_ptr<const Source>& source, std::string name, Check check,
+               FileSystem* fs, const Path& folder)
     : name_(std::move(name)),
       check_(check),
-      index_(naming_the_file(name_, [&] { return index_source(source, check != Check::Nothing); })),
+      index_(naming_the_file(
+          name_, [&] { return index_source(source, check != Check::Nothing, fs, folder); })),
       selected_(index_.root) {}
 
 void Reader::select(std::span<const std::string> keys) {

@@ -23,7 +23,8 @@ struct Destination {
 
 class DamagedFile : public DamagedError {
  public:
-  DamagedFile(const std::string& name, std::string problem);
+  DamagedFile(const std::string& name, std::string problem,
+              std::string_view remedy = ". Use another copy, or an older checkpoint");
 
   // Without the file's name or the remedy.
   const std::string& problem() const { return problem_; }
@@ -36,8 +37,9 @@ class DamagedFile : public DamagedError {
 class Reader {
  public:
   Reader(FileSystem& fs, const Path& path, Check check);
-  // `name` stands for the bytes in messages.
-  Reader(const std::shared_ptr<const Source>& source, std::string name, Check check);
+  // `name` stands for the bytes in messages. Shards are looked for in `folder` of `fs`.
+  Reader(const std::shared_ptr<const Source>& source, std::string name, Check check,
+         FileSystem* fs = nullptr, const Path& folder = {});
 
   const std::string& name() const { return name_; }
   const Index& index() const { return index_; }

@@ -101,29 +101,45 @@ class Archive {
     if (byte_order != "little" && byte_order != "big") {
       fail<DamagedError>("record 'byteorder' holds {}", quote(byte_order));
     }
-    TorchDialect dialect;
-    index_.root = parse_pickle(*pickle, dialect, index_.cycles).root;
-    for (const auto& [key, claim] : dialect.claims()) {
-      bind(std::string(kDataFolder) + key, claim, byte_order == "big");
+    big_endian_ = byte_order == "big";
+    index_.root = parse(*pickle, kDataFolder);
+    // Freezing or tracing a module can move its weights out of its attributes.
+    const auto constants = text("constants.pkl");
+    const auto* module = index_.root.get_if<Object>();
+    if (constants && module != nullptr && module->state.kind() == Kind::Dict) {
+      const Value tensors = parse(*constants, "constants/");
+      if (tensors.kind() == Kind::Tuple && !tensors.as<Tuple>().items.empty()) {
+        module->state.as<Dict>().entries.emplace_back("__constants__", tensors);
+      }
     }
   }
 
  private:
-  void bind(const std::string& name, const StorageClaim& claim, bool big_endian) {
+  Value parse(const std::string& pickle, std::string_view folder) {
+    TorchDialect dialect;
+    Value root = parse_pickle(pickle, dialect, index_.cycles).root;
+    for (const auto& [key, claim] : dialect.claims()) {
+      bind(root, std::string(folder) + key, claim);
+    }
+    return root;
+  }
+
+  void bind(const Value& root, const std::string& name, const StorageClaim& claim) {
     const auto found = by_name_.find(name);
     if (found == by_name_.end() || found->second->size < claim.storage->size_bytes) {
       fail<DamagedError>("the bytes of {} are {}",
-                         StorageNames(index_.root).describe(claim.storage.get(), name),
+                         StorageNames(root).describe(claim.storage.get(), name),
                          found == by_name_.end() ? "missing" : "too few");
     }
     Blob& blob = *found->second;
     blob.storage = claim.storage;
     blob.storage->size_bytes = blob.size;
-    blob.swap_width = big_endian ? number_width(claim.dtype) : 1;
+    blob.swap_width = big_endian_ ? number_width(claim.dtype) : 1;
   }
 
   Index& index_;
   bool check_;
+  bool big_endian_ = false;
   std::unordered_map<std::string_view, Blob*> by_name_;
 };
 

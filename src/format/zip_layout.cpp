@@ -92,8 +92,6 @@ void put_end_records(std::string& out, std::uint64_t count, std::uint64_t offset
 
 }  // namespace
 
-std::string crc_text(std::uint32_t crc) { return fmt::format("{:08x}", crc); }
-
 std::string local_header(const ZipEntry& entry) {
   const std::string zip64 = zip64_field({entry.size, entry.size});
   const std::uint64_t unpadded = entry.header_offset + kLocalHeaderBytes + kZipFolder.size() +

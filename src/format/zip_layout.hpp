@@ -7,9 +7,10 @@
 #include <string>
 #include <string_view>
 
-namespace waypost {
+#include "format/version.hpp"
+#include "io/crc32.hpp"
 
-inline constexpr int kFormatVersion = 1;
+namespace waypost {
 
 inline constexpr std::string_view kZipFolder = "archive/";
 inline constexpr std::string_view kRecordEntry = ".waypost/record";  // Always the first.
@@ -29,7 +30,6 @@ inline constexpr std::size_t kEndBytes = 22;
 // The zip comment: "waypost <version, 3 digits> <CRC of all from the directory to here, 8 hex>".
 inline constexpr std::string_view kSealPrefix = "waypost ";
 inline constexpr std::size_t kSealBytes = 20;
-inline constexpr std::size_t kCrcTextBytes = 8;
 
 struct ZipEntry {
   std::string name;  // Within the folder.
@@ -40,8 +40,6 @@ struct ZipEntry {
   std::uint32_t crc = 0;
   bool deflated = false;
 };
-
-std::string crc_text(std::uint32_t crc);
 
 // Padded so that the data starts on a multiple of 64.
 std::string local_header(const ZipEntry& entry);

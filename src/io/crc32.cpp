@@ -1,5 +1,6 @@
 #include "io/crc32.hpp"
 
+#include <fmt/format.h>
 #include <libdeflate.h>
 #include <zlib.h>
 
@@ -79,5 +80,7 @@ std::uint32_t join_crc32(std::uint32_t first, std::uint32_t second, std::uint64_
   return static_cast<std::uint32_t>(
       ::crc32_combine(first, second, static_cast<z_off_t>(second_bytes)));
 }
+
+std::string crc_text(std::uint32_t crc) { return fmt::format("{:08x}", crc); }
 
 }  // namespace waypost

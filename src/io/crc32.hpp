@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
 namespace waypost {
 
@@ -12,5 +13,9 @@ std::uint32_t crc32(std::span<const std::byte> bytes, std::uint32_t crc = 0);
 
 // The checksum of two runs of bytes, one after the other.
 std::uint32_t join_crc32(std::uint32_t first, std::uint32_t second, std::uint64_t second_bytes);
+
+// In lower-case hex.
+inline constexpr std::size_t kCrcTextBytes = 8;
+std::string crc_text(std::uint32_t crc);
 
 }  // namespace waypost

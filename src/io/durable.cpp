@@ -90,10 +90,11 @@ ScratchGuard::~ScratchGuard() {
   }
 }
 
-void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind) {
+void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind,
+                  Overwrite overwrite) {
   ScratchGuard staged(fs, scratch_path(target, kind));
   write_new_file(fs, staged.path(), produce);
-  fs.rename(staged.path(), target, Overwrite::Yes);
+  fs.rename(staged.path(), target, overwrite);
   staged.release();
   fs.sync_directory(target.parent_path());  // Until now, power loss could undo the rename.
 }

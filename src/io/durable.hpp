@@ -45,7 +45,8 @@ class ScratchGuard {
 
 // Replaces `target` so that a crash leaves the old bytes or the new, never a mix.
 // Durable on return.
-void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind);
+void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind,
+                  Overwrite overwrite = Overwrite::Yes);
 
 // The contents of a small file, or nothing if it is missing.
 std::optional<std::string> read_file(FileSystem& fs, const Path& path);

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "io/crc32.hpp"
+#include "io/source.hpp"
 #include "io/threads.hpp"
 #include "value/geometry.hpp"
 
@@ -67,6 +68,15 @@ class Pipeline {
   template <class Prepare>
   void run(const Prepare& prepare) {
     sink_.prepare(plan_.size);
+    write_chunks(prepare);
+    if (const std::string head = plan_.framing->head(crcs_); !head.empty()) {
+      sink_.write(0, bytes_of(head));
+    }
+  }
+
+ private:
+  template <class Prepare>
+  void write_chunks(const Prepare& prepare) {
     if (chunks_ == 1 || !sink_.is_concurrent()) {
       for (std::size_t chunk = 0; chunk < chunks_; ++chunk) {
         prepare(chunk * kChunkBytes, window(chunk));
@@ -93,7 +103,6 @@ class Pipeline {
     }
   }
 
- private:
   std::span<std::byte> window(std::size_t chunk) const {
     return memory_.subspan(chunk % busy_.size() * kChunkBytes,
                            std::min(kChunkBytes, plan_.size - chunk * kChunkBytes));

@@ -28,6 +28,10 @@ class Framing {
   // of the window.
   virtual void write(std::uint64_t offset, std::span<std::byte> window,
                      std::span<const std::uint32_t> crcs) = 0;
+
+  // Bytes to write over the start of the file once all else is written, for a format whose
+  // checksums come first.
+  virtual std::string head(std::span<const std::uint32_t> /*crcs*/) const { return {}; }
 };
 
 struct Plan {

@@ -56,7 +56,7 @@ std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& 
 Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
   const Inventory& inventory = catalog_->inventory();
   const auto file = open_source(inventory.folder().fs, path);
-  Reader reader(file, quote_path(path), Check::WholeFile);
+  Reader reader(inventory.folder().fs, path, Check::WholeFile);
   const Entry* entry = entry_for(inventory, path);
   Checkpoint checkpoint = entry != nullptr && entry->is_sound()
                               ? to_checkpoint(inventory.folder(), *entry)

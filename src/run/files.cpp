@@ -6,6 +6,7 @@
 #include <set>
 
 #include "format/reader.hpp"
+#include "format/safetensors_writer.hpp"
 #include "io/durable.hpp"
 #include "run/turn.hpp"
 #include "run/writer.hpp"
@@ -47,7 +48,7 @@ void sweep_once(FileSystem& fs, const Path& folder) {
   }
 }
 
-SaveJob make_job(FileSystem& fs, const Value& value, const Path& given) {
+SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrite overwrite) {
   const Path path = absolute_path(given);
   const auto existing = fs.stat(path, Follow::Yes);
   if (!given.has_filename() || (existing && existing->type == FileType::Directory)) {
@@ -56,11 +57,12 @@ SaveJob make_job(FileSystem& fs, const Value& value, const Path& given) {
   if (existing && existing->type != FileType::Regular) {
     throw IoError(ESPIPE, given, "a pipe or device cannot be replaced; pass an open file instead");
   }
-  Plan plan = plan_torch_file({value});
+  Plan plan = is_safetensors_name(path) ? plan_safetensors(value) : plan_torch_file({value});
   make_directories(fs, path.parent_path());
-  return {quote_path(path.filename()), path, std::move(plan), [&fs, path](const Producer& produce) {
+  return {quote_path(path.filename()), path, std::move(plan),
+          [&fs, path, overwrite](const Producer& produce) {
             sweep_once(fs, path.parent_path());
-            replace_file(fs, path, produce, Scratch::File);
+            replace_file(fs, path, produce, Scratch::File, overwrite);
           }};
 }
 
@@ -80,15 +82,16 @@ Path absolute_path(const Path& path) {
   return absolute;
 }
 
-void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder) {
-  SaveJob job = make_job(fs, value, path);
+void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder,
+               Overwrite overwrite) {
+  SaveJob job = make_job(fs, value, path, overwrite);
   await_saves_to(path);
   run_streaming(job, feeder);
 }
 
 Pending<Path> save_file_async(FileSystem& fs, const Value& value, const Path& path,
                               Feeder* feeder) {
-  SaveJob job = make_job(fs, value, path);
+  SaveJob job = make_job(fs, value, path, Overwrite::Yes);
   auto result = std::make_shared<const Path>(job.path);
   const std::lock_guard turn(shared().turn);
   return {shared().writer.submit(std::move(job), feeder, false), std::move(result)};

@@ -10,7 +10,11 @@ namespace waypost {
 // Relative to the working folder as it is now, and without a trailing separator.
 Path absolute_path(const Path& path);
 
-void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder);
+// Saving picks the format by the name.
+inline bool is_safetensors_name(const Path& path) { return path.extension() == ".safetensors"; }
+
+void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder,
+               Overwrite overwrite = Overwrite::Yes);
 Pending<Path> save_file_async(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder);
 
 // Waits until no background save is writing `path`.

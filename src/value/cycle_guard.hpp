@@ -19,6 +19,11 @@ class CycleGuard {
   // Every cycle must pass through a watched node.
   void watch(Value node) { watched_.push_back(std::move(node)); }
 
+  void absorb(CycleGuard& other) {
+    watched_.insert(watched_.end(), other.watched_.begin(), other.watched_.end());
+    other.watched_.clear();
+  }
+
   // Returns `root`, with this guard living until its last copy is gone.
   Value attach_to(Value root) &&;
 

@@ -12,7 +12,8 @@ struct DTypeInfo {
   DType dtype;
   std::string_view name;
   std::size_t item_size;
-  std::string_view storage_class;  // In module `torch`. Empty if torch stores it untyped.
+  std::string_view storage_class;     // In module `torch`. Empty if torch stores it untyped.
+  std::string_view safetensors_name;  // Empty if that format lacks it.
 };
 
 // In the order of the enumeration.

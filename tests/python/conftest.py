@@ -1,6 +1,5 @@
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -37,16 +36,6 @@ def folder(tmp_path):
 def run(folder):
     with waypost.Run(folder) as opened:
         yield opened
-
-
-@pytest.fixture
-def samples():
-    """Files that other programs wrote, which are not part of this repository."""
-    default = Path(__file__).parents[3] / "shared"
-    found = Path(os.environ.get("WAYPOST_SAMPLES", default))
-    if not (found / "corpus").is_dir():
-        pytest.skip("no sample files; set WAYPOST_SAMPLES")
-    return found
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 
 ROOT = Path(__file__).parents[2]
+# Files that other programs wrote, which are not part of this repository.
+SAMPLES = Path(os.environ.get("WAYPOST_SAMPLES", ROOT.parent / "shared"))
 CLI = Path(sys.executable).with_name("waypost")
 
 

@@ -1,0 +1,6 @@
+foreach(parser pickle file)
+  add_executable(fuzz_${parser} fuzz_${parser}.cpp exercise.cpp)
+  waypost_internal(fuzz_${parser})
+  target_link_libraries(fuzz_${parser} PRIVATE waypost)
+  target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
+endforeach()

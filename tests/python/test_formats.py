@@ -1,0 +1,134 @@
+"""The formats that other programs write, and files that are something else."""
+
+import gzip
+import io
+import pickle
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+import waypost
+from support import assert_same, cli, rezip
+
+BASE = torch.arange(12.0).view(3, 4)
+STATE = {
+    "base": BASE,
+    "view": BASE.t()[1:],
+    "long": torch.tensor([1, 2]),
+    "array": np.ones((2, 3)).T,
+}
+
+
+def legacy_bytes(state, protocol=2):
+    file = io.BytesIO()
+    torch.save(state, file, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("protocol", range(1, 6))
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("mmap", [True, False])
+def test_each_protocol_in_each_container(path, protocol, zipped, mmap):
+    torch.save(STATE, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    loaded = waypost.load(path, mmap=mmap)
+    assert_same(loaded, STATE)
+    assert loaded["view"].untyped_storage().data_ptr() == loaded["base"].data_ptr()
+    assert waypost.verify(path) == waypost.Report(zipped, [])
+
+
+def test_a_legacy_file_with_a_long_pickle():
+    state = {"text": "x" * 5_000_000, "tensor": BASE}
+    assert_same(waypost.load(io.BytesIO(legacy_bytes(state))), state)
+
+
+def test_every_truncation_of_a_legacy_file_is_refused():
+    data = legacy_bytes(STATE)
+    for size in range(len(data)):
+        with pytest.raises(waypost.DamagedError):
+            waypost.load(io.BytesIO(data[:size]))
+    with pytest.raises(waypost.DamagedError, match="cut short.*tensor 'only'"):
+        waypost.load(io.BytesIO(legacy_bytes({"only": BASE})[:-1]))
+
+
+def test_big_endian_storages_are_swapped(path, tmp_path):
+    def swap(name, data):
+        if name.endswith("byteorder"):
+            return b"big"
+        return np.frombuffer(data, "<f4").byteswap().tobytes() if "/data/" in name else data
+
+    state = [BASE, torch.tensor([1 + 2j])]
+    torch.save(state, tmp_path / "little.pt")
+    rezip(tmp_path / "little.pt", path, swap)
+    assert_same(waypost.load(path, mmap=True), state)
+
+
+def test_a_folder_zipped_again_by_a_desktop_tool(path, tmp_path):
+    torch.save(STATE, tmp_path / "model.pt")
+    with zipfile.ZipFile(tmp_path / "model.pt") as old, zipfile.ZipFile(path, "w", 8) as new:
+        new.writestr("__MACOSX/._model", "resource fork")
+        new.writestr("outer/model/", "")
+        for name in old.namelist():
+            new.writestr(f"outer/{name}", old.read(name))
+        new.comment = b"c" * 5000
+    assert_same(waypost.load(path), STATE)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source")
+def test_a_whole_module_is_opaque_or_allowed(path, zipped):
+    module = torch.nn.Linear(2, 3)
+    torch.save(module, path, _use_new_zipfile_serialization=zipped)
+    opaque = waypost.load(path, unknown="opaque")
+    assert_same(opaque.state["_parameters"]["weight"], module.weight)
+    assert_same(waypost.load(path, allow=[torch.nn.Linear]).state_dict(), module.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_tensors_of_torchscript_archives(path):
+    module = torch.jit.trace(torch.nn.Linear(2, 3).eval(), torch.ones(2))
+    module.save(path)
+    with pytest.raises(waypost.UnsafeError, match="__torch__.*opaque"):
+        waypost.load(path)
+    assert torch.equal(waypost.load(path, unknown="opaque").state["bias"], module.bias)
+    torch.jit.freeze(module).save(path)
+    constants = waypost.load(path, unknown="opaque").state["__constants__"]
+    assert any(torch.equal(each, module.bias) for each in constants)
+
+
+def tar_bytes():
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a"))
+    return file.getvalue()
+
+
+def npz_bytes():
+    file = io.BytesIO()
+    np.savez(file, a=np.ones(1))
+    return file.getvalue()
+
+
+OTHERS = {
+    "empty": b"",
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
+    "HTML": b"\xef\xbb\xbf\n<!DOCTYPE html><html>Sign in</html>",
+    "gzip": gzip.compress(legacy_bytes(1)),
+    "plain pickle": pickle.dumps({"a": 1}),
+    "zeros": bytes(5000),
+    "tar archive": tar_bytes(),
+    "JSON file": b'{"hidden_size": 8}',
+    "zip file, but no checkpoint": npz_bytes(),
+    "no known kind": b"hello",
+}
+
+
+@pytest.mark.parametrize("what", OTHERS)
+def test_a_file_that_is_something_else_is_named(path, what):
+    path.write_bytes(OTHERS[what])
+    with pytest.raises(waypost.DamagedError, match=f"file.pt.*{what}"):
+        waypost.load(path)
+    assert what in waypost.verify(path).problems[0]
+    assert what in cli("verify", path, status=1).stdout
