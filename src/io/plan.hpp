@@ -56,6 +56,9 @@ class Feeder {
   // `buffer`, and is complete on return.
   virtual void feed(const std::shared_ptr<Buffer>& buffer,
                     std::span<const FeedRequest> requests) = 0;
+
+  // Called by a blocking save once all is written. Throwing here still abandons the file.
+  virtual void finish() {}
 };
 
 }  // namespace waypost
