@@ -1,6 +1,7 @@
 #include "io/parallel_read.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <optional>
 
@@ -134,7 +135,9 @@ class TaskReader {
 
 std::vector<std::uint32_t> read_extents(const Source& source, std::span<const Extent> extents,
                                         Checksums checksums) {
+  std::uint64_t total_bytes = 0;
   for (const Extent& extent : extents) {
+    total_bytes += extent.size;
     if (is_huge(extent)) {
       advise_huge_pages({extent.into, extent.size});
     }
@@ -145,18 +148,25 @@ std::vector<std::uint32_t> read_extents(const Source& source, std::span<const Ex
   const std::size_t threads =
       warm ? compute_threads() : std::max(compute_threads(), disk_threads());
   std::vector<std::optional<TaskReader>> readers(threads);
+  std::atomic<std::uint64_t> unreported = 0;
+  expect_work(total_bytes);
   parallel_for(tasks.size(), threads, [&](std::size_t task, std::size_t worker) {
     if (!readers[worker]) {
       readers[worker].emplace(source, checksums);
     }
     for (const Piece& piece : tasks[task]) {
+      unreported += piece.size;
       if (is_huge(extents[piece.extent]) && piece.offset == extents[piece.extent].offset) {
         collapse_around(piece.into);
         collapse_around(piece.into + extents[piece.extent].size - 1);
       }
     }
     readers[worker]->read(tasks[task]);
+    if (worker == 0) {  // The caller's thread.
+      finish_work(unreported.exchange(0));
+    }
   });
+  finish_work(unreported);
 
   std::vector<std::uint32_t> crcs(extents.size());
   for (const Piece& piece : pieces) {

@@ -223,9 +223,14 @@ void seal(Plan& plan, const Buffer& staging, Sink& sink) {
 void stream(Plan& plan, Sink& sink, Feeder* feeder) {
   const std::size_t slots = sink.is_concurrent() ? disk_threads() + 1 : 1;
   const auto ring = std::make_shared<Buffer>(std::min(plan.size, slots * kChunkBytes));
+  expect_work(plan.size);
   Pipeline(plan, sink, ring->bytes(), true).run([&](std::uint64_t offset, auto window) {
     feed_window(plan, offset, window, ring, feeder);
+    finish_work(window.size());
   });
+  if (feeder != nullptr) {
+    feeder->finish();
+  }
 }
 
 }  // namespace waypost
