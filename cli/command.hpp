@@ -43,6 +43,10 @@ class Command {
 };
 
 std::unique_ptr<Command> make_ls();
+std::unique_ptr<Command> make_show();
 std::unique_ptr<Command> make_verify();
+std::unique_ptr<Command> make_diff();
+std::unique_ptr<Command> make_convert();
+std::unique_ptr<Command> make_average();
 
 }  // namespace waypost::cli

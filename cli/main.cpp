@@ -45,7 +45,7 @@ Status run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   bool json = false;
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
-  for (const auto make : {make_ls, make_verify}) {
+  for (const auto make : {make_ls, make_show, make_verify, make_diff, make_convert, make_average}) {
     auto command = make();
     CLI::App* parser = declare(app, command->usage(), json);
     commands.emplace_back(parser, std::move(command));

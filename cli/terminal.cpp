@@ -16,9 +16,7 @@ namespace {
 
 bool wants_colour() {
   const char* off = std::getenv("NO_COLOR");
-  const char* terminal = std::getenv("TERM");
-  return ::isatty(STDOUT_FILENO) != 0 && (off == nullptr || *off == '\0') &&
-         (terminal == nullptr || std::string_view(terminal) != "dumb");
+  return is_terminal(STDOUT_FILENO) && (off == nullptr || *off == '\0');
 }
 
 // East Asian characters and emoji take two columns.
@@ -34,10 +32,15 @@ std::size_t display_width(std::string_view text) {
 
 }  // namespace
 
+bool is_terminal(int descriptor) {
+  const char* terminal = std::getenv("TERM");
+  return ::isatty(descriptor) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
 std::string paint(std::string_view text, Colour colour) {
   static const bool enabled = wants_colour();
   static constexpr std::array kCodes = {0, 1, 2, 31, 32, 33};
-  if (!enabled || colour == Colour::None) {
+  if (!enabled || colour == Colour::None || text.empty()) {
     return printable(text);
   }
   return fmt::format("\x1b[{}m{}\x1b[0m", kCodes.at(static_cast<std::size_t>(colour)),
@@ -104,16 +107,19 @@ std::string sparkline(std::span<const double> values, std::size_t most_character
 }
 
 void Table::print() const {
+  constexpr std::size_t kWidest = 100;  // One very long cell must not widen every row.
   std::vector<std::size_t> widths(alignments_.size());
   for (const auto& row : rows_) {
     for (std::size_t column = 0; column < row.size(); ++column) {
-      widths[column] = std::max(widths[column], display_width(printable(row[column].text)));
+      const std::size_t width = display_width(printable(row[column].text));
+      widths[column] = std::max(widths[column], std::min(width, kWidest));
     }
   }
   for (const auto& row : rows_) {
     std::string line;
     for (std::size_t column = 0; column < row.size(); ++column) {
-      const std::string gap(widths[column] - display_width(printable(row[column].text)), ' ');
+      const std::size_t width = display_width(printable(row[column].text));
+      const std::string gap(widths[column] - std::min(width, widths[column]), ' ');
       const std::string text = paint(row[column].text, row[column].colour);
       line += alignments_[column] == 'r' ? gap + text : text + gap;
       line += widths[column] > 0 ? "  " : "";

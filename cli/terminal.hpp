@@ -12,6 +12,9 @@ namespace waypost::cli {
 
 enum class Colour : std::uint8_t { None, Bold, Dim, Red, Green, Yellow };
 
+// Whether it is one that takes control codes.
+bool is_terminal(int descriptor);
+
 // Escapes `text` too.
 std::string paint(std::string_view text, Colour colour);
 

@@ -3,6 +3,7 @@
 #include "command.hpp"
 #include "json_output.hpp"
 #include "ops/verification.hpp"
+#include "progress.hpp"
 #include "terminal.hpp"
 
 namespace waypost::cli {
@@ -67,8 +68,10 @@ class Verify final : public Command {
   Status run(bool json) override {
     Status status = Status::Fine;
     Json files = Json::array();
+    ProgressBar bar("verifying");
     for (const std::string& path : paths_) {
       verify_all(real_file_system(), path, [&](const Verification& result) {
+        bar.clear();
         status = std::max(status, result.error         ? Status::Failed
                                   : result.report.ok() ? Status::Fine
                                                        : Status::Found);

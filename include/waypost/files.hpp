@@ -27,6 +27,11 @@ struct LoadOptions {
 // inert Objects. Throws DamagedError, LimitError or IoError.
 Value load(const Path& path, const LoadOptions& options = {});
 
+// The mean of the floating and complex tensors under `key`, a dotted path, each in its own dtype.
+// All else is the newest input's: the last committed if all are of one run, or else the last named.
+// Throws as `load` does, or MismatchError, which names the key.
+Value average(const std::vector<Path>& paths, const std::optional<std::string>& key = {});
+
 struct Report {
   bool checksummed = false;           // False if damage to the values could not be seen.
   std::vector<std::string> problems;  // Each names a tensor or record.

@@ -1,0 +1,79 @@
+#include "command.hpp"
+#include "convert.hpp"
+#include "ops/averaging.hpp"
+#include "progress.hpp"
+#include "terminal.hpp"
+
+namespace waypost::cli {
+namespace {
+
+class AverageCommand final : public Command {
+ public:
+  Usage usage() override {
+    return {"average",
+            "Write the mean of several checkpoints",
+            "  waypost average a.pt b.pt c.pt --key model -o mean.pt\n"
+            "  waypost average runs/demo --best 3 --key model -o mean.safetensors\n",
+            {{"PATH", &paths_, "Files; or one run, with --best or --last", true},
+             {"-o,--output", &output_, "In torch's format, unless it ends in .safetensors", true},
+             {"--key", &key_, "Only this part of each, as a dotted path"},
+             {"--best", &best_, "Take this many of the run's best checkpoints"},
+             {"--last", &last_, "Take this many of the run's newest checkpoints"},
+             {"-f,--force", &force_, "Replace the output if it exists"}}};
+  }
+
+  Status run(bool json) override {
+    FileSystem& fs = real_file_system();
+    const Output output{output_, force_ ? Overwrite::Yes : Overwrite::No};
+    check_vacant(fs, output);
+    const std::vector<Path> inputs = choose_inputs(fs);
+    Average mean(fs, inputs, key_);
+    const CleanStop stop;
+    ProgressBar bar("averaging");
+    const Written written = write_output(fs, mean.root(), key_, mean.derivation(), output);
+    bar.clear();
+
+    const std::vector<std::string> names(inputs.begin(), inputs.end());
+    const std::string& newest = names[mean.newest_position()];
+    if (json) {
+      Json result = written_json(output, written);
+      result.update({{"inputs", names}, {"newest", newest}, {"averaged", mean.averaged()}});
+      print_json(result);
+    } else {
+      print_line(fmt::format("averaged {} of {}; all else is from {}",
+                             count_text(mean.averaged(), "tensor"), quote_some(names),
+                             quote(newest)));
+      print_written(output, written);
+    }
+    return Status::Fine;
+  }
+
+ private:
+  std::vector<Path> choose_inputs(FileSystem& fs) const {
+    if (const auto count = best_ ? best_ : last_) {
+      if ((best_ && last_) || paths_.size() > 1) {
+        throw UsageError("pass either --best or --last, with the folder of one run");
+      }
+      return pick_checkpoints(fs, paths_.front(), best_ ? Pick::Best : Pick::Last, *count);
+    }
+    const auto info = fs.stat(paths_.front(), Follow::Yes);
+    if (info && info->type == FileType::Directory) {
+      fail<UsageError>("{} is a folder; choose its checkpoints with --best N or --last N",
+                       quote(paths_.front()));
+    }
+    return {paths_.begin(), paths_.end()};
+  }
+
+  std::vector<std::string> paths_;
+  std::string output_;
+  std::optional<std::string> key_;
+  std::optional<std::int64_t> best_;
+  std::optional<std::int64_t> last_;
+  bool force_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_average() { return std::make_unique<AverageCommand>(); }
+
+}  // namespace waypost::cli

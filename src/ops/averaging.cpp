@@ -1,0 +1,210 @@
+#include "ops/averaging.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "ops/describe.hpp"
+#include "ops/measures.hpp"
+#include "ops/numbers.hpp"
+#include "run/viewer.hpp"
+#include "value/dtype_table.hpp"
+#include "value/geometry.hpp"
+#include "value/messages.hpp"
+#include "value/walk.hpp"
+
+namespace waypost {
+namespace {
+
+using Inputs = std::vector<std::unique_ptr<Input>>;
+
+Inputs open_all(FileSystem& fs, std::span<const Path> paths,
+                const std::optional<std::string>& key) {
+  if (paths.empty()) {
+    throw UsageError("there is nothing to average; name at least one checkpoint");
+  }
+  Inputs inputs;
+  for (const Path& path : paths) {
+    inputs.push_back(std::make_unique<Input>(fs, path, key));
+  }
+  return inputs;
+}
+
+std::size_t find_newest(const Inputs& inputs) {
+  std::size_t newest = 0;
+  Record latest;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Index& index = inputs[i]->reader().index();
+    const auto record = index.format == Format::TorchZip
+                            ? embedded_record(*index.blobs.front().source)
+                            : std::nullopt;
+    if (!record || (i > 0 && record->run_id != latest.run_id)) {
+      return inputs.size() - 1;
+    }
+    if (record->commit >= latest.commit) {
+      newest = i;
+      latest = *record;
+    }
+  }
+  return newest;
+}
+
+std::vector<Input*> newest_first(const Inputs& inputs, std::size_t newest) {
+  std::vector<Input*> ordered = {inputs[newest].get()};
+  for (const auto& input : inputs) {
+    if (input != inputs[newest]) {
+      ordered.push_back(input.get());
+    }
+  }
+  return ordered;
+}
+
+bool is_tensor(const Node& node) { return node.tensor() != nullptr; }
+
+[[noreturn]] void fail_on_missing(const Node& node, const Input& has, const Input& lacks) {
+  fail<MismatchError>(
+      "cannot average: tensor {} is in {} but not in {}; choose a key under which they agree",
+      quote(node.name), has.name(), lacks.name());
+}
+
+void require_match(const Node& ours, Input& first, const Node& theirs, Input& second,
+                   Allowance& allowance) {
+  const auto& a = ours.value.as<Tensor>();
+  const auto& b = theirs.value.as<Tensor>();
+  if (a.dtype != b.dtype || a.shape != b.shape) {
+    fail<MismatchError>(
+        "cannot average: tensor {} is {} in {} but {} in {}; choose a key under which they agree",
+        quote(ours.name), value_text(ours.value), first.name(), value_text(theirs.value),
+        second.name());
+  }
+  if (ours.is_sparse_index && are_comparable(a, b)) {
+    allowance.spend(pass_bytes(a, b), ours.name);
+    if (measure_distance(first, a, second, b).changed > 0) {
+      first.check();
+      second.check();
+      fail<MismatchError>("cannot average: the sparse {} differ between {} and {}; make it dense",
+                          quote(ours.name), first.name(), second.name());
+    }
+  }
+}
+
+}  // namespace
+
+Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key)
+    : inputs_(open_all(fs, paths, key)),
+      newest_(find_newest(inputs_)),
+      derivation_(newest_first(inputs_, newest_)) {
+  const std::vector<Node> nodes = list_nodes(root());
+  std::vector<std::vector<Term>> terms = gather_terms(nodes);
+  newest().keep_names();
+  Allowance allowance = derivation_.allowance();
+  std::unordered_set<const void*> done;  // Tensors and storages.
+  std::vector<std::string> quantized;
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    auto* tensor = nodes[i].value.get_if<Tensor>();
+    if (tensor != nullptr && is_quantized(tensor->dtype)) {
+      quantized.push_back(nodes[i].name);
+    }
+    if (tensor == nullptr || !is_fractional(tensor->dtype)) {
+      continue;
+    }
+    Tensor mean = derivation_.mean(std::move(terms[i]), tensor->dtype);
+    if (!done.insert(tensor).second && view_key(mean) != view_key(*tensor)) {
+      fail<MismatchError>(
+          "cannot average: tensor {} is one object with another in {}, but not in every input; "
+          "choose a key that holds only one of them",
+          quote(nodes[i].name), newest().name());
+    }
+    if (done.insert(mean.storage.get()).second) {
+      allowance.spend(mean.storage->size_bytes, nodes[i].name);
+    }
+    *tensor = std::move(mean);
+    ++averaged_;
+  }
+  if (!quantized.empty()) {
+    warn(fmt::format("quantized tensors are not averaged, and come from {}: {}", newest().name(),
+                     quote_some(quantized)));
+  }
+}
+
+// For each node that is a tensor, that of every input.
+std::vector<std::vector<Term>> Average::gather_terms(const std::vector<Node>& nodes) {
+  std::vector<std::vector<Term>> terms(nodes.size());
+  for (Input* input : newest_first(inputs_, newest_)) {
+    const std::vector<Node> theirs = list_nodes(input->root());
+    const auto matches = match_nodes(nodes, theirs, is_tensor);
+    std::vector<bool> used(theirs.size());
+    Allowance allowance = derivation_.allowance();
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      if (const auto match = matches[i]) {
+        require_match(nodes[i], newest(), theirs[*match], *input, allowance);
+        terms[i].push_back({input, theirs[*match].value.as<Tensor>()});
+        used[*match] = true;
+      } else if (is_tensor(nodes[i])) {
+        fail_on_missing(nodes[i], newest(), *input);
+      }
+    }
+    for (std::size_t i = 0; i < theirs.size(); ++i) {
+      if (is_tensor(theirs[i]) && !used[i]) {
+        fail_on_missing(theirs[i], *input, newest());
+      }
+    }
+  }
+  return terms;
+}
+
+std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, std::int64_t count) {
+  if (count < 1) {
+    fail<UsageError>("cannot average {} checkpoints; ask for at least one", count);
+  }
+  Inventory inventory(existing_folder(fs, run));
+  inventory.rescan();
+  std::vector<const Entry*> entries = inventory.current();
+  std::reverse(entries.begin(), entries.end());
+  if (pick == Pick::Best && !entries.empty()) {
+    if (!inventory.ranking_rule()) {
+      fail<UsageError>("the run {} has no Best rule to rank by; use --last, or name the files",
+                       quote_path(run));
+    }
+    entries = inventory.ranked();
+  }
+  if (entries.size() < static_cast<std::size_t>(count)) {
+    fail<UsageError>("cannot average {} checkpoints, as {} has {} to choose from; {}", count,
+                     quote_path(run), entries.size(),
+                     entries.empty() ? "name the files instead" : "ask for fewer");
+  }
+  entries.resize(static_cast<std::size_t>(count));
+  std::sort(entries.begin(), entries.end(),
+            [](const Entry* a, const Entry* b) { return a->record.commit < b->record.commit; });
+  std::vector<Path> paths;
+  paths.reserve(entries.size());
+  for (const Entry* entry : entries) {
+    paths.push_back(run / entry->name);
+  }
+  return paths;
+}
+
+Value average(const std::vector<Path>& paths, const std::optional<std::string>& key) {
+  CycleGuard cycles;
+  Average mean(real_file_system(), paths, key);
+  std::unordered_map<Storage*, std::shared_ptr<Storage>> memory;
+  std::vector<Destination> destinations;
+  walk(mean.root(), [&](const Value& node, const KeyPath& /*path*/) {
+    const auto* tensor = node.get_if<Tensor>();
+    Storage* storage = tensor == nullptr ? nullptr : tensor->storage.get();
+    if (storage == nullptr) {
+      cycles.watch(node);
+    } else if (storage->data == nullptr && !memory.contains(storage)) {
+      memory[storage] = allocate_storage(storage->size_bytes);
+      destinations.push_back({storage, memory[storage]->data});
+    }
+  });
+  mean.derivation().read_into(destinations);
+  for (const auto& [storage, filled] : memory) {
+    storage->data = filled->data;
+    storage->owner = filled->owner;
+  }
+  return std::move(cycles).attach_to(mean.root());
+}
+
+}  // namespace waypost

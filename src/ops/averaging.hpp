@@ -1,0 +1,36 @@
+// The mean of several checkpoints.
+#pragma once
+
+#include "ops/derivation.hpp"
+#include "ops/tree.hpp"
+
+namespace waypost {
+
+// Has the structure of the newest input: the last committed if all are of one run, and otherwise
+// the last named. Its fractional tensors are means, which `derivation` works out on demand.
+class Average {
+ public:
+  // Throws MismatchError, naming the key, unless all have the same tensors under `key`.
+  Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key);
+
+  std::size_t newest_position() const { return newest_; }
+  Input& newest() { return *inputs_[newest_]; }
+  const Value& root() const { return inputs_[newest_]->root(); }
+  Derivation& derivation() { return derivation_; }
+  // How many of the tensors are means.
+  std::size_t averaged() const { return averaged_; }
+
+ private:
+  std::vector<std::vector<Term>> gather_terms(const std::vector<Node>& nodes);
+
+  std::vector<std::unique_ptr<Input>> inputs_;
+  std::size_t newest_;
+  Derivation derivation_;
+  std::size_t averaged_ = 0;
+};
+
+// The best or last `count` checkpoints of a run, oldest first. Throws UsageError if it has fewer.
+enum class Pick : std::uint8_t { Best, Last };
+std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, std::int64_t count);
+
+}  // namespace waypost

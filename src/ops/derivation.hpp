@@ -1,0 +1,56 @@
+// Tensors whose values are worked out from those in files, only as they are written or loaded.
+#pragma once
+
+#include <map>
+
+#include "io/plan.hpp"
+#include "ops/views.hpp"
+
+namespace waypost {
+
+struct Term {
+  Input* input;
+  Tensor tensor;
+};
+
+// Supplies the storages that it has made, and those of its first input as they are.
+class Derivation final : public Feeder {
+ public:
+  // The inputs outlive this object.
+  explicit Derivation(std::vector<Input*> inputs) : inputs_(std::move(inputs)) {}
+
+  // The mean of the terms, which have one shape and dtype, as `dtype` and with no sign flags. All
+  // else is the first term's. Tensors that share a storage in every input share one here.
+  Tensor mean(std::vector<Term> terms, DType dtype);
+
+  Allowance allowance() const;
+
+  void feed(const std::shared_ptr<Buffer>& buffer, std::span<const FeedRequest> requests) override;
+  // Checks the inputs. Throws DamagedError.
+  void finish() override;
+
+  // Reads whole storages into memory, and finishes.
+  void read_into(std::span<const Destination> destinations);
+
+ private:
+  struct Recipe {
+    std::shared_ptr<Storage> storage;
+    DType dtype;
+    std::vector<Term> terms;
+    bool aligned;  // Item i comes from item i of each term's storage; else from its element i.
+  };
+
+  void produce(const Tensor& view, std::uint64_t first, std::span<std::byte> into);
+  template <class Sum>
+  void combine(const std::vector<Term>& terms, DType dtype, std::uint64_t first,
+               std::span<std::byte> into, std::vector<Sum>& sums);
+
+  std::vector<Input*> inputs_;
+  std::map<std::pair<DType, std::vector<ViewKey>>, std::shared_ptr<Storage>> made_;
+  std::unordered_map<const Storage*, Recipe> recipes_;
+  std::vector<std::byte> batch_;
+  std::vector<double> sums_;
+  std::vector<long double> long_sums_;
+};
+
+}  // namespace waypost
