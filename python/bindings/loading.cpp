@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "ops/averaging.hpp"
 #include "run/files.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
@@ -47,15 +48,19 @@ Check to_check(bool verify) { return verify ? Check::WhatIsRead : Check::Nothing
 
 }  // namespace
 
+Loader::Loader(std::shared_ptr<Average> average)
+    : average_(std::move(average)), reader_(average_, &average_->newest().reader()) {}
+
 nb::tuple Loader::plan(const std::optional<AllowedNames>& allowed, bool opaque) {
   Slotted slotted;
   {
     const Unlocked unlocked;
-    const Vetting vetting = allowed ? vet(reader_.root(), *allowed) : Vetting();
+    const Value& root = average_ ? average_->root() : reader_->root();
+    const Vetting vetting = allowed ? vet(root, *allowed) : Vetting();
     if (!opaque) {
-      require_safe(vetting, reader_.name());
+      require_safe(vetting, reader_->name());
     }
-    slotted = to_slots(reader_.root(), vetting.nodes);
+    slotted = to_slots(root, vetting.nodes);
   }
   nb::list allocations;
   nb::list slots;
@@ -79,7 +84,7 @@ nb::tuple Loader::plan(const std::optional<AllowedNames>& allowed, bool opaque) 
 
 nb::list Loader::map() const {
   nb::list mapped;
-  const auto starts = reader_.map(storages_);
+  const auto starts = reader_->map(storages_);
   for (std::size_t i = 0; i < starts.size(); ++i) {
     if (starts[i]) {
       mapped.append(Memory{starts[i], {starts[i].get(), storages_[i]->size_bytes}});
@@ -98,7 +103,11 @@ void Loader::read_into(const std::vector<std::uintptr_t>& addresses) {
     destinations.push_back({storages_[i], reinterpret_cast<std::byte*>(addresses.at(i))});
   }
   try {
-    reader_.read_into(destinations);
+    if (average_) {
+      average_->derivation().read_into(destinations);
+    } else {
+      reader_->read_into(destinations);
+    }
   } catch (const DamagedFile&) {
     damage_ = std::current_exception();
     throw;
@@ -125,6 +134,12 @@ void bind_loading(nb::module_& module) {
                     const auto source = memory_source(bytes_of({bytes.c_str(), bytes.size()}));
                     return Loader(Reader(source, name, to_check(verify)), bytes);
                   })
+      .def_static(
+          "from_average",
+          [](const std::vector<Path>& paths, const std::optional<std::string>& key) {
+            return Loader(std::make_shared<Average>(real_file_system(), paths, key));
+          },
+          "paths"_a, "key"_a.none(), WithoutGil())
       .def_prop_ro("name", [](Loader& loader) { return to_text(loader.reader().name()); })
       .def_prop_ro("notes", [](Loader& loader) { return to_text(loader.reader().index().notes); })
       .def("keys",

@@ -7,15 +7,21 @@
 #include "format/reader.hpp"
 #include "format/slots.hpp"
 
+namespace waypost {
+class Average;
+}
+
 namespace waypost::bindings {
 
 class Loader {
  public:
   // `owner` keeps the reader's bytes alive, if they are Python's.
   explicit Loader(Reader reader, nb::object owner = {})
-      : owner_(std::move(owner)), reader_(std::move(reader)) {}
+      : owner_(std::move(owner)), reader_(std::make_shared<Reader>(std::move(reader))) {}
+  // Gives the mean in place of what its newest input holds.
+  explicit Loader(std::shared_ptr<Average> average);
 
-  Reader& reader() { return reader_; }
+  Reader& reader() { return *reader_; }
 
   // Vets the file unless `allowed` is None. Returns the pickle, what to allocate, and the slots;
   // `_decode.py` describes them.
@@ -30,7 +36,8 @@ class Loader {
 
  private:
   nb::object owner_;
-  Reader reader_;
+  std::shared_ptr<Average> average_;
+  std::shared_ptr<Reader> reader_;
   std::vector<const Storage*> storages_;
   std::exception_ptr damage_;
 };

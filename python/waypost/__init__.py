@@ -1,5 +1,6 @@
 """Waypost saves, keeps and resumes the checkpoints of a training run."""
 
+from waypost._average import average
 from waypost._checkpoint import Checkpoint
 from waypost._errors import (
     BusyError,
@@ -36,6 +37,7 @@ __all__ = [
     "RunView",
     "Trainable",
     "UnsafeError",
+    "average",
     "load",
     "open",
     "save",

@@ -1,0 +1,127 @@
+"""`waypost.average` and `waypost average`."""
+
+import numpy as np
+import pytest
+import torch
+
+import waypost
+from support import assert_same, cli, cli_json, damage
+from waypost import Best, Last
+
+
+@pytest.fixture
+def files(tmp_path):
+    def write(*states):
+        paths = [tmp_path / f"{index}.pt" for index in range(len(states))]
+        for state, path in zip(states, paths, strict=True):
+            torch.save(state, path)
+        return paths
+
+    return write
+
+
+@pytest.fixture
+def filled(folder):
+    with waypost.Run(folder, keep=[Last(9), Best(1, "loss", "min")]) as run:
+        for step, loss in enumerate([0.1, 0.9, 0.2, 0.8], 1):
+            model = {"w": torch.full((2,), float(step)), "count": torch.tensor(step)}
+            run.save(step, {"loss": loss}, state={"model": model})
+    return folder
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float8_e5m2, torch.complex64]
+)
+def test_the_mean_is_accumulated_wide_and_rounded_once(files, dtype):
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    tensors = [(torch.rand(500, dtype=wide) * 20_000 + 30_000).to(dtype) for _ in range(4)]
+    expected = (sum(tensor.to(wide) for tensor in tensors) / 4).to(dtype)
+    assert_same(waypost.average(files(*tensors)), expected)
+
+
+def test_doubles_neither_overflow_nor_drift(files):
+    values = torch.tensor([1.7e308, 0.1, -0.0], dtype=torch.float64)
+    assert_same(waypost.average(files(values, values, values)), values)
+
+
+def test_all_else_comes_from_the_last_named(files):
+    def state(n):
+        return {"n": torch.tensor(n), "on": torch.tensor(n > 1), "name": f"v{n}", "lr": n / 10}
+
+    paths = files(*({**state(n), "array": np.full(2, float(n))} for n in (3, 1)))
+    assert_same(waypost.average(paths), {**state(1), "array": np.full(2, 2.0)})
+
+
+def test_in_one_run_the_newest_is_told_by_its_record(filled):
+    mean = waypost.average(waypost.open(filled).checkpoints[::-1], key="model")
+    assert_same(mean, {"w": torch.full((2,), 2.5), "count": torch.tensor(4)})
+
+
+@pytest.mark.parametrize(("option", "mean", "count"), [("--best", 2.0, 3), ("--last", 3.5, 4)])
+def test_the_command_picks_from_a_run(filled, path, option, mean, count):
+    report = cli_json("average", filled, option, 2, "--key", "model", "-o", path)
+    assert report["newest"].endswith(f"{count}.pt") and report["averaged"] == 1
+    assert_same(torch.load(path), {"w": torch.full((2,), mean), "count": torch.tensor(count)})
+    assert "has 4 to choose" in cli("average", filled, option, 5, "-fo", path, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["mean.pt", "mean.safetensors"])
+def test_ties_stay_tied_whatever_the_layouts(files, tmp_path, name):
+    a, b = torch.randn(1200, 1000), torch.randn(1000, 1200).t()
+    rows = [torch.tensor([9.0, 1.0, 2.0])[1:], torch.tensor([3.0, 4.0])]
+    paths = files(
+        *(
+            {"w": w, "head": w.detach(), "rows": row.expand(5, 2)}
+            for w, row in zip((a, b), rows, strict=True)
+        )
+    )
+    cli("average", *paths, "-o", tmp_path / name)
+    for mean in (waypost.average(paths), waypost.load(tmp_path / name)):
+        assert_same(mean["w"], (a + b) / 2)
+        assert_same(mean["rows"], torch.tensor([2.0, 3.0]).expand(5, 2))
+        assert mean["w"].data_ptr() == mean["head"].data_ptr()
+
+
+def test_repeats_are_not_expanded(files):
+    mean = waypost.average(files(torch.ones(1).expand(10**15), torch.zeros(1).expand(10**15)))
+    assert (mean.stride(), mean[-1].item()) == ((0,), 0.5)
+
+
+@pytest.mark.parametrize(
+    "other", [{}, {"w": torch.ones(3)}, {"w": torch.ones(2).half()}, {"w": 1.0}], ids=str
+)
+def test_a_mismatch_names_the_key(files, other):
+    paths = files({"net": {"w": torch.ones(2)}}, {"net": other})
+    for order in (paths, paths[::-1]):
+        with pytest.raises(waypost.MismatchError, match=r"'net\.w'"):
+            waypost.average(order)
+
+
+def test_sparse_tensors_need_the_same_indices(files):
+    eye = torch.eye(2)
+    mean = waypost.average(files(eye.to_sparse(), (3 * eye).to_sparse()))
+    assert_same(mean.to_dense(), 2 * eye)
+    with pytest.raises(waypost.MismatchError, match="indices"):
+        waypost.average(files(eye.to_sparse(), eye.flip(0).to_sparse()))
+
+
+def test_damage_in_any_input_is_found(files):
+    paths = files({"w": torch.ones(9)}, {"w": torch.ones(9)})
+    damage(paths[0])
+    with pytest.raises(waypost.DamagedError, match=r"0\.pt.*tensor 'w'"):
+        waypost.average(paths)
+
+
+def test_classes_need_allowing(files):
+    paths = files(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    with pytest.raises(waypost.UnsafeError, match="Linear"):
+        waypost.average(paths)
+    a, b = (torch.load(path, weights_only=False).bias for path in paths)
+    assert torch.equal(waypost.average(paths, allow=[torch.nn.Linear]).bias, (a + b) / 2)
+
+
+def test_wrong_arguments_say_so(path):
+    with pytest.raises(TypeError, match="list of checkpoints"):
+        waypost.average(path)
+    with pytest.raises(waypost.Error, match="nothing to average"):
+        waypost.average([])
