@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors
 import torch
 
+import commands
 import memory
 import resuming
 import saving
@@ -19,6 +20,7 @@ SECTIONS = {
     "cost": saving.cost,
     "resume": resuming.resume,
     "memory": memory.memory,
+    "commands": commands.commands,
 }
 
 
