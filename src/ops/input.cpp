@@ -130,7 +130,7 @@ void Input::spill(Stored& stored) {
   if (!spill_) {
     const ScratchGuard name(
         fs_, scratch_path(std::filesystem::temp_directory_path() / "inflated", Scratch::File));
-    spill_ = fs_.open(name.path(), OpenMode::Update);
+    spill_ = fs_.open(name.path(), OpenMode::Create);
   }
   start_inflating(*stored.blob);
   stored.spilled_at = spill_bytes_;
