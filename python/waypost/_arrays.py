@@ -6,8 +6,7 @@ from typing import Any
 from waypost import _core
 from waypost._dtypes import numpy_dtype
 from waypost._errors import Error
-from waypost._opaque import Opaque
-from waypost._slots import View
+from waypost._slots import View, inert_call
 
 
 class ArrayMaker:
@@ -35,9 +34,7 @@ class ArrayMaker:
         """Adds what only the pickle knows. An array has no place for subclass or attributes."""
         if quantization is None:
             return tensor
-        quantized = Opaque("torch._utils", "_rebuild_qtensor")
-        quantized.args = (tensor, quantization)
-        return quantized
+        return inert_call("torch._utils", "_rebuild_qtensor", (tensor, quantization))
 
     def validate(self) -> None:
         """Called once the objects are built."""
@@ -53,13 +50,7 @@ class ArrayMaker:
             return lambda *parts: ":".join(map(str, parts))
         if not name.startswith("_rebuild"):
             return f"{module}.{name}"
-
-        def inert(*args: Any) -> Opaque:
-            opaque = Opaque(module, name)
-            opaque.args = args
-            return opaque
-
-        return inert
+        return lambda *args: inert_call(module, name, args)
 
     @staticmethod
     def _allocate_array(

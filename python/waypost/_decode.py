@@ -40,7 +40,12 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, how: Decoding, dress: Callable[..., Any]) -> None:
         super().__init__(io.BytesIO(data), fix_imports=False)
         self._how = how
-        self._markers = {"dress": dress, "name": _slots.name, "recipe": _slots.recipe}
+        self._markers = {
+            "dress": dress,
+            "name": _slots.name,
+            "recipe": _slots.recipe,
+            "as_key": _slots.as_key,
+        }
 
     def find_class(self, module: str, name: str) -> Any:
         if module == _slots.__name__:

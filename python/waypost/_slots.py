@@ -1,6 +1,7 @@
 """The names in the pickles that pass to and from the core. No file ever holds them."""
 
 import enum
+from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 from waypost._opaque import Opaque
@@ -37,6 +38,17 @@ def tensor(index: int) -> NoReturn:
 def same(value: Any) -> Any:
     """Marks a value that replaces another, which a reducer cannot otherwise say."""
     return value
+
+
+def as_key(array: Any) -> Any:
+    """An array cannot be hashed, so as a dict key it comes inside a stand-in."""
+    return array if isinstance(array, Hashable) else inert_call("torch", "from_numpy", (array,))
+
+
+def inert_call(module: str, function: str, args: tuple[Any, ...]) -> Opaque:
+    call = Opaque()
+    call._callee, call.args = Opaque(module, function), args
+    return call
 
 
 def name(module: str, qualified_name: str) -> Opaque:

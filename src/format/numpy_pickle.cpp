@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstring>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "format/python_values.hpp"
 #include "value/geometry.hpp"
@@ -213,6 +214,29 @@ std::optional<Value> as_array(const Value& node) {
   return std::nullopt;
 }
 
+// How older versions of torch saved XLA tensors: (array, dtype, device, requires_grad).
+std::optional<Value> as_device_tensor(const Object& call, std::unordered_set<const void*>& used) {
+  const auto& args = call.args.as<Tuple>().items;
+  // Each has an array of its own; one that many shared would be copied again and again.
+  auto array =
+      args.size() == 4 && used.insert(args[0].identity()).second ? as_array(args[0]) : std::nullopt;
+  if (!array) {
+    return std::nullopt;
+  }
+  auto& tensor = array->as<Tensor>();
+  tensor.role = Tensor::Role::Plain;
+  if (is_global(args[1], "torch", "bfloat16") && tensor.dtype == DType::Float32) {
+    // NumPy lacks bfloat16, so it was widened, and the upper halves are the values.
+    tensor.dtype = DType::BFloat16;
+    tensor.offset = 1;
+    for (std::int64_t& stride : tensor.strides) {
+      stride *= 2;
+    }
+    tensor = tensor.clone();
+  }
+  return array;
+}
+
 template <class Number>
 Value number_in(const std::string& bytes) {
   Number number{};
@@ -225,13 +249,15 @@ Value number_in(const std::string& bytes) {
 void lower_numpy_arrays(Value& root) {
   // Each recipe is kept, so that no other node can come to have its identity.
   std::unordered_map<const void*, std::pair<Value, std::optional<Value>>> lowered;
+  std::unordered_set<const void*> used;
   const auto lower = [&](Value& child, const Value& /*key*/) {
     if (child.kind() != Kind::Object) {
       return;
     }
     const auto [known, fresh] = lowered.try_emplace(child.identity(), child, std::nullopt);
     if (fresh) {
-      known->second.second = as_array(child);
+      const Object* device = get_call(child, "torch._utils", "_rebuild_device_tensor_from_numpy");
+      known->second.second = device == nullptr ? as_array(child) : as_device_tensor(*device, used);
     }
     child = known->second.second.value_or(child);
   };

@@ -61,7 +61,7 @@ class Machine {
         if (auto literal = read_literal(op)) {
           stack_.push_back(std::move(*literal));
         } else if (!collect(op) && !construct(op) && !arrange(op)) {
-          malformed(fmt::format("unknown opcode 0x{:02x}", static_cast<unsigned>(op)));
+          malformed(compose("unknown opcode 0x{:02x}", static_cast<unsigned>(op)));
         }
       }
       return {pop(), in_.position()};

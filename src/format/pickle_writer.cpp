@@ -207,7 +207,7 @@ void PickleWriter::entries(const std::vector<Dict::Entry>& pairs) {
   for (std::size_t first = 0; first < pairs.size(); first += kBatch) {
     op(Op::Mark);
     for (std::size_t i = first; i < std::min(first + kBatch, pairs.size()); ++i) {
-      value(pairs[i].first);
+      key(pairs[i].first);
       value(pairs[i].second);
     }
     op(Op::SetItems);

@@ -25,6 +25,7 @@ class PickleWriter {
   virtual void object(const Value& node);
   virtual void global(const Value& node);
   virtual void bytes(std::string_view data);
+  virtual void key(const Value& node) { value(node); }
 
   void value(const Value& node);
   void op(Op code) { out_ += static_cast<char>(code); }

@@ -75,7 +75,8 @@ std::optional<Value> fold_reconstructor(const std::vector<Value>& args) {
 }
 
 void count_key_items(const Value& key, std::size_t& count) {
-  if (++count > kMaxKeyItems) {
+  count += 1 + (key.kind() == Kind::BigInt ? key.as<BigInt>().bytes.size() / 64 : 0);
+  if (count > kMaxKeyItems) {
     fail<LimitError>("a dict key or set member holds more than {} items", kMaxKeyItems);
   }
   if (const auto* tuple = key.get_if<Tuple>()) {

@@ -53,7 +53,7 @@ auto naming_the_file(const std::string& name, const Work& work) {
 }  // namespace
 
 DamagedFile::DamagedFile(const std::string& name, std::string problem, std::string_view remedy)
-    : DamagedError(fmt::format("cannot load {}: {}{}", name, problem, remedy)),
+    : DamagedError(compose("cannot load {}: {}{}", name, problem, remedy)),
       problem_(std::move(problem)) {}
 
 Reader::Reader(FileSystem& fs, const Path& path, Check check)
@@ -129,7 +129,7 @@ void Reader::read_into(std::span<const Destination> destinations) const {
     if (!damaged.empty()) {
       const std::size_t more = damaged.size() - 1;
       fail<DamagedError>("{}{}", describe(std::span(damaged).first(1)).front(),
-                         more == 0 ? "" : fmt::format(", and nor do {} more", more));
+                         more == 0 ? "" : compose(", and nor do {} more", more));
     }
   });
 }

@@ -7,6 +7,7 @@
 
 #include "io/crc32.hpp"
 #include "io/source.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 
@@ -20,10 +21,10 @@ std::vector<std::size_t> order_by_name(const std::vector<SafetensorsEntry>& entr
 
 std::string safetensors_digest(const std::vector<SafetensorsEntry>& entries,
                                std::initializer_list<std::string_view> metadata) {
-  std::string facts = fmt::format("{}\n", fmt::join(metadata, "\n"));
+  std::string facts = compose("{}\n", fmt::join(metadata, "\n"));
   for (const std::size_t i : order_by_name(entries)) {
-    fmt::format_to(std::back_inserter(facts), "{} {} {}\n", entries[i].name,
-                   dtype_name(entries[i].dtype), fmt::join(entries[i].shape, ","));
+    facts += compose("{} {} {}\n", entries[i].name, dtype_name(entries[i].dtype),
+                     fmt::join(entries[i].shape, ","));
   }
   return crc_text(crc32(bytes_of(facts)));
 }

@@ -26,10 +26,10 @@ const Tensor& checked_tensor(const Value& key, const Value& value) {
   if (key.kind() != Kind::String || key.as_string() == kMetadataKey) {
     problem = "is not a string, or is the reserved name";
   } else if (tensor == nullptr) {
-    problem = fmt::format("holds {}", kind_name(value.kind()));
+    problem = compose("holds {}", kind_name(value.kind()));
   } else if (dtype_info(tensor->dtype).safetensors_name.empty() ||
              (tensor->dtype == DType::Float4E2M1FNX2 && tensor->shape.empty())) {
-    problem = fmt::format("has the dtype {}", dtype_name(tensor->dtype));
+    problem = compose("has the dtype {}", dtype_name(tensor->dtype));
   } else if (tensor->conjugated || tensor->negated) {
     problem = "is a conjugate or negative view";
   } else {
@@ -93,18 +93,17 @@ class SafetensorsFraming final : public Framing {
     const std::string version = std::to_string(kFormatVersion);
     // transformers asks for the format.
     std::string json =
-        fmt::format(R"({{"{}":{{"format":"pt","{}":"{}","{}":"{}","{}":"{}","{}":"{}"}})",
-                    kMetadataKey, kVersionKey, version, kCrcsKey, listed, kTraitsKey, traits_,
-                    kDigestKey, safetensors_digest(entries_, {"pt", version, listed, traits_}));
+        compose(R"({{"{}":{{"format":"pt","{}":"{}","{}":"{}","{}":"{}","{}":"{}"}})", kMetadataKey,
+                kVersionKey, version, kCrcsKey, listed, kTraitsKey, traits_, kDigestKey,
+                safetensors_digest(entries_, {"pt", version, listed, traits_}));
     for (const SafetensorsEntry& entry : entries_) {
       Tensor::Shape shape = entry.shape;
       if (entry.dtype == DType::Float4E2M1FNX2) {
         shape.back() *= 2;
       }
-      fmt::format_to(std::back_inserter(json),
-                     R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                     json_string(entry.name), dtype_info(entry.dtype).safetensors_name,
-                     fmt::join(shape, ","), entry.offset, entry.offset + entry.size);
+      json += compose(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                      json_string(entry.name), dtype_info(entry.dtype).safetensors_name,
+                      fmt::join(shape, ","), entry.offset, entry.offset + entry.size);
     }
     json += '}';
     json.resize(round_up(json.size(), sizeof(std::uint64_t)), ' ');

@@ -66,6 +66,17 @@ class SlotPickler final : public PickleWriter {
 
   void bytes(std::string_view data) override { counted(Op::BinBytes, data); }
 
+  // Optimizers key their state by tensor, and an array in its place could not be hashed.
+  void key(const Value& node) override {
+    if (node.kind() != Kind::Tensor) {
+      return value(node);
+    }
+    name(kSlotModule, "as_key");
+    value(node);
+    op(Op::Tuple1);
+    op(Op::Reduce);
+  }
+
   void global(const Value& node) override {
     const auto& global = node.as<Global>();
     if (is_opaque(node)) {
@@ -105,8 +116,8 @@ class SlotPickler final : public PickleWriter {
     }
     op(Op::List);
     op(Op::Mark);
-    for (const auto& [key, item] : object.entries) {
-      value(key);
+    for (const auto& [index, item] : object.entries) {
+      key(index);
       value(item);
     }
     op(Op::Dict);

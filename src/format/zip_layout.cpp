@@ -1,13 +1,12 @@
 #include "format/zip_layout.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "format/little_endian.hpp"
 #include "io/crc32.hpp"
 #include "io/memory.hpp"
 #include "io/source.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -127,7 +126,7 @@ std::string directory(std::span<const ZipEntry> entries, std::uint64_t offset) {
     put_central_header(out, entry);
   }
   put_end_records(out, entries.size(), offset);
-  out += fmt::format("{}{:03} ", kSealPrefix, kFormatVersion);
+  out += compose("{}{:03} ", kSealPrefix, kFormatVersion);
   out += crc_text(crc32(bytes_of(out)));
   return out;
 }

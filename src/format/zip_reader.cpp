@@ -69,7 +69,7 @@ std::string check_seal(const Source& source, const End& end) {
     fail<DamagedError>("{} does not match its checksum", kDirectory);
   }
   const std::string_view version = covered.substr(covered.size() - 4, 3);
-  if (version > fmt::format("{:03}", kFormatVersion)) {
+  if (version > compose("{:03}", kFormatVersion)) {
     fail<Error>("the file has format version {}; upgrade Waypost to read it", printable(version));
   }
   bytes.resize(end.directory_size);

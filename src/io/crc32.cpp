@@ -1,6 +1,5 @@
 #include "io/crc32.hpp"
 
-#include <fmt/format.h>
 #include <libdeflate.h>
 #include <zlib.h>
 
@@ -11,6 +10,8 @@
 #if defined(__x86_64__) && LIBDEFLATE_VERSION_MAJOR == 1 && LIBDEFLATE_VERSION_MINOR < 20
 #define WAYPOST_WIDE_CRC
 #include <immintrin.h>
+
+#include "value/messages.hpp"
 #endif
 
 namespace waypost {
@@ -81,6 +82,6 @@ std::uint32_t join_crc32(std::uint32_t first, std::uint32_t second, std::uint64_
       ::crc32_combine(first, second, static_cast<z_off_t>(second_bytes)));
 }
 
-std::string crc_text(std::uint32_t crc) { return fmt::format("{:08x}", crc); }
+std::string crc_text(std::uint32_t crc) { return compose("{:08x}", crc); }
 
 }  // namespace waypost

@@ -1,7 +1,5 @@
 #include "io/durable.hpp"
 
-#include <fmt/format.h>
-
 #include <atomic>
 #include <cerrno>
 #include <charconv>
@@ -9,6 +7,7 @@
 
 #include "io/process.hpp"
 #include "io/source.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -57,8 +56,8 @@ Path scratch_path(const Path& target, Scratch kind) {
   if (stem.size() > 160) {  // Leaves room for the rest within the longest name.
     stem = "long-name";
   }
-  return target.parent_path() / fmt::format(".{}.{:08x}-{}-{:x}{}", stem, self.machine, self.pid,
-                                            counter++, suffix_of(kind));
+  return target.parent_path() /
+         compose(".{}.{:08x}-{}-{:x}{}", stem, self.machine, self.pid, counter++, suffix_of(kind));
 }
 
 bool is_scratch_name(std::string_view name, Scratch kind) {

@@ -45,6 +45,10 @@ bool moves_the_cursor(char32_t c) {
 
 }  // namespace
 
+std::string compose_from(fmt::string_view format, fmt::format_args args) {
+  return fmt::vformat(format, args);
+}
+
 IoError::IoError(int code, Path path, std::string action)
     : Error(describe_failure(code, action) + ": " + quote_path(path)),
       code_(code),
@@ -78,7 +82,7 @@ std::string printable(std::string_view text) {
       continue;
     }
     for (const char byte : bytes) {
-      safe += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+      safe += compose("\\x{:02x}", static_cast<unsigned char>(byte));
     }
   }
   return safe;
@@ -96,7 +100,7 @@ std::string quote_some(std::span<const std::string> names) {
     text += (i == 0 ? "" : ", ") + quote(names[i]);
   }
   if (shown < names.size()) {
-    text += fmt::format(" and {} more", names.size() - shown);
+    text += compose(" and {} more", names.size() - shown);
   }
   return names.empty() ? "nothing" : text;
 }

@@ -31,13 +31,13 @@ std::string scalar_key_text(const Value& key) {
     case Kind::Int:
       return std::to_string(key.as_int());
     case Kind::Float:
-      return fmt::format("{}", key.as_float());
+      return compose("{}", key.as_float());
     case Kind::Bool:
       return key.as_bool() ? "True" : "False";
     case Kind::None:
       return "None";
     default:
-      return fmt::format("<{}>", kind_name(key.kind()));
+      return compose("<{}>", kind_name(key.kind()));
   }
 }
 
@@ -108,6 +108,12 @@ void for_each_child(const Value& node, const Visit& visit) {
 std::string path_text(const KeyPath& path) {
   std::string text;
   for (const Value& key : path) {
+    // Shared keys could otherwise make the paths of a small file add up to gigabytes.
+    constexpr std::size_t kLongest = 4096;
+    if (text.size() > kLongest ||
+        (key.kind() == Kind::String && key.as_string().size() > kLongest)) {
+      return text.substr(0, kLongest) + "...";
+    }
     if (!key.is_none()) {
       text += (text.empty() ? "" : ".") + key_text(key);
     }

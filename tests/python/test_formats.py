@@ -86,16 +86,38 @@ def test_a_whole_module_is_opaque_or_allowed(path, zipped):
     assert_same(waypost.load(path, allow=[torch.nn.Linear]).state_dict(), module.state_dict())
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_the_tensors_of_torchscript_archives(path):
-    module = torch.jit.trace(torch.nn.Linear(2, 3).eval(), torch.ones(2))
-    module.save(path)
-    with pytest.raises(waypost.UnsafeError, match="__torch__.*opaque"):
+def test_the_attributes_and_constants_of_a_torchscript_archive(path):
+    """Put together by hand, since torch no longer writes these. The samples hold real ones."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in (("data", {"bias": BASE}), ("constants", (BASE + 1,))):
+            file = io.BytesIO()
+            torch.save(value, file)
+            part = zipfile.ZipFile(file)
+            code = part.read("archive/data.pkl")
+            if name == "data":
+                code = b"\x80\x02c__torch__\nNet\n)\x81" + code[2:-1] + b"b."
+            archive.writestr(f"net/{name}.pkl", code)
+            archive.writestr(f"net/{name}/0", part.read("archive/data/0"))
+    with pytest.raises(waypost.UnsafeError, match="__torch__.Net.*opaque"):
         waypost.load(path)
-    assert torch.equal(waypost.load(path, unknown="opaque").state["bias"], module.bias)
-    torch.jit.freeze(module).save(path)
-    constants = waypost.load(path, unknown="opaque").state["__constants__"]
-    assert any(torch.equal(each, module.bias) for each in constants)
+    state = waypost.load(path, unknown="opaque").state
+    assert_same(state, {"bias": BASE, "__constants__": (BASE + 1,)})
+
+
+class FromDevice:
+    """Pickles as an XLA tensor did."""
+
+    def __init__(self, tensor):
+        self.args = (tensor.float().numpy(), tensor.dtype, "xla:0", False)
+
+    def __reduce__(self):
+        return torch._utils._rebuild_device_tensor_from_numpy, self.args
+
+
+def test_tensors_saved_from_a_tpu_load_to_the_cpu(path):
+    state = [BASE, BASE.t().bfloat16()]
+    torch.save([FromDevice(each) for each in state], path)
+    assert_same(waypost.load(path), state)
 
 
 def tar_bytes():

@@ -61,7 +61,11 @@ def test_a_sample_matches_its_expected_values_and_saves_again(facts, path):
     for mmap in (True, False):
         value = waypost.load(sample, "cpu", unknown="opaque", mmap=mmap)
         check(value, expected)
-    waypost.load(sample, framework="numpy", unknown="opaque")
+    if any("float4" in entry["dtype"] for entry in expected["tensors"]):
+        with pytest.raises(waypost.Error, match="NumPy has no"):
+            waypost.load(sample, framework="numpy")
+    else:
+        waypost.load(sample, framework="numpy", unknown="opaque")
     assert waypost.verify(sample).ok
     cli("verify", sample)
 
