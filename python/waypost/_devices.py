@@ -60,7 +60,8 @@ class DeviceTensors:
                 scope: Any = contextlib.nullcontext()
                 if source.is_cuda:
                     if source.device not in streams:
-                        _pin(staging)
+                        with torch.cuda.device(source.device):  # Or device 0 gets a context.
+                            _pin(staging)
                         streams[source.device] = _side_stream(source.device)
                         # After the work already queued on these tensors, and done on return.
                         streams[source.device].wait_stream(torch.cuda.current_stream(source.device))

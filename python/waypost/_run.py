@@ -163,6 +163,8 @@ class Run(RunView):
         )
         if native is None and start is not None:
             notices = self._tracker.initialize(_core.Loader.from_path(start, True), options)
+        elif native is None:
+            notices = self._tracker.unknown_skips(options)
         for notice in notices:
             warn(notice)
         return None if native is None else from_native(native)
@@ -171,6 +173,7 @@ class Run(RunView):
     def due(self, step: int, last: bool = False) -> bool:
         """Whether to save now: by `every`, if `last`, or once a signal in `stop_on` has arrived."""
         due = self._engine.due(to_integer(step, "step"), bool(last))
+        self._tracker.check_restored()
         if not self._staging_prepared:  # By the first step, optimizers have made their state.
             self._staging_prepared = True
             self._engine.expect_state(self._tracker.size_bytes())
@@ -202,10 +205,20 @@ class Run(RunView):
         for name in state or ():
             self._tracker.check_name(name)
         self._engine.check_save(step)
+        self._tracker.check_restored()
         entries, notes = self._tracker.capture(state or {})
         with encoded(entries) as snapshot:
             native = self._engine.save(step, numbers, snapshot, notes, bool(pin), bool(wait))
         return Pending(native, from_native)
+
+    def pin(self, checkpoint: Selector) -> Checkpoint:
+        """Waits for the saves under way, so that "latest" is the last one made, and pins."""
+        self.wait()
+        return super().pin(checkpoint)
+
+    def unpin(self, checkpoint: Selector) -> Checkpoint:
+        self.wait()
+        return super().unpin(checkpoint)
 
     def is_best(self, metrics: Mapping[str, Any]) -> bool:
         """Whether a save with these metrics would be a new best, by the first `Best` rule."""

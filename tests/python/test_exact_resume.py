@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainer
 import waypost
@@ -73,3 +74,36 @@ def test_a_resume_leaves_no_garbage_that_holds_the_state(folder):
         gc.set_debug(0)
         gc.garbage.clear()
     assert not [kind for kind in kinds if kind.startswith("waypost")]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_that_the_loop_gives_its_epoch(tmp_path, workers):
+    def train(folder, until):
+        sampler = torch.utils.data.DistributedSampler(range(8), num_replicas=1, rank=0)
+        loader = StatefulDataLoader(range(8), 2, sampler=sampler, num_workers=workers)
+        seen = []
+        with waypost.Run(folder) as run:
+            run.track(loader=loader, seen=seen)
+            run.resume()
+            for epoch in range(len(seen) // 4, 3):
+                sampler.set_epoch(epoch)
+                for batch in loader:
+                    seen.append(batch.tolist())
+                    if len(seen) == until:
+                        run.save(until)
+                        return seen
+        raise AssertionError("the data ran out")
+
+    train(tmp_path / "stopped", 6)
+    assert train(tmp_path / "stopped", 11) == train(tmp_path / "straight", 11)
+
+
+def test_a_loader_that_cannot_resume_exactly_says_so(run, folder):
+    sampler = torch.utils.data.WeightedRandomSampler([1.0] * 8, 8)
+    with pytest.warns(UserWarning, match="WeightedRandomSampler does not remember"):
+        run.track(loader=StatefulDataLoader(range(8), 2, sampler=sampler))
+    run.save(1)
+    with waypost.Run(folder) as again:
+        again.track(loader=StatefulDataLoader(range(8), 4))
+        with pytest.raises(waypost.MismatchError, match="batch_size was 2 and is now 4"):
+            again.resume()

@@ -234,3 +234,11 @@ def test_a_torn_journal_costs_no_later_history(folder):
     with Run(folder, keep=[Last(1)]) as run:
         save_losses(run, [3], first=3)
         assert [each.step for each in run.history] == [1, 2, 3]
+
+
+def test_a_writer_pins_the_save_that_it_has_just_started(folder):
+    with Run(folder, keep=[Last(1)]) as run:
+        run.track(tensor=torch.ones(3_000_000))
+        run.save(1).wait()
+        run.save(2)
+        assert run.pin("latest").step == 2

@@ -1,5 +1,6 @@
 """`resume`: its sources, its options, its fallback, and that a failure changes nothing."""
 
+import argparse
 import collections
 import copy
 import dataclasses
@@ -386,3 +387,87 @@ def test_classes_in_tracked_state_need_allow(folder):
         resumed(folder, {"things": things})
     resumed(folder, {"things": things}, allow=[Tokenizer])
     assert type(things["tokenizer"]) is Tokenizer
+
+
+def test_an_object_that_was_tracked_after_resume_cannot_be_saved_over(folder):
+    saved(folder, weights=torch.ones(2))
+    with Run(folder) as run:
+        run.resume()
+        run.track(weights=torch.zeros(2))
+        for call in (run.due, run.save):
+            with pytest.raises(ValueError, match="'weights' was tracked after resume"):
+                call(2)
+        run.resume()
+        assert run.save(2).wait().load()["weights"].sum() == 2
+
+
+def test_lists_inside_a_dict_stay_the_callers(folder):
+    saved(folder, log={"losses": [7, 8], "seen": {1}, "recent": collections.deque([3], 2)})
+    log = {"losses": [0] * 5, "seen": set(), "recent": collections.deque(maxlen=2)}
+    held = list(log.values())
+    resumed(folder, {"log": log}, strict=False)
+    assert held == [[7, 8], {1}, collections.deque([3])]
+
+
+def test_a_view_in_a_container_is_replaced_and_not_written_through(folder):
+    saved(folder, cache={"batch": torch.ones(2)}, memory=[torch.ones(2)])
+    dataset, other = torch.zeros(9), torch.zeros(2)
+    cache, memory = {"batch": dataset[:2]}, [other]
+    resumed(folder, {"cache": cache, "memory": memory})
+    assert dataset.sum() == other.sum() == 0 and cache["batch"].sum() == memory[0].sum() == 2
+
+
+def test_records_that_are_added_after_track_come_back(folder):
+    history = []
+    with Run(folder) as run:
+        run.track(history=history)
+        history.append(argparse.Namespace(loss=0.5))
+        run.save(1)
+    again = []
+    resumed(folder, {"history": again})
+    assert again == history
+
+
+def test_a_new_field_is_not_dropped(folder):
+    saved(folder, args=argparse.Namespace(old=1))
+    args = argparse.Namespace(old=0, new=2)
+    with pytest.raises(MismatchError, match="lacks 'new'"):
+        resumed(folder, {"args": args})
+    with pytest.warns(UserWarning, match="lacks 'new'"):
+        resumed(folder, {"args": args}, strict=False)
+    assert args == argparse.Namespace(old=1, new=2)
+
+
+class Copying(Box):
+    def load_state_dict(self, state):
+        self.values["x"].copy_(state["x"])
+
+
+def test_other_objects_are_checked_by_class_and_shape(folder):
+    saved(folder, box=Copying(x=torch.ones(1)))
+    with pytest.raises(MismatchError, match="was Copying and is now Box"):
+        resumed(folder, {"box": Box()})
+    box = Copying(x=torch.zeros(4))
+    with pytest.raises(MismatchError, match=r"'box.x' has shape \(1,\)"):
+        resumed(folder, {"box": box})
+    assert box.values["x"].sum() == 0
+
+
+def test_a_layer_that_was_trained_and_then_frozen_is_still_saved(run):
+    model = make_model()
+    run.track(model=Trainable(model))
+    model.body.requires_grad_(False)
+    assert "body.weight" in run.save(1).wait().load()["model"]
+
+
+def test_different_values_are_not_loaded_into_tied_parameters(folder):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    saved(folder, model=model)
+    model[1].weight = model[0].weight
+    with pytest.raises(MismatchError, match="tied here"):
+        resumed(folder, {"model": model})
+
+
+def test_a_slip_in_skip_shows_in_a_new_run_already(run):
+    with pytest.warns(UserWarning, match="'optimzer', which is not tracked"):
+        run.resume(skip=["optimzer"])

@@ -31,6 +31,7 @@ class Trainable:
         if not is_a(model, "torch.nn", "Module"):
             raise TypeError(f"Trainable takes a torch.nn.Module, not {type(model).__name__}")
         self.model = model
+        self._trained: set[str] = set()  # A parameter that is frozen later must still be saved.
 
 
 def _is_within(path: str, pattern: str) -> bool:
@@ -137,6 +138,10 @@ class Tracked(abc.ABC):
         self.path = path
         self.obj = obj
         self.level = 0  # How deep it lies in a tracked container.
+        self.first_paths: set[str] | None = None  # Of the objects that `track` found there.
+
+    def nest_in(self, parent: "Tracked") -> None:
+        self.level, self.first_paths = parent.level + 1, parent.first_paths
 
     @abc.abstractmethod
     def capture(self, capturing: Capturing) -> Any:

@@ -19,7 +19,7 @@ from waypost._tracking.base import (
     is_tensor,
 )
 from waypost._tracking.generators import TrackedGenerator, accessors
-from waypost._tracking.stateful import TrackedLoader, TrackedStateful, on_devices
+from waypost._tracking.stateful import TrackedStateful, on_devices
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 # Objects are looked for only so far inside containers, since a replay memory can be huge.
@@ -29,6 +29,10 @@ _MOST_LEVELS = 8
 
 def _is_array(obj: Any) -> bool:
     return is_tensor(obj) or is_a(obj, "numpy", "ndarray")
+
+
+def _is_learned(obj: Any) -> bool:
+    return is_tensor(obj) and obj.requires_grad and obj.is_leaf
 
 
 def _is_record(obj: Any) -> bool:
@@ -42,8 +46,9 @@ def _as_object(path: str, obj: Any) -> Tracked | None:
     if isinstance(obj, Trainable) or is_a(obj, "torch.nn", "Module"):
         from waypost._tracking.modules import TrackedModule
 
-        partial = isinstance(obj, Trainable)
-        return TrackedModule(path, obj.model if partial else obj, partial)
+        if isinstance(obj, Trainable):
+            return TrackedModule(path, obj.model, obj._trained)
+        return TrackedModule(path, obj)
     if is_a(obj, "torch.optim", "Optimizer"):
         from waypost._tracking.optimizers import TrackedOptimizer
 
@@ -51,7 +56,11 @@ def _as_object(path: str, obj: Any) -> Tracked | None:
     is_loader = is_a(obj, "torch.utils.data", "DataLoader")
     methods = (getattr(type(obj), name, None) for name in ("state_dict", "load_state_dict"))
     if all(map(callable, methods)):
-        return TrackedLoader(path, obj) if is_loader else TrackedStateful(path, obj)
+        if not is_loader:
+            return TrackedStateful(path, obj)
+        from waypost._tracking.loaders import TrackedLoader
+
+        return TrackedLoader(path, obj)
     if is_loader:
         raise TypeError(
             f"cannot track {path!r}: a plain DataLoader does not know its position. Use "
@@ -62,29 +71,35 @@ def _as_object(path: str, obj: Any) -> Tracked | None:
     return TrackedFields(path, obj) if _is_record(obj) else None
 
 
-def _as_holder(path: str, obj: Any, level: int) -> Tracked | None:
+def _as_holder(path: str, obj: Any, parent: Tracked | None) -> Tracked | None:
     """For such an object, or a container with one inside."""
-    if type(obj) in _SCALARS or level > _MOST_LEVELS or _is_array(obj):
+    if type(obj) in _SCALARS or _is_array(obj) or (parent and parent.level >= _MOST_LEVELS):
         return None
-    if (tracked := _as_object(path, obj)) is not None:
-        tracked.level = level
+    tracked = _as_object(path, obj)
+    if (
+        tracked is None
+        and isinstance(obj, MutableMapping | list | tuple)
+        and len(obj) <= _MOST_ITEMS
+    ):
+        tracked = (TrackedFields if isinstance(obj, MutableMapping) else TrackedItems)(path, obj)
+    if tracked is None or parent is None:
+        return tracked if not isinstance(obj, tuple) or (tracked and tracked.children()) else None
+    tracked.nest_in(parent)
+    if not isinstance(tracked, _Container) or tracked.children():
         return tracked
-    if isinstance(obj, MutableMapping | list | tuple) and len(obj) <= _MOST_ITEMS:
-        kind = TrackedFields if isinstance(obj, MutableMapping) else TrackedItems
-        container = kind(path, obj)
-        container.level = level
-        return container if container.children() else None
-    return None
+    # A record that came after `track` will not be there to fill, so it is stored as a value.
+    lasting = parent.first_paths is None or path in parent.first_paths
+    return tracked if _is_record(obj) and lasting else None
 
 
 def adapt(path: str, obj: Any) -> Tracked:
     if _is_array(obj):
         return TrackedArray(path, obj)
-    if (tracked := _as_holder(path, obj, 0)) is not None:
+    if (tracked := _as_holder(path, obj, None)) is not None:
         return tracked
     if isinstance(obj, MutableMapping):
         return TrackedFields(path, obj)
-    if isinstance(obj, list | deque):
+    if isinstance(obj, list | deque | set):
         return TrackedItems(path, obj)
     if all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict")):
         if not isinstance(obj, type):  # A proxy, which forwards them.
@@ -139,7 +154,7 @@ class _Container(Tracked):
 
     def _holders(self) -> dict[Any, Tracked]:
         found = (
-            (key, _as_holder(f"{self.path}.{key}", value, self.level + 1))
+            (key, _as_holder(f"{self.path}.{key}", value, self))
             for key, value in self._contents().items()
             if type(value) not in _SCALARS
         )
@@ -147,6 +162,10 @@ class _Container(Tracked):
 
     def children(self) -> list[Tracked]:
         return list(self._holders().values())
+
+    def size_bytes(self) -> int:
+        values = self._contents().values() if isinstance(self, TrackedFields) else self.obj
+        return sum(TrackedArray("", each).size_bytes() for each in values if _is_array(each))
 
     def _captured(self, capturing: Capturing) -> dict[Any, Any]:
         holders = self._holders()
@@ -173,32 +192,36 @@ class _Container(Tracked):
                 restoring.add(inner, value)
                 restored[key] = current
         for key in contents.keys() - restored.keys():
-            if not restoring.selection.wants(f"{self.path}.{key}") or not restoring.strict:
+            if not restoring.selection.wants(f"{self.path}.{key}"):
                 restored[key] = contents[key]
-            elif key in holders:
+            elif key in holders or _is_record(self.obj) or _is_learned(contents[key]):
                 restoring.object_to(self.path, f"the file lacks {key!r}")
+                restored[key] = contents[key]
         return restored
 
     def _in_place(
         self, path: str, current: Any, saved: Any, restoring: Restoring
     ) -> Tracked | None:
-        """Others may hold a reference to a tensor or dict, so those are filled and not replaced."""
+        """Others may hold a reference to a tensor or container, so those are filled and not replaced."""
         both_dicts = isinstance(current, MutableMapping) and isinstance(saved, Mapping)
         inner: Tracked | None = None
-        if both_dicts and self.level < _MOST_LEVELS:
+        if _is_learned(current):
+            inner = TrackedArray(path, current)
+        elif isinstance(self, TrackedItems) or self.level >= _MOST_LEVELS:
+            return None  # The items of a list are values, and may well be another's.
+        elif both_dicts:
             inner = TrackedFields(path, current)
         elif _is_array(current):
             array = TrackedArray(path, current)
-            learned = getattr(current, "requires_grad", False) and current.is_leaf
-            writable = is_tensor(current) or current.flags.writeable
-            inner = array if learned or (writable and array.fits(saved)) else None
-        elif type(current) is list and type(saved) is list and len(current) == len(saved):
-            if any(getattr(item, "requires_grad", False) for item in current[:_MOST_ITEMS]):
-                inner = TrackedItems(path, current)
+            is_view = (current._base if is_tensor(current) else current.base) is not None
+            writable = not is_view and (is_tensor(current) or current.flags.writeable)
+            inner = array if writable and array.fits(saved) else None
+        elif type(current) in (list, deque, set) and type(saved) is type(current):
+            inner = TrackedItems(path, current)
         # One initial value under two keys must not get both of theirs.
         if inner is None or restoring.overwritten.setdefault(id(current), id(saved)) != id(saved):
             return None
-        inner.level = self.level + 1
+        inner.nest_in(self)
         return inner
 
 
@@ -221,9 +244,9 @@ class TrackedFields(_Container):
         before = self._contents()
         after = self._restored(restoring.expect_mapping(self.path, saved), restoring)
         if dataclasses.is_dataclass(self.obj):
-            if changed := before.keys() ^ after.keys():
-                restoring.object_to(self.path, f"only one side has the fields {some(changed)}")
-            after = {name: after.get(name, value) for name, value in before.items()}
+            if unknown := after.keys() - before.keys():
+                restoring.object_to(self.path, f"the class lacks the fields {some(unknown)}")
+            after = {name: after[name] for name in before}
         restoring.changes.append(
             Change(self.path, lambda: self._assign(after), lambda: lambda: self._assign(before))
         )
@@ -240,7 +263,7 @@ class TrackedFields(_Container):
 
 
 class TrackedItems(_Container):
-    """A list or a deque, or a tuple of objects. The file holds a list."""
+    """A list, deque or set, or a tuple of objects. The file holds a list."""
 
     def _contents(self) -> dict[Any, Any]:
         return dict(enumerate(self.obj))
@@ -252,11 +275,15 @@ class TrackedItems(_Container):
         return list(self._captured(capturing).values() if self._holders() else self.obj)
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
-        if not isinstance(saved, list | tuple | deque):
+        if not isinstance(saved, list | tuple | deque | set):
             restoring.refuse(self.path, f"the file holds a {type(saved).__name__} there")
         before = list(self.obj)
-        restored = self._restored(dict(enumerate(saved)), restoring)
-        after = [restored[index] for index in sorted(restored)]
+        noted = self.path in restoring.notes or restoring.selection.is_divided(self.path)
+        if noted or self._holders() or any(map(_is_learned, before[:_MOST_ITEMS])):
+            restored = self._restored(dict(enumerate(saved)), restoring)
+            after = [restored[index] for index in sorted(restored)]
+        else:
+            after = on_devices(list(saved), before, restoring.origins)
         if isinstance(self.obj, tuple):
             if list(map(id, after)) != list(map(id, before)) and after != before:
                 restoring.refuse(self.path, "a tuple cannot change; track a list")
@@ -267,4 +294,4 @@ class TrackedItems(_Container):
 
     def _assign(self, items: list[Any]) -> None:
         self.obj.clear()
-        self.obj.extend(items)
+        (self.obj.update if isinstance(self.obj, set) else self.obj.extend)(items)

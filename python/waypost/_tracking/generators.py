@@ -90,6 +90,8 @@ def _set_global_state(kind: str, state: Any) -> bool:
         module.set_rng_state(state)
     elif kind in ("cuda", "xpu") and hasattr(module, kind):
         backend = getattr(module, kind)
+        if backend.device_count() > 0:
+            backend.init()  # Otherwise an earlier, queued `manual_seed` would be applied after this.
         backend.set_rng_state_all(state[: backend.device_count()])
         return bool(backend.device_count() >= len(state))
     else:

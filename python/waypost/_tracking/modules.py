@@ -58,9 +58,11 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Any:
 
 
 class TrackedModule(Tracked):
-    def __init__(self, path: str, obj: Any, trainable_only: bool = False) -> None:
+    def __init__(self, path: str, obj: Any, trained: set[str] | None = None) -> None:
+        """With `trained`, only parameters that have been seen to need gradients are saved."""
         super().__init__(path, _unwrapped(obj))
-        self._trainable_only = trainable_only
+        self._trained = trained
+        self._frozen_keys()
 
     def _cleaner(self) -> Callable[[str], str] | None:
         """Drops the wrappers from a key. None if there are none."""
@@ -84,10 +86,11 @@ class TrackedModule(Tracked):
             yield f"{self.path}.{clean(name)}", parameter
 
     def _frozen_keys(self) -> set[str]:
-        if not self._trainable_only:
+        if self._trained is None:
             return set()
-        parameters = self.obj.named_parameters(remove_duplicate=False)
-        return {name for name, parameter in parameters if not parameter.requires_grad}
+        parameters = dict(self.obj.named_parameters(remove_duplicate=False))
+        self._trained.update(name for name, each in parameters.items() if each.requires_grad)
+        return parameters.keys() - self._trained
 
     def _live_keys(self, state: Mapping[str, Any], clean: Callable[[str], str]) -> dict[str, str]:
         """The model's own key for each key of the file."""
@@ -102,6 +105,8 @@ class TrackedModule(Tracked):
 
     def capture(self, capturing: Capturing) -> Any:
         state = self.obj.state_dict()
+        if self._trained is not None:
+            capturing.notes[self.path] = {"partial": True}
         for key in self._frozen_keys():
             state.pop(key, None)
         if (clean := self._cleaner()) is None:
@@ -146,6 +151,8 @@ class TrackedModule(Tracked):
             return lambda: self._load(before, complete)
 
         complete = len(state) == len(current)
+        if self._trained is not None and restoring.notes.get(self.path, {}).get("partial"):
+            self._trained.update(state)
         only_copies = (
             not special
             and _is_stock(self.obj.load_state_dict)
@@ -184,6 +191,7 @@ class TrackedModule(Tracked):
 
     def _check_tensors(self, pairs: list[tuple[str, Any, Any, bool]], restoring: Restoring) -> None:
         converted = []
+        first_at: dict[object, tuple[str, Any]] = {}
         for key, saved, live, may_resize in pairs:
             if not _has_shape(live):
                 continue
@@ -199,6 +207,13 @@ class TrackedModule(Tracked):
                 )
             if saved.dtype != live.dtype:
                 converted.append(key)
+            if _is_plain(live) and (live.is_cpu or live.is_cuda) and live.numel() > 0:
+                place = (live.device, live.data_ptr(), live.shape, live.stride())
+                twin, value = first_at.setdefault(place, (key, saved))
+                if value.data_ptr() != saved.data_ptr() and not torch.equal(value, saved):
+                    restoring.object_to(
+                        self.path, f"{twin!r} and {key!r} are tied here, but differ in the file"
+                    )
         if converted:
             restoring.warnings.append(
                 f"the resume of {self.path!r} is not exact: {some(converted)} changed dtype"

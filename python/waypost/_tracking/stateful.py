@@ -1,12 +1,10 @@
 """Anything else with `state_dict` and `load_state_dict`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_tensor, mismatch
-
-_GENERATOR = "_generator_state"
 
 
 def on_devices(saved: Any, current: Any, origins: Mapping[int, str], depth: int = 0) -> Any:
@@ -34,66 +32,47 @@ def on_devices(saved: Any, current: Any, origins: Mapping[int, str], depth: int 
     return saved
 
 
+def _reshaped(path: str, saved: Any, loaded: Any) -> Iterator[str]:
+    """The tensors that loading has left in another shape, as broadcasting does."""
+    if is_tensor(saved) and is_tensor(loaded) and saved.shape != loaded.shape:
+        yield f"{path!r} has shape {tuple(saved.shape)} in the file and {tuple(loaded.shape)} here"
+    elif isinstance(saved, Mapping) and isinstance(loaded, Mapping) and path.count(".") < 16:
+        for key in saved.keys() & loaded.keys():
+            yield from _reshaped(f"{path}.{key}", saved[key], loaded[key])
+    elif isinstance(saved, list) and isinstance(loaded, list) and saved and is_tensor(saved[0]):
+        for index, pair in enumerate(zip(saved, loaded, strict=False)):
+            yield from _reshaped(f"{path}.{index}", *pair)
+
+
 class TrackedStateful(Tracked):
     def capture(self, capturing: Capturing) -> Any:
+        capturing.notes[self.path] = {"class": type(self.obj).__name__}
         return self.obj.state_dict()
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
+        kind, file = type(self.obj).__name__, restoring.file
+        if (earlier := restoring.notes.get(self.path, {}).get("class", kind)) != kind:
+            restoring.object_to(self.path, f"it was {earlier} and is now {kind}")
         current = self.obj.state_dict()
         state = restoring.selection.merge(
             self.path, current, on_devices(saved, current, restoring.origins)
         )
 
-        def back_up() -> Undo:
-            before = copy.deepcopy(current)
-            return lambda: self.obj.load_state_dict(before)
-
-        restoring.changes.append(
-            Change(self.path, lambda: self.obj.load_state_dict(state), back_up)
-        )
-
-
-class TrackedLoader(Tracked):
-    """torchdata's StatefulDataLoader, whose `state_dict` starts an iterator if there is none."""
-
-    def capture(self, capturing: Capturing) -> Any:
-        state = self.obj.state_dict()
-        if self.obj.generator is None:
-            return state
-        # Its own state misses the draws that each new iterator makes from this generator.
-        return {**state, _GENERATOR: self.obj.generator.get_state()}
-
-    def prepare(self, saved: Any, restoring: Restoring) -> None:
-        # Closing over `restoring` would make a cycle that keeps the loaded state alive.
-        loader, file = self.obj, restoring.file
-        state = dict(restoring.expect_mapping(self.path, saved))
-        generator_state = state.pop(_GENERATOR, None)
-
         def apply() -> None:
-            loader.load_state_dict(state)
-            try:
-                # Starts the iterator now, before the global generators get their saved states.
-                loader.state_dict()
-            except (AssertionError, KeyError) as error:
-                raise mismatch(
-                    file,
-                    self.path,
-                    f"its position does not fit ({error}); was num_workers changed? "
-                    f"To start the epoch afresh, pass skip=[{self.path!r}]",
-                ) from error
-            if generator_state is not None and loader.generator is not None:
-                loader.generator.set_state(generator_state)
+            # Only afterwards can shapes be compared: a replay memory may rightly grow.
+            self.obj.load_state_dict(state)
+            for problem in _reshaped(self.path, state, self.obj.state_dict()):
+                raise mismatch(file, self.path, problem)
 
         def back_up() -> Undo:
-            attributes = dict(vars(loader))
-            generators = (loader.generator, getattr(loader.sampler, "generator", None))
-            states = [(each, each.get_state()) for each in generators if each is not None]
+            before, attributes = copy.deepcopy(current), getattr(self.obj, "__dict__", {})
+            names = set(attributes)
 
             def undo() -> None:
-                vars(loader).update(attributes)
-                for generator, before in states:
-                    generator.set_state(before)
+                for name in attributes.keys() - names:  # Schedulers take any key as an attribute.
+                    del attributes[name]
+                self.obj.load_state_dict(before)
 
             return undo
 
-        restoring.changes.append(Change(self.path, apply, back_up, late=True))
+        restoring.changes.append(Change(self.path, apply, back_up))

@@ -16,7 +16,6 @@ from waypost._safety import Allowed
 from waypost._tracking.base import Capturing, Restoring, Selection, Tracked, Undo, is_a
 from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
 from waypost._tracking.generators import global_states, set_global_states
-from waypost._tracking.stateful import TrackedLoader
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ def _is_module(tracked: Tracked) -> bool:
 class Tracker:
     def __init__(self) -> None:
         self._tracked: dict[str, Tracked] = {}
+        self._unrestored: set[str] = set()  # In the file last resumed, and not tracked then.
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
 
     def _all(self) -> list[Tracked]:
@@ -67,8 +67,11 @@ class Tracker:
                 )
             added[name] = adapt(name, obj)
         for name, tracked in added.items():
-            for each in _descend(tracked):
-                if isinstance(each, TrackedLoader):
+            found: list[Any] = list(_descend(tracked))
+            tracked.first_paths = {each.path for each in found}
+            for each in found:
+                if is_a(each.obj, "torch.utils.data", "DataLoader"):
+                    each.warn_if_inexact()
                     on_loader(each.obj)
             if isinstance(tracked, TrackedFields | TrackedItems) and not tracked.children():
                 with encoded({name: tracked.capture(Capturing(dict))}):
@@ -79,6 +82,14 @@ class Tracker:
         if not isinstance(name, str):
             raise TypeError(f"a name must be a string, not {name!r}")
         _core.check_entry_name(name, set(self._tracked))
+
+    def check_restored(self) -> None:
+        """Going on with an object that was tracked too late would save over the run's progress."""
+        if late := self._unrestored & self._tracked.keys():
+            raise UsageError(
+                f"{some(sorted(late))} was tracked after resume(), and so was not restored. Call "
+                "track() first, or resume() again; to start it afresh, name it in skip="
+            )
 
     def size_bytes(self) -> int:
         return sum(each.size_bytes() for each in self._all())
@@ -114,6 +125,13 @@ class Tracker:
             if pattern.partition(".")[0] not in known:
                 raise UsageError(f"only= names {pattern!r}, but what is tracked is {some(known)}")
 
+    def unknown_skips(self, options: ResumeOptions) -> list[str]:
+        """For a new run, where there is no file to tell a slip from an entry that is not tracked."""
+        names = [
+            each for each in options.skip if each.partition(".")[0] not in (*self._tracked, "rng")
+        ]
+        return [f"skip= names {some(names)}, which is not tracked"] if names else []
+
     def restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         """Restores all that is selected, or raises and changes nothing. Returns warnings."""
         restoring, how, saved_names = self._begin(loader, options)
@@ -140,6 +158,7 @@ class Tracker:
             )
         rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
         self._apply(restoring, rng)
+        self._unrestored = set(left)
         self._reconcile_schedulers(restoring)
         return restoring.warnings
 

@@ -1,0 +1,97 @@
+"""torchdata's StatefulDataLoader, and what its own state leaves out."""
+
+from collections.abc import Sized
+from typing import Any
+
+import torch.utils.data
+
+from waypost._errors import warn
+from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, mismatch
+
+_GENERATOR = "_generator_state"
+_FORGETFUL = (
+    torch.utils.data.RandomSampler,
+    torch.utils.data.SubsetRandomSampler,
+    torch.utils.data.WeightedRandomSampler,
+)
+
+
+class TrackedLoader(Tracked):
+    """Its `state_dict` starts an iterator if there is none, so it is never called idly."""
+
+    def _sampler(self) -> Any:
+        return getattr(self.obj.batch_sampler, "sampler", self.obj.sampler)
+
+    def _facts(self) -> dict[str, Any]:
+        mapped = not isinstance(self.obj.dataset, torch.utils.data.IterableDataset)
+        sized = mapped and isinstance(self.obj.dataset, Sized)
+        return {
+            "batch_size": self.obj.batch_size,
+            "length": len(self.obj.dataset) if sized else None,
+        }
+
+    def warn_if_inexact(self) -> None:
+        sampler = self._sampler()
+        if isinstance(sampler, _FORGETFUL) and not hasattr(sampler, "state_dict"):
+            warn(
+                f"{self.path!r} will not resume exactly in mid-epoch, since torch's "
+                f"{type(sampler).__name__} does not remember its order. Use shuffle=True, or a "
+                "sampler with state_dict and load_state_dict"
+            )
+
+    def capture(self, capturing: Capturing) -> Any:
+        epoch = getattr(self._sampler(), "epoch", None)
+        capturing.notes[self.path] = {
+            **self._facts(),
+            "epoch": epoch if type(epoch) is int else None,
+        }
+        state = self.obj.state_dict()
+        if self.obj.generator is None:
+            return state
+        # Its own state misses the draws that each new iterator makes from this generator.
+        return {**state, _GENERATOR: self.obj.generator.get_state()}
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        # Closing over `restoring` would make a cycle that keeps the loaded state alive.
+        loader, file = self.obj, restoring.file
+        state = dict(restoring.expect_mapping(self.path, saved))
+        generator_state = state.pop(_GENERATOR, None)
+        note, sampler = restoring.notes.get(self.path, {}), self._sampler()
+        for fact, value in self._facts().items():
+            if note.get(fact, value) != value:
+                restoring.object_to(self.path, f"its {fact} was {note[fact]} and is now {value}")
+
+        def set_epoch(epoch: int | None) -> None:
+            if epoch is not None and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+        def apply() -> None:
+            set_epoch(note.get("epoch"))  # The loop's own call comes too late for this iterator.
+            loader.load_state_dict(state)
+            try:
+                # Starts the iterator now, before the global generators get their saved states.
+                loader.state_dict()
+            except (AssertionError, KeyError) as error:
+                raise mismatch(
+                    file,
+                    self.path,
+                    f"its position does not fit ({error}); was num_workers changed? "
+                    f"To start the epoch afresh, pass skip=[{self.path!r}]",
+                ) from error
+            if generator_state is not None and loader.generator is not None:
+                loader.generator.set_state(generator_state)
+
+        def back_up() -> Undo:
+            attributes, epoch = dict(vars(loader)), getattr(sampler, "epoch", None)
+            generators = (loader.generator, getattr(sampler, "generator", None))
+            states = [(each, each.get_state()) for each in generators if each is not None]
+
+            def undo() -> None:
+                vars(loader).update(attributes)
+                set_epoch(epoch)
+                for generator, before in states:
+                    generator.set_state(before)
+
+            return undo
+
+        restoring.changes.append(Change(self.path, apply, back_up, late=True))
