@@ -47,8 +47,13 @@ waypost_internal(waypost)
 target_compile_features(waypost PUBLIC cxx_std_20)
 target_include_directories(waypost PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(waypost PRIVATE Threads::Threads ZLIB::ZLIB waypost::deflate
+# Once installed, cmake/waypostConfig.cmake.in supplies zlib and libdeflate.
+target_link_libraries(waypost PRIVATE Threads::Threads $<BUILD_INTERFACE:ZLIB::ZLIB>
+                                      $<BUILD_INTERFACE:waypost::deflate>
                                       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+if(NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
 
 if(WAYPOST_CLI)
   add_subdirectory(cli)
