@@ -16,7 +16,12 @@ ruff format --check .
 ruff check .
 mypy
 # The compile commands may be GCC's, with options that clang does not know.
-printf '%s\n' "${cpp[@]}" | grep '\.cpp$' |
-  xargs -P "${JOBS:-2}" -n 1 clang-tidy -p build/release --quiet \
-    --extra-arg=-Wno-unknown-warning-option --extra-arg=-Qunused-arguments --extra-arg=-fno-caret-diagnostics
+tidy=(clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-Qunused-arguments
+  --extra-arg=-fno-caret-diagnostics)
+printf '%s\n' "${cpp[@]}" | grep '\.cpp$' | grep -v '/libtorch/' |
+  xargs -P "${JOBS:-2}" -n 1 "${tidy[@]}" -p build/release
+# The build has no command for what uses LibTorch. Its headers are slow, so one file stands for all.
+torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
+"${tidy[@]}" --header-filter='include/waypost/' examples/libtorch/train.cpp -- \
+  -std=c++20 -Iinclude -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include"
 echo "clang-tidy found nothing"

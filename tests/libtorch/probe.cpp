@@ -1,0 +1,95 @@
+// Passes files through LibTorch's objects and back, for test_libtorch.py to compare.
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/optim/rmsprop.h>
+
+#include <iostream>
+#include <memory>
+#include <string>
+#include <vector>
+#include <waypost/libtorch.hpp>
+
+namespace {
+
+namespace optim = torch::optim;
+namespace libtorch = waypost::libtorch;
+using Arguments = std::vector<std::string>;
+
+// Has nesting, a buffer, a tie, an absent parameter, and two parameters of one shape.
+struct Model : torch::nn::Module {
+  std::shared_ptr<Module> inner = register_module("inner", std::make_shared<Module>());
+  at::Tensor first = register_parameter("first", torch::ones({2, 3}));
+  at::Tensor second = register_parameter("second", torch::ones({2, 3}));
+  at::Tensor absent = register_parameter("absent", {}, /*requires_grad=*/false);
+  at::Tensor count = register_buffer("count", torch::ones({}, torch::kInt64));
+  at::Tensor bias = inner->register_parameter("bias", torch::ones({3}));
+  at::Tensor tied = inner->register_parameter("tied", first);
+};
+
+std::unique_ptr<optim::Optimizer> make_optimizer(const std::string& kind, const Model& model) {
+  std::vector<optim::OptimizerParamGroup> groups;
+  groups.emplace_back(std::vector{model.first, model.second});
+  groups.emplace_back(std::vector{model.bias});
+  if (kind == "SGD") {
+    return std::make_unique<optim::SGD>(groups, optim::SGDOptions(1));
+  }
+  if (kind == "Adam") {
+    return std::make_unique<optim::Adam>(groups);
+  }
+  if (kind == "AdamW") {
+    return std::make_unique<optim::AdamW>(groups);
+  }
+  return std::make_unique<optim::RMSprop>(groups);
+}
+
+// FOLDER OPTIMIZER. Saves what the objects hold after a resume, even a refused one.
+void resume(const Arguments& args) {
+  Model model;
+  const auto optimizer = make_optimizer(args.at(1), model);
+  waypost::Run run(args.at(0));
+  libtorch::track(run, "model", model);
+  libtorch::track(run, "optimizer", *optimizer, &model);
+  libtorch::track(run, "batches", at::make_generator<at::CPUGeneratorImpl>());
+  const auto save = [&] { run.save(run.latest().value().step + 1, {}, {.wait = true}); };
+  try {
+    run.resume();
+  } catch (const waypost::MismatchError&) {
+    save();
+    throw;
+  }
+  save();
+}
+
+// IN OUT strict|lenient
+void load(const Arguments& args) {
+  Model model;
+  libtorch::load_state_dict(model, waypost::load(args.at(0)), args.at(2) == "strict");
+  waypost::save(libtorch::state_dict(model), args.at(1));
+}
+
+// IN OUT. Each tensor of a list becomes itself, LibTorch's copy of it, and whether it was shared.
+void tensors(const Arguments& args) {
+  waypost::List results;
+  const waypost::Value loaded = waypost::load(args.at(0));
+  for (const waypost::Value& value : loaded.as<waypost::List>().items) {
+    const at::Tensor tensor = libtorch::to_tensor(value);
+    const waypost::Value back = libtorch::to_value(tensor);
+    const bool shared = back.as<waypost::Tensor>().data() == value.as<waypost::Tensor>().data();
+    results.items.emplace_back(waypost::Tuple{{back, libtorch::to_value(tensor.clone()), shared}});
+  }
+  waypost::save(results, args.at(1));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::string command = argv[1];
+  try {
+    (command == "resume" ? resume : command == "load" ? load : tensors)({argv + 2, argv + argc});
+  } catch (const waypost::MismatchError& error) {
+    std::cerr << "MismatchError: " << error.what() << '\n';
+    return 1;
+  } catch (const waypost::UsageError& error) {
+    std::cerr << "UsageError: " << error.what() << '\n';
+    return 1;
+  }
+}
