@@ -14,24 +14,31 @@ namespace {
 
 constexpr std::size_t kMostMetricColumns = 4;
 
-// The one that ranks comes first.
-std::vector<std::string> metric_names(const Listing& listing) {
+// The one that ranks comes first, and then losses.
+template <class Row>
+std::vector<std::string> metric_names(const Listing& listing, const std::vector<Row>& rows) {
   std::set<std::string> all;
-  for (const ListedCheckpoint& row : listing.checkpoints) {
+  for (const Row& row : rows) {
     for (const auto& metric : row.metrics) {
       all.insert(metric.first);
     }
   }
   std::vector<std::string> names(all.begin(), all.end());
-  std::stable_partition(names.begin(), names.end(), [&](const std::string& name) {
-    return listing.ranking && listing.ranking->metric == name;
-  });
+  std::stable_partition(names.begin(), names.end(),
+                        [](const std::string& name) { return name.ends_with("loss"); });
+  std::stable_partition(names.begin(), names.end(),
+                        [&](const std::string& name) { return listing.metric == name; });
   return names;
 }
 
-Table::Cell kept_cell(const ListedCheckpoint& row) {
-  if (row.status == "damaged") {
-    return {"damaged: " + row.problem, Colour::Red};
+const char* mode_text(Mode mode) { return mode == Mode::Min ? "min" : "max"; }
+
+Table::Cell kept_cell(const Listing& listing, const ListedCheckpoint& row) {
+  if (row.status == "damaged" || row.status == "unreadable") {
+    return {row.status + ": " + row.problem, Colour::Red};
+  }
+  if (!listing.is_run()) {
+    return {row.status};
   }
   if (row.kept_for.empty()) {
     return {"(goes at the next save)", Colour::Dim};
@@ -47,21 +54,22 @@ void print_table(const Listing& listing, std::span<const std::string> metrics) {
   for (const std::string& metric : metrics) {
     heading.push_back({metric, Colour::Bold});
   }
-  for (const char* title : {"SIZE", "AGE", "KEPT FOR"}) {
+  for (const char* title : {"SIZE", "AGE", listing.is_run() ? "KEPT FOR" : "STATUS"}) {
     heading.push_back({title, Colour::Bold});
   }
   table.add(std::move(heading));
+  const char* absent = listing.is_run() ? "-" : "?";
   for (const ListedCheckpoint& row : listing.checkpoints) {
     std::vector<Table::Cell> cells = {{row.name}, {row.step ? std::to_string(*row.step) : "?"}};
     for (const std::string& metric : metrics) {
       const auto value = row.metrics.find(metric);
-      cells.push_back({value == row.metrics.end() ? "-" : fmt::format("{:.5g}", value->second)});
+      cells.push_back({value == row.metrics.end() ? absent : fmt::format("{:.5g}", value->second)});
     }
     const bool best = row.name == listing.best;
     const bool latest = row.name == listing.latest;
     cells.push_back({size_text(row.size)});
     cells.push_back({row.time_s ? age_text(now - *row.time_s) : "?"});
-    cells.push_back(kept_cell(row));
+    cells.push_back(kept_cell(listing, row));
     cells.push_back({best && latest ? "<- best, latest"
                      : best         ? "<- best"
                      : latest       ? "<- latest"
@@ -72,11 +80,14 @@ void print_table(const Listing& listing, std::span<const std::string> metrics) {
   table.print();
 }
 
-void print_history(const Listing& listing, std::span<const std::string> metrics) {
+void print_history(const Listing& listing) {
+  std::vector<std::string> metrics = metric_names(listing, listing.history);
+  std::erase(metrics, "epoch");  // It only counts up.
+  metrics.resize(std::min(metrics.size(), kMostMetricColumns));
   Table table("lll");
   for (const std::string& metric : metrics) {
     std::vector<double> values;
-    for (const Checkpoint& save : listing.history) {
+    for (const auto& save : listing.history) {
       if (const auto value = save.metrics.find(metric); value != save.metrics.end()) {
         values.push_back(value->second);
       }
@@ -84,16 +95,31 @@ void print_history(const Listing& listing, std::span<const std::string> metrics)
     if (values.size() > 1) {
       table.add({{metric},
                  {sparkline(values, 40)},
-                 {fmt::format("{:.5g} to {:.5g} over {} saves", values.front(), values.back(),
-                              values.size()),
+                 {fmt::format("{:.5g} to {:.5g} over {} {}", values.front(), values.back(),
+                              values.size(), listing.is_run() ? "saves" : "values"),
                   Colour::Dim}});
     }
   }
   table.print();
 }
 
+// Another program's folder may not say which is best or latest.
+std::string layout_text(const Listing& listing) {
+  std::string text = fmt::format("; {} layout", listing.layout);
+  if (listing.checkpoints.empty()) {
+    return text;
+  }
+  if (!listing.best) {
+    text += "; best ?";
+  } else if (listing.metric) {
+    text += fmt::format("; best by {} ({})", *listing.metric,
+                        listing.mode ? mode_text(*listing.mode) : "min or max ?");
+  }
+  return listing.latest ? text : text + "; latest ?";
+}
+
 void print_listing(const std::string& path, const Listing& listing) {
-  std::vector<std::string> metrics = metric_names(listing);
+  std::vector<std::string> metrics = metric_names(listing, listing.checkpoints);
   const std::size_t hidden = metrics.size() - std::min(metrics.size(), kMostMetricColumns);
   metrics.resize(metrics.size() - hidden);
   std::uint64_t total = 0;
@@ -105,10 +131,16 @@ void print_listing(const std::string& path, const Listing& listing) {
   if (!listing.rules.empty()) {
     summary += fmt::format("; keeps {}", fmt::join(listing.rules, ", "));
   }
-  print_line(printable(summary));
+  print_line(printable(listing.is_run() ? summary : summary + layout_text(listing)));
   if (!listing.checkpoints.empty()) {
     print_table(listing, metrics);
-    print_history(listing, metrics);
+    print_history(listing);
+  }
+  for (const std::string& note : listing.notes) {
+    print_line(paint("note: " + note, Colour::Yellow));
+  }
+  if (!listing.is_run() && !listing.best && !metrics.empty()) {
+    print_line(paint("to rank them, give --metric and --mode", Colour::Dim));
   }
   if (hidden > 0) {
     print_line(paint(count_text(hidden, "more metric") + "; see --json", Colour::Dim));
@@ -118,49 +150,64 @@ void print_listing(const std::string& path, const Listing& listing) {
   }
 }
 
+// Files that only share a suffix have no one path.
+bool has_path(const ListedCheckpoint& row) {
+  return row.files.empty() || row.files.front() == row.name ||
+         row.files.front().starts_with(row.name + "/");
+}
+
 Json listing_json(const Path& path, const Listing& listing) {
   Json checkpoints = Json::array();
   for (const ListedCheckpoint& row : listing.checkpoints) {
-    checkpoints.push_back({{"name", row.name},
-                           {"path", (path / row.name).native()},
-                           {"step", or_null(row.step)},
-                           {"metrics", metrics_json(row.metrics)},
-                           {"size", row.size},
-                           {"time", or_null(row.time_s)},
-                           {"status", row.status},
-                           {"problem", row.problem.empty() ? Json() : Json(row.problem)},
-                           {"pinned", row.pinned},
-                           {"kept_for", row.kept_for}});
+    checkpoints.push_back(
+        {{"name", row.name},
+         {"path", listing.is_run() || has_path(row) ? Json((path / row.name).native()) : Json()},
+         {"files", row.files},
+         {"step", or_null(row.step)},
+         {"metrics", metrics_json(row.metrics)},
+         {"size", row.size},
+         {"time", or_null(row.time_s)},
+         {"status", row.status},
+         {"problem", row.problem.empty() ? Json() : Json(row.problem)},
+         {"pinned", row.pinned},
+         {"kept_for", row.kept_for}});
   }
   Json history = Json::array();
-  for (const Checkpoint& save : listing.history) {
+  for (const auto& save : listing.history) {
     history.push_back({{"step", save.step}, {"metrics", metrics_json(save.metrics)}});
   }
   return {{"path", path.native()},
+          {"layout", listing.layout},
           {"rules", listing.rules},
+          {"metric", or_null(listing.metric)},
+          {"mode", listing.mode ? Json(mode_text(*listing.mode)) : Json()},
           {"best", or_null(listing.best)},
           {"latest", or_null(listing.latest)},
           {"checkpoints", std::move(checkpoints)},
           {"history", std::move(history)},
-          {"other_files", listing.other_files}};
+          {"other_files", listing.other_files},
+          {"notes", listing.notes}};
 }
 
 class Ls final : public Command {
  public:
   Usage usage() override {
     return {"ls",
-            "List a run's checkpoints, and why each is kept",
+            "List the checkpoints of a run, or of another program's folder",
             "  waypost ls runs/demo\n"
-            "  waypost ls runs/demo --json\n",
-            {{"FOLDER", &path_, "The run; by default the current folder"}}};
+            "  waypost ls runs/demo --json\n"
+            "  waypost ls lightning_logs/version_0\n"
+            "  waypost ls old/run --metric val_loss --mode min\n",
+            {{"FOLDER", &path_, "The run; by default the current folder"},
+             {"--metric", &metric_, "Mark the best by this metric"},
+             {"--mode", &mode_, "Which is better for that metric: min or max"}}};
   }
 
   Status run(bool json) override {
-    Inventory inventory(existing_folder(real_file_system(), path_));
-    inventory.rescan();
-    const Listing listing = list_run(inventory);
+    const Folder folder = existing_folder(real_file_system(), path_);
+    const Listing listing = list_folder(folder, ranking());
     if (json) {
-      print_json(listing_json(inventory.folder().path, listing));
+      print_json(listing_json(folder.path, listing));
     } else {
       print_listing(path_, listing);
     }
@@ -170,7 +217,19 @@ class Ls final : public Command {
   }
 
  private:
+  std::optional<Best> ranking() const {
+    if (!metric_ && !mode_) {
+      return std::nullopt;
+    }
+    if (!metric_ || (mode_ != "min" && mode_ != "max")) {
+      throw UsageError("to rank, give both --metric NAME and --mode min or max");
+    }
+    return Best(1, *metric_, mode_ == "min" ? Mode::Min : Mode::Max);
+  }
+
   std::string path_ = ".";
+  std::optional<std::string> metric_;
+  std::optional<std::string> mode_;
 };
 
 }  // namespace

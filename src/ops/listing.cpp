@@ -1,5 +1,6 @@
 #include "ops/listing.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "catalog/retention.hpp"
@@ -47,6 +48,47 @@ std::string fallback_reason(const Inventory& inventory, const Entry& entry, cons
   return are_same_rules(entry.record.rules, rules) ? "" : "saved under other rules";
 }
 
+std::vector<std::string> files_of(const Entry& entry) {
+  if (entry.shape == Shape::File) {
+    return {entry.name};
+  }
+  std::vector<std::string> files;
+  files.reserve(entry.record.members.size());
+  for (const Member& member : entry.record.members) {
+    files.push_back(entry.shape == Shape::Directory ? entry.name + "/" + member.name : member.name);
+  }
+  return files;
+}
+
+Listing list_survey(layouts::Survey survey) {
+  Listing listing;
+  listing.layout = std::move(survey.layout);
+  listing.metric = std::move(survey.metric);
+  listing.mode = survey.mode;
+  listing.best = std::move(survey.best);
+  listing.latest = std::move(survey.latest);
+  listing.history = std::move(survey.history);
+  listing.other_files = std::move(survey.other_files);
+  listing.notes = std::move(survey.notes);
+  if (!survey.ranking_note.empty()) {
+    listing.notes.push_back(std::move(survey.ranking_note));
+  }
+  for (layouts::Found& found : survey.checkpoints) {
+    ListedCheckpoint& row = listing.checkpoints.emplace_back();
+    row.status = found.is_sound() ? "ok" : found.unreadable ? "unreadable" : "damaged";
+    if (!found.files.empty()) {
+      row.time_s = static_cast<double>(found.modified_ns) / 1e9;
+    }
+    row.name = std::move(found.id);
+    row.files = std::move(found.files);
+    row.step = found.step;
+    row.metrics = std::move(found.metrics);
+    row.size = found.size;
+    row.problem = std::move(found.problem);
+  }
+  return listing;
+}
+
 }  // namespace
 
 Listing list_run(const Inventory& inventory) {
@@ -55,8 +97,13 @@ Listing list_run(const Inventory& inventory) {
   for (const KeepRule& rule : rules) {
     listing.rules.push_back(rule_text(rule));
   }
-  listing.ranking = inventory.ranking_rule();
-  listing.history = inventory.history();
+  if (const auto ranking = inventory.ranking_rule()) {
+    listing.metric = ranking->metric;
+    listing.mode = ranking->mode;
+  }
+  for (Checkpoint& save : inventory.history()) {
+    listing.history.push_back({save.step, std::move(save.metrics)});
+  }
   listing.other_files = inventory.foreign();
   const Entry* latest = inventory.latest();
   if (latest != nullptr) {
@@ -74,6 +121,7 @@ Listing list_run(const Inventory& inventory) {
   for (const Entry& entry : inventory.entries()) {
     ListedCheckpoint& row = listing.checkpoints.emplace_back();
     row.name = entry.name;
+    row.files = files_of(entry);
     if (!entry.record.name.empty()) {
       row.step = entry.record.step;
     }
@@ -95,6 +143,30 @@ Listing list_run(const Inventory& inventory) {
         row.kept_for.push_back(std::move(reason));
       }
     }
+  }
+  return listing;
+}
+
+bool holds_a_run(const Inventory& inventory) {
+  const auto& entries = inventory.entries();
+  return !inventory.settings().filename.empty() ||
+         std::any_of(entries.begin(), entries.end(), [](const Entry& entry) {
+           return entry.record.commit > 0 || entry.shape != Shape::File;
+         });
+}
+
+Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
+  Inventory inventory(folder);
+  inventory.rescan();
+  if (!holds_a_run(inventory)) {
+    return list_survey(layouts::survey_folder(folder, ranking));
+  }
+  Listing listing = list_run(inventory);
+  if (ranking) {
+    const std::vector<const Entry*> ranked = rank(inventory.current(), *ranking);
+    listing.metric = ranking->metric;
+    listing.mode = ranking->mode;
+    listing.best = ranked.empty() ? std::nullopt : std::optional(ranked.front()->name);
   }
   return listing;
 }

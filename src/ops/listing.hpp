@@ -6,32 +6,45 @@
 #include <vector>
 
 #include "catalog/inventory.hpp"
+#include "catalog/layouts/survey.hpp"
 
 namespace waypost {
 
 struct ListedCheckpoint {
   std::string name;
+  std::vector<std::string> files;    // Relative to the folder.
   std::optional<std::int64_t> step;  // Nothing where it cannot be told.
   Metrics metrics;
   std::uint64_t size = 0;
   std::optional<double> time_s;       // Since the Unix epoch.
-  std::string status;                 // "ok", "abandoned", "damaged" or "copy".
-  std::string problem;                // Why it is damaged.
-  std::vector<std::string> kept_for;  // Empty if the next save retires it.
+  std::string status;                 // "ok", "abandoned", "damaged", "unreadable" or "copy".
+  std::string problem;                // Why it is damaged or unreadable.
+  std::vector<std::string> kept_for;  // In a run, empty if the next save retires it.
   bool pinned = false;
 };
 
 struct Listing {
+  bool is_run() const { return layout == "waypost"; }
+
+  std::string layout = "waypost";
   std::vector<std::string> rules;
-  std::optional<Best> ranking;
+  std::optional<std::string> metric;  // What `best` is by.
+  std::optional<Mode> mode;
   std::vector<ListedCheckpoint> checkpoints;  // Oldest first.
   std::optional<std::string> best;
   std::optional<std::string> latest;
-  std::vector<Checkpoint> history;
+  std::vector<layouts::Logged> history;
   std::vector<std::string> other_files;
+  std::vector<std::string> notes;  // What was assumed.
 };
 
 // Reads records only, and so finds truncation but not changed bytes.
 Listing list_run(const Inventory& inventory);
+
+// False for a folder that another program wrote, even if a torn file there has a name like ours.
+bool holds_a_run(const Inventory& inventory);
+
+// A run, or any other folder of checkpoints. A `ranking` replaces the folder's own for `best`.
+Listing list_folder(const Folder& folder, const std::optional<Best>& ranking = {});
 
 }  // namespace waypost

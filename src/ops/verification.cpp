@@ -1,11 +1,12 @@
 #include "ops/verification.hpp"
 
 #include <algorithm>
-#include <array>
+#include <unordered_set>
 
 #include "catalog/inventory.hpp"
-#include "format/detect.hpp"
+#include "catalog/layouts/scan.hpp"
 #include "format/reader.hpp"
+#include "ops/listing.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
 
@@ -33,14 +34,27 @@ Verification verify_one(FileSystem& fs, const Path& path) {
   });
 }
 
-// A file that is too damaged to tell by its contents may still have a checkpoint's extension.
-bool is_worth_verifying(FileSystem& fs, const Path& path) {
-  constexpr std::array kExtensions = {".pt", ".pth", ".ckpt", ".checkpoint", ".safetensors"};
-  const auto info = fs.stat(path, Follow::Yes);
-  return info && info->type == FileType::Regular &&
-         (std::find(kExtensions.begin(), kExtensions.end(), path.extension()) !=
-              kExtensions.end() ||
-          is_checkpoint_file(fs, path));
+// Reports the faults that no single file has shown, such as a missing member. Returns how many.
+std::size_t report_incomplete(const Path& path, const std::vector<layouts::Found>& checkpoints,
+                              const std::unordered_set<std::string>& reported,
+                              const std::function<void(const Verification&)>& on_result) {
+  std::size_t count = 0;
+  for (const layouts::Found& found : checkpoints) {
+    if (found.is_sound() ||
+        std::any_of(found.files.begin(), found.files.end(),
+                    [&](const auto& file) { return reported.contains(file); })) {
+      continue;
+    }
+    Verification result{path / found.id};
+    if (found.unreadable) {
+      result.error = found.problem;
+    } else {
+      result.report.problems.push_back(found.problem);
+    }
+    on_result(result);
+    ++count;
+  }
+  return count;
 }
 
 // Returns how many it found.
@@ -55,7 +69,11 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
       ++count;
     }
   };
+  std::unordered_set<std::string> faulty;
   for (const Entry& entry : inventory.entries()) {
+    if (!entry.problem.empty()) {
+      faulty.insert(entry.name);
+    }
     const Path where = path / entry.name;
     report(entry.shape == Shape::File ? verify_one(fs, where)
                                       : attempt(where, [&](Verification& result) {
@@ -70,12 +88,20 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
       others.push_back(link);
     }
   }
-  for (const std::string& name : others) {
-    if (is_worth_verifying(fs, path / name)) {
-      report(verify_one(fs, path / name));
-    }
+  const layouts::Survey survey =
+      holds_a_run(inventory) ? layouts::Survey() : layouts::survey_folder(inventory.folder());
+  for (const layouts::Found& found : survey.checkpoints) {
+    std::copy_if(found.files.begin(), found.files.end(), std::back_inserter(others),
+                 [](const std::string& file) { return Path(file).has_parent_path(); });
   }
-  return count;
+  for (const auto& file : layouts::checkpoint_files(inventory.folder(), others)) {
+    const Verification result = verify_one(fs, path / file.name);
+    if (result.error || !result.report.ok()) {
+      faulty.insert(file.name);
+    }
+    report(result);
+  }
+  return count + report_incomplete(path, survey.checkpoints, faulty, on_result);
 }
 
 }  // namespace
@@ -87,7 +113,7 @@ void verify_all(FileSystem& fs, const Path& path,
     if (!info || info->type != FileType::Directory) {
       on_result(verify_one(fs, path));
     } else if (verify_folder(fs, path, on_result) == 0) {
-      fail<UsageError>("there is no checkpoint directly in {}", quote_path(path));
+      fail<UsageError>("there is no checkpoint in {}", quote_path(path));
     }
   });
   if (outer.error) {

@@ -17,8 +17,8 @@ struct Verification {
   std::optional<std::string> error{};  // Why it could not be checked.
 };
 
-// Calls `on_result` at least once. In a folder, takes the run's checkpoints and any other file
-// that is one by its contents or its extension.
+// Calls `on_result` at least once. In a folder, takes the checkpoints of its run or layout, and any
+// other file that is one by its contents or its extension. Shards are checked through their index.
 void verify_all(FileSystem& fs, const Path& path,
                 const std::function<void(const Verification&)>& on_result);
 

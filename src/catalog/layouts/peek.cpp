@@ -1,0 +1,167 @@
+#include "catalog/layouts/peek.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "format/numpy_pickle.hpp"
+#include "io/threads.hpp"
+#include "value/messages.hpp"
+
+namespace waypost::layouts {
+namespace {
+
+// A score may be a view, and only a whole storage can be checked.
+constexpr std::uint64_t kMostScoreStorageBytes = 64U << 10U;
+// Beyond this, a dict's numbers are data and not metrics.
+constexpr std::size_t kMostNumbers = 256;
+
+template <class T>
+T load(const std::byte* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+double from_half(std::uint16_t bits) {
+  const int exponent = (bits >> 10) & 0x1f;
+  const int fraction = bits & 0x3ff;
+  const double size = exponent == 0x1f ? (fraction == 0 ? HUGE_VAL : std::nan(""))
+                      : exponent == 0  ? std::ldexp(fraction, -24)
+                                       : std::ldexp(fraction + 0x400, exponent - 25);
+  return (bits & 0x8000) != 0 ? -size : size;
+}
+
+std::optional<double> decode(DType dtype, const std::byte* bytes) {
+  switch (dtype) {
+    case DType::Float64:
+      return load<double>(bytes);
+    case DType::Float32:
+      return load<float>(bytes);
+    case DType::Float16:
+      return from_half(load<std::uint16_t>(bytes));
+    case DType::BFloat16:
+      return std::bit_cast<float>(std::uint32_t{load<std::uint16_t>(bytes)} << 16U);
+    case DType::Int64:
+      return static_cast<double>(load<std::int64_t>(bytes));
+    case DType::Int32:
+      return load<std::int32_t>(bytes);
+    default:
+      return std::nullopt;
+  }
+}
+
+// A state dict has single-element tensors too, such as "bias" and "norm.num_batches_tracked".
+bool is_weight(const std::string& key, const Value& value) {
+  const auto* tensor = value.get_if<Tensor>();
+  return tensor != nullptr && (!tensor->shape.empty() || key.find('.') != key.npos);
+}
+
+}  // namespace
+
+Value entry_of(const Value& dict, const char* key) {
+  const auto* entries = dict.get_if<Dict>();
+  const Value* found = entries == nullptr ? nullptr : entries->find(key);
+  return found == nullptr ? Value() : *found;
+}
+
+void add_file(Found& found, const Folder& folder, const std::string& name) {
+  if (const auto info = folder.fs.stat(folder.path / name, Follow::Yes)) {
+    found.files.push_back(name);
+    found.size += info->size;
+    found.modified_ns = std::max(found.modified_ns, info->modified_ns);
+  }
+}
+
+template <class Work>
+void Peek::attempt(const Work& work) {
+  try {
+    work();
+  } catch (const DamagedFile& damage) {
+    found_.problem = damage.problem();
+  } catch (const Error& error) {
+    found_.problem = error.what();
+    found_.unreadable = true;
+  }
+}
+
+Peek::Peek(const Folder& folder, const CheckpointFile& file) {
+  poll_interrupt();
+  found_.id = file.name;
+  attempt([&] {
+    add_file(found_, folder, file.name);
+    for (const std::string& shard : file.shards) {
+      add_file(found_, folder, shard);
+    }
+    reader_.emplace(folder.fs, folder.path / file.name, Check::WhatIsRead);
+  });
+}
+
+void Peek::blame(Found& whole) const {
+  if (whole.is_sound() && !found_.is_sound()) {
+    whole.problem =
+        fmt::format("in {}, {}", quote_path(Path(found_.id).filename()), found_.problem);
+    whole.unreadable = found_.unreadable;
+  }
+}
+
+Value Peek::entry(const char* key) const {
+  return reader_ ? entry_of(reader_->root(), key) : Value();
+}
+
+std::optional<double> Peek::number(const Value& value) {
+  if (const auto* tensor = value.get_if<Tensor>()) {
+    return element(*tensor);
+  }
+  const Value plain = numpy_number(value).value_or(value);
+  const bool numeric = plain.kind() == Kind::Int || plain.kind() == Kind::Float;
+  return numeric ? std::optional(plain.as_float()) : std::nullopt;
+}
+
+std::optional<double> Peek::element(const Tensor& tensor) {
+  if (!reader_ || tensor.element_count() != 1 ||
+      tensor.storage->size_bytes > kMostScoreStorageBytes) {
+    return std::nullopt;
+  }
+  std::vector<std::byte> bytes(tensor.storage->size_bytes);
+  const Destination destination{tensor.storage.get(), bytes.data()};
+  const Reader& reader = *reader_;
+  std::optional<double> value;
+  attempt([&] {
+    reader.read_into({&destination, 1});
+    value = decode(tensor.dtype,
+                   &bytes[static_cast<std::size_t>(tensor.offset) * item_size(tensor.dtype)]);
+  });
+  return value && tensor.negated ? -*value : value;
+}
+
+std::optional<std::int64_t> Peek::step(const char* key) {
+  const auto value = number(entry(key));
+  return value && std::abs(*value) < 0x1p63 && *value == std::floor(*value)
+             ? std::optional(static_cast<std::int64_t>(*value))
+             : std::nullopt;
+}
+
+Metrics Peek::numbers() {
+  Metrics numbers;
+  std::size_t tried = 0;
+  for (const Value& holder : {reader_ ? reader_->root() : Value(), entry("metrics")}) {
+    const auto* dict = holder.get_if<Dict>();
+    if (dict == nullptr) {
+      continue;
+    }
+    for (const auto& [key, value] : dict->entries) {
+      if (key.kind() != Kind::String || is_weight(key.as_string(), value) ||
+          ++tried > kMostNumbers) {
+        continue;
+      }
+      if (const auto found = number(value)) {
+        numbers[key.as_string()] = *found;
+      }
+    }
+  }
+  return numbers;
+}
+
+}  // namespace waypost::layouts

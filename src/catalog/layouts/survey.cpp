@@ -1,0 +1,184 @@
+#include "catalog/layouts/survey.hpp"
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+
+#include "catalog/layouts/layout.hpp"
+#include "catalog/layouts/names.hpp"
+#include "catalog/retention.hpp"
+#include "value/messages.hpp"
+
+namespace waypost::layouts {
+namespace {
+
+// Those with the surest signs come first.
+constexpr std::array kLayouts = {&kHuggingFace, &kLightning,  &kJoeyNmt,  &kMuZero,
+                                 &kScored,      &kMultiModel, &kQuCumber, &kPlain};
+
+void sort_by_step(std::vector<Found>& checkpoints) {
+  const auto key = [](const Found& found) {
+    return std::tuple(!found.step, found.step, names_the_latest(found.id), found.modified_ns,
+                      std::string_view(found.id));
+  };
+  std::sort(checkpoints.begin(), checkpoints.end(),
+            [&](const Found& a, const Found& b) { return key(a) < key(b); });
+}
+
+std::optional<std::string> pick_best(const Survey& survey, const Best& rule, bool later_wins_ties) {
+  std::optional<std::string> best;
+  double best_score = 0;
+  for (const Found& found : survey.checkpoints) {
+    const auto score = found.is_sound() ? score_of(found.metrics, rule) : std::nullopt;
+    if (score && (!best || is_better(*score, best_score, rule) ||
+                  (later_wins_ties && found.step && *score == best_score))) {
+      best = found.id;
+      best_score = *score;
+    }
+  }
+  return best;
+}
+
+void drop_unless_sound(Survey& survey, std::optional<std::string>& id, std::string_view role) {
+  if (!id) {
+    return;
+  }
+  const auto found = std::find_if(survey.checkpoints.begin(), survey.checkpoints.end(),
+                                  [&](const Found& other) { return other.id == *id; });
+  const bool gone = found == survey.checkpoints.end();
+  if (gone || !found->is_sound()) {
+    survey.notes.push_back(fmt::format("{} is recorded as {}, but {}", quote(*id), role,
+                                       gone ? "is gone" : "cannot be loaded"));
+    id.reset();
+  }
+}
+
+void choose_latest(Survey& survey) {
+  std::vector<std::string> stepless;
+  for (const Found& found : survey.checkpoints) {
+    if (found.is_sound() && found.step) {
+      survey.latest = found.id;
+    } else if (found.is_sound()) {
+      stepless.push_back(found.id);
+    }
+  }
+  if (!survey.latest && stepless.size() == 1) {
+    survey.latest = stepless.front();
+  } else if (!stepless.empty()) {
+    survey.notes.push_back(
+        fmt::format("no step is known for {}, which may be newer", quote_some(stepless)));
+  }
+}
+
+void choose_best(Survey& survey, const Layout& layout) {
+  if (!survey.metric || !survey.mode) {
+    return;
+  }
+  survey.best = pick_best(survey, Best(1, *survey.metric, *survey.mode), layout.later_wins_ties);
+  std::vector<std::string> unscored;
+  for (const Found& found : survey.checkpoints) {
+    if (found.is_sound() && !found.metrics.contains(*survey.metric)) {
+      unscored.push_back(found.id);
+    }
+  }
+  if (!unscored.empty()) {
+    survey.notes.push_back(
+        fmt::format("no {} is known for {}", quote(*survey.metric), quote_some(unscored)));
+  }
+}
+
+std::vector<Logged> history_of(const std::vector<Found>& checkpoints) {
+  std::vector<Logged> history;
+  for (const Found& found : checkpoints) {
+    if (found.is_sound() && found.step && (history.empty() || history.back().step < *found.step)) {
+      history.push_back({*found.step, found.metrics});
+    }
+  }
+  return history;
+}
+
+// The names directly in the folder that belong to no checkpoint.
+std::vector<std::string> unclaimed(const Scan& scan, const Survey& survey) {
+  std::unordered_set<std::string> claimed;
+  for (const Found& found : survey.checkpoints) {
+    claimed.insert(found.id);
+    for (const std::string& file : found.files) {
+      claimed.insert(file.substr(0, file.find('/')));
+    }
+  }
+  std::vector<std::string> names = scan.files;
+  names.insert(names.end(), scan.folders.begin(), scan.folders.end());
+  std::erase_if(names, [&](const std::string& name) { return claimed.contains(name); });
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+Survey read_as(const Layout& layout, const Scan& scan, const std::optional<Best>& ranking) {
+  Survey survey = layout.read(scan);
+  survey.layout = layout.name;
+  sort_by_step(survey.checkpoints);
+  if (ranking) {
+    survey.metric = ranking->metric;
+    survey.mode = ranking->mode;
+    survey.best.reset();
+    survey.ranking_note.clear();
+  }
+  drop_unless_sound(survey, survey.best, "best");
+  drop_unless_sound(survey, survey.latest, "latest");
+  if (!survey.best) {
+    choose_best(survey, layout);
+  }
+  if (!survey.latest) {
+    choose_latest(survey);
+  }
+  if (survey.history.empty()) {
+    survey.history = history_of(survey.checkpoints);
+  }
+  for (const std::string& link : scan.dangling) {
+    survey.notes.push_back(fmt::format("the link {} leads nowhere", quote(link)));
+  }
+  survey.other_files = unclaimed(scan, survey);
+  return survey;
+}
+
+// One stray file of another layout must not hide all the rest.
+bool explains_most(const Survey& survey, const Scan& scan) {
+  std::size_t claimed = 0;
+  for (const Found& found : survey.checkpoints) {
+    claimed += found.files.size();
+  }
+  std::size_t left = 0;
+  for (const CheckpointFile& file : scan.checkpoints) {
+    if (!names_the_best(file.name) && !names_the_latest(file.name) &&
+        std::binary_search(survey.other_files.begin(), survey.other_files.end(), file.name)) {
+      ++left;
+    }
+  }
+  return claimed >= left;
+}
+
+}  // namespace
+
+Survey survey_folder(const Folder& folder, const std::optional<Best>& ranking) {
+  const Scan scan = scan_folder(folder);
+  for (const Layout* layout : kLayouts) {
+    if (layout->matches(scan)) {
+      if (Survey survey = read_as(*layout, scan, ranking); explains_most(survey, scan)) {
+        return survey;
+      }
+    }
+  }
+  return read_as(kPlain, scan, ranking);
+}
+
+Survey survey_as(std::string_view layout, const Folder& folder,
+                 const std::optional<Best>& ranking) {
+  for (const Layout* known : kLayouts) {
+    if (known->name == layout) {
+      return read_as(*known, scan_folder(folder), ranking);
+    }
+  }
+  fail<UsageError>("there is no layout named {}", quote(layout));
+}
+
+}  // namespace waypost::layouts

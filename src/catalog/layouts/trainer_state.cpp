@@ -1,0 +1,118 @@
+#include "catalog/layouts/trainer_state.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "catalog/layouts/names.hpp"
+#include "catalog/layouts/peek.hpp"
+#include "format/json.hpp"
+#include "value/messages.hpp"
+
+namespace waypost::layouts {
+namespace {
+
+constexpr std::array<std::string_view, 3> kNonFinite = {"NaN", "Infinity", "-Infinity"};
+
+// Puts those words in quotes, which makes the text JSON.
+std::string quote_non_finite(std::string_view text) {
+  std::string json;
+  bool in_string = false;
+  while (!text.empty()) {
+    const auto* word =
+        in_string ? kNonFinite.end()
+                  : std::find_if(kNonFinite.begin(), kNonFinite.end(),
+                                 [&](std::string_view known) { return text.starts_with(known); });
+    if (word != kNonFinite.end()) {
+      json += fmt::format("\"{}\"", *word);
+      text.remove_prefix(word->size());
+      continue;
+    }
+    in_string = in_string != (text[0] == '"');
+    const std::string_view piece = text.substr(0, text[0] == '\\' ? 2 : 1);
+    json += piece;
+    text.remove_prefix(piece.size());
+  }
+  return json;
+}
+
+std::optional<double> number_in(const Value& value) {
+  if (value.kind() == Kind::String &&
+      std::find(kNonFinite.begin(), kNonFinite.end(), value.as_string()) != kNonFinite.end()) {
+    return parse_number(value.as_string());
+  }
+  const bool numeric = value.kind() == Kind::Int || value.kind() == Kind::Float;
+  return numeric ? std::optional(value.as_float()) : std::nullopt;
+}
+
+bool is_metric(std::string_view key) {
+  return key != "step" && key != "total_flos" && !key.ends_with("_runtime") &&
+         !key.ends_with("_per_second") && !key.ends_with("_preparation_time");
+}
+
+void add_log_line(TrainerState& state, const Value& line) {
+  const Value step = entry_of(line, "step");
+  if (step.kind() != Kind::Int) {
+    return;
+  }
+  for (const auto& [key, value] : line.as<Dict>().entries) {
+    if (const auto number = number_in(value); number && is_metric(key.as_string())) {
+      // The first counts: an evaluation after training may be of the best model, at the last step.
+      state.log[step.as_int()].emplace(key.as_string(), *number);
+    }
+  }
+}
+
+void infer_ranking(TrainerState& state, double best_value) {
+  std::set<std::string> names;
+  for (const auto& line : state.log) {
+    for (const auto& [name, value] : line.second) {
+      if (value == best_value && (name.starts_with("eval_") || name == "loss")) {
+        names.insert(name);
+      }
+    }
+  }
+  if (names.size() != 1) {
+    return;
+  }
+  state.metric = *names.begin();
+  bool lower = false;
+  bool higher = false;
+  for (const auto& line : state.log) {
+    if (const auto value = line.second.find(*names.begin()); value != line.second.end()) {
+      lower = lower || value->second < best_value;
+      higher = higher || value->second > best_value;
+    }
+  }
+  if (lower != higher) {
+    state.mode = lower ? Mode::Max : Mode::Min;
+  }
+}
+
+}  // namespace
+
+TrainerState parse_trainer_state(std::string_view text) {
+  const Value json = parse_json(quote_non_finite(text), "'trainer_state.json'");
+  const Value step = entry_of(json, "global_step");
+  if (step.kind() != Kind::Int) {
+    throw DamagedError("'trainer_state.json' has no global_step");
+  }
+  TrainerState state;
+  state.step = step.as_int();
+  const Value log = entry_of(json, "log_history");
+  if (const auto* lines = log.get_if<List>()) {
+    for (const Value& line : lines->items) {
+      add_log_line(state, line);
+    }
+  }
+  // The rest of the path is that of the machine that trained.
+  if (const Value best = entry_of(json, "best_model_checkpoint"); best.kind() == Kind::String) {
+    state.best = leaf_of(best.as_string());
+  }
+  if (const auto best_value = number_in(entry_of(json, "best_metric"))) {
+    infer_ranking(state, *best_value);
+  }
+  return state;
+}
+
+}  // namespace waypost::layouts
