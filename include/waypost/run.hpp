@@ -18,12 +18,47 @@ namespace waypost {
 
 namespace detail {
 class Viewer;
-}
+struct Held;
+}  // namespace detail
 
 enum class Which : std::uint8_t { Latest, Best };
 
 // Picks a checkpoint: by rank, by step, by path, or as described.
 using Selector = std::variant<Which, std::int64_t, Path, Checkpoint>;
+
+// Keeps a checkpoint from being retired until this is destroyed, or its process dies.
+class Hold {
+ public:
+  Hold(Checkpoint checkpoint, std::shared_ptr<detail::Held> held)
+      : checkpoint_(std::move(checkpoint)), held_(std::move(held)) {}
+
+  const Checkpoint& checkpoint() const { return checkpoint_; }
+  void release() { held_.reset(); }
+
+ private:
+  Checkpoint checkpoint_;
+  std::shared_ptr<detail::Held> held_;
+};
+
+// Goes through a run's checkpoints as they are committed. While it lives, those that it has yet to
+// reach stay if they lack a Best rule's metric. For one thread at a time.
+class Follower {
+ public:
+  Follower(std::shared_ptr<detail::Viewer> viewer, std::optional<Seconds> timeout);
+  Follower(Follower&&) noexcept;
+  Follower& operator=(Follower&&) noexcept;
+  ~Follower();
+
+  // Waits for the next checkpoint, which is held until the next call. Once the timeout has passed
+  // with nothing new, it closes and returns nothing.
+  std::optional<Checkpoint> next();
+  // Lets go of everything, as destroying it does.
+  void close();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
 
 // Looks at a run without taking the writer's lock. Each call sees the folder as it is then.
 // Safe to use from any thread.
@@ -40,10 +75,21 @@ class RunView {
   // By the first Best rule. Empty without one.
   std::optional<Checkpoint> best() const;
   std::optional<Checkpoint> worst() const;
+  // That rule.
+  std::optional<Best> ranking() const;
 
   // A pinned checkpoint is never retired. Durable on return, and safe beside a live writer.
   Checkpoint pin(const Selector& checkpoint) const;
   Checkpoint unpin(const Selector& checkpoint) const;
+  // Throws UsageError if the checkpoint is gone.
+  [[nodiscard]] Hold hold(const Selector& checkpoint) const;
+
+  // Each checkpoint once, in commit order, starting with those present.
+  [[nodiscard]] Follower follow(std::optional<Seconds> timeout = {}) const;
+  // Adds or replaces metrics of a checkpoint, even a retired one, and moves the `best` link. Of
+  // several saves of a step, it takes one that this view holds, or else the newest. Durable on
+  // return, and retires nothing.
+  Checkpoint report(const Selector& checkpoint, const Metrics& metrics) const;
 
  private:
   std::shared_ptr<detail::Viewer> viewer_;

@@ -36,6 +36,12 @@ void bind_view(nb::module_& module) {
       .def_prop_ro("time_s", [](const Checkpoint& checkpoint) {
         return Seconds(checkpoint.time.time_since_epoch()).count();
       });
+  nb::class_<Hold>(module, "Hold")
+      .def("checkpoint", &Hold::checkpoint, nb::rv_policy::copy)
+      .def("release", &Hold::release);
+  nb::class_<Follower>(module, "Follower")
+      .def("next", &Follower::next, WithoutGil())
+      .def("close", &Follower::close);
   nb::class_<RunView>(module, "View")
       .def_static("open", open, WithoutGil())
       .def("path", &RunView::path)
@@ -45,7 +51,22 @@ void bind_view(nb::module_& module) {
       .def("best", &RunView::best, WithoutGil())
       .def("worst", &RunView::worst, WithoutGil())
       .def("pin", &RunView::pin, WithoutGil())
-      .def("unpin", &RunView::unpin, WithoutGil());
+      .def("unpin", &RunView::unpin, WithoutGil())
+      .def("hold", &RunView::hold, WithoutGil())
+      .def("report", &RunView::report, WithoutGil())
+      .def(
+          "follow",
+          [](const RunView& view, std::optional<double> timeout_s) {
+            return view.follow(to_seconds(timeout_s));
+          },
+          "timeout_s"_a.none(), WithoutGil())
+      .def(
+          "ranking_metric",
+          [](const RunView& view) {
+            const auto rule = view.ranking();
+            return rule ? std::optional(rule->metric) : std::nullopt;
+          },
+          WithoutGil());
 }
 
 std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,

@@ -1,14 +1,31 @@
 """Looking at a run."""
 
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from waypost import _core
-from waypost._arguments import PathLike, to_path
+from waypost._arguments import PathLike, to_metrics, to_path, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
+from waypost._errors import relaying
+from waypost._plot import plot_history
+from waypost._table import html_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def _optional(native: _core.Checkpoint | None) -> Checkpoint | None:
     return None if native is None else from_native(native)
+
+
+def _followed(follower: _core.Follower) -> Generator[Checkpoint, None, None]:
+    try:
+        while (native := relaying(follower.next)()) is not None:
+            yield from_native(native)
+    finally:
+        follower.close()
 
 
 class RunView:
@@ -50,8 +67,57 @@ class RunView:
         return from_native(self._view.pin(to_selector(checkpoint)))
 
     def unpin(self, checkpoint: Selector) -> Checkpoint:
-        """Hands a checkpoint back to the keep rules, which apply at the next save."""
+        """Hands a checkpoint back to the keep rules, which apply at the next save or prune."""
         return from_native(self._view.unpin(to_selector(checkpoint)))
+
+    @contextmanager
+    def hold(self, checkpoint: Selector) -> Iterator[Checkpoint]:
+        """Keeps a checkpoint during a `with` block, or until this process dies.
+
+        Takes what `resume` does, and gives the `Checkpoint`.
+
+        Raises:
+            ValueError: It is already gone.
+        """
+        hold = relaying(self._view.hold)(to_selector(checkpoint))
+        try:
+            yield from_native(hold.checkpoint())
+        finally:
+            hold.release()
+
+    def follow(self, timeout: float | None = None) -> Generator[Checkpoint, None, None]:
+        """Yields each checkpoint once, in commit order, starting with those present.
+
+        Each is held until the next is asked for. Those still to come stay too, if they lack a
+        `Best` rule's metric, so an evaluator that falls behind misses none.
+
+        Args:
+            timeout: Ends after this many seconds with nothing new. None waits for ever.
+        """
+        return _followed(self._view.follow(to_timeout(timeout)))
+
+    @relaying
+    def report(self, step: Selector, metrics: Mapping[str, Any]) -> Checkpoint:
+        """Adds or replaces metrics of a saved step, which `Best` then ranks. Durable on return.
+
+        Takes a step, even a retired one, or anything else that `resume` does. Of several saves of
+        a step, it takes one that this view holds, or else the newest.
+        """
+        return from_native(self._view.report(to_selector(step), to_metrics(metrics)))
+
+    def plot(self, metric: str | None = None) -> "Figure":
+        """A matplotlib figure of the history, with kept and best marked.
+
+        Args:
+            metric: By default, each metric gets a panel.
+        """
+        ranked_by = self._view.ranking_metric()
+        return plot_history(self.path, self.history, self.checkpoints, self.best, ranked_by, metric)
+
+    def _repr_html_(self) -> str:
+        ranked_by = self._view.ranking_metric()
+        saves = len(self._view.history())
+        return html_table(self.path, self.checkpoints, saves, self.best, self.latest, ranked_by)
 
     def __repr__(self) -> str:
         return f"<waypost.{type(self).__name__} {str(self.path)!r}>"

@@ -191,6 +191,11 @@ std::string encode(const Event& event) {
   if (event.type == Event::Type::Saved) {
     return versioned({{"saved", record_json(event.record)}, {"size", event.size}});
   }
+  if (event.type == Event::Type::Reported) {
+    return versioned({{"reported", event.record.commit},
+                      {"run", event.record.run_id},
+                      {"metrics", metrics_json(event.record.metrics)}});
+  }
   return versioned({{"damaged", escaped(event.record.name)},
                     {"size", event.size},
                     {"modified_ns", event.modified_ns},
@@ -212,6 +217,13 @@ std::optional<Settings> decode_settings(std::string_view json) {
 std::optional<Event> decode_event(std::string_view json) {
   return decode(json, [](const Json& fields) {
     Event event;
+    if (fields.contains("reported")) {
+      event.type = Event::Type::Reported;
+      event.record.commit = fields.at("reported");
+      event.record.run_id = fields.at("run");
+      event.record.metrics = metrics_from(fields.at("metrics"));
+      return std::optional(std::move(event));
+    }
     event.size = fields.at("size");
     if (fields.contains("saved")) {
       event.record = record_from(fields.at("saved"));

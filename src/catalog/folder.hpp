@@ -17,6 +17,7 @@ struct Folder {
   Path locks() const { return state() / "locks"; }
   Path writer() const { return state() / "writer"; }
   Path pins() const { return state() / "pins"; }
+  Path followers() const { return state() / "followers"; }
   Path groups() const { return state() / "groups"; }
   Path retiring() const { return state() / "retiring"; }
 

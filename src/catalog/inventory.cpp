@@ -187,6 +187,7 @@ void Inventory::classify() {
   const Lineage lineage = newest == nullptr ? Lineage() : newest->record.lineage;
   for (Entry& entry : entries_) {
     const Record& record = entry.record;
+    journal_.add_late_metrics(record, entry.record.metrics);
     const Event* damage = journal_.damage_to(entry.name);
     if (damage != nullptr && !entry.verified && damage->size == entry.info.size &&
         damage->modified_ns == entry.info.modified_ns) {
@@ -270,6 +271,7 @@ std::vector<Checkpoint> Inventory::history() const {
     if (event.record.run_id == settings_.run_id) {
       by_commit[commit] =
           to_checkpoint(folder_.path / event.record.name, event.record, event.size, false);
+      journal_.add_late_metrics(event.record, by_commit[commit].metrics);
     }
   }
   for (const Entry& entry : entries_) {
@@ -286,7 +288,7 @@ std::vector<Checkpoint> Inventory::history() const {
 }
 
 std::uint64_t Inventory::next_commit() const {
-  std::uint64_t last = journal_.saves().empty() ? 0 : journal_.saves().rbegin()->first;
+  std::uint64_t last = journal_.last_commit();
   last = std::max(last, pins_.empty() ? 0 : pins_.rbegin()->first);
   for (const Entry& entry : entries_) {
     last = std::max(last, entry.record.run_id == settings_.run_id ? entry.record.commit : 0);

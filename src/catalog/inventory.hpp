@@ -27,7 +27,7 @@ class Inventory {
   // The run id is that of the checkpoints, if there are any.
   const Settings& settings() const { return settings_; }
 
-  // By commit number.
+  // By commit number. Their records include the metrics that were reported later.
   const std::vector<Entry>& entries() const { return entries_; }
   // Names that belong to no checkpoint, link or hidden file.
   const std::vector<std::string>& foreign() const { return foreign_; }

@@ -1,5 +1,7 @@
 #include "catalog/journal.hpp"
 
+#include <algorithm>
+
 #include "catalog/codec.hpp"
 #include "io/sink.hpp"
 #include "io/source.hpp"
@@ -15,6 +17,7 @@ void Journal::refresh() {
     saves_.clear();
     commits_by_name_.clear();
     damage_.clear();
+    reports_.clear();
   }
   if (info.size == read_bytes_) {
     return;
@@ -38,6 +41,12 @@ void Journal::take_in(Event event) {
     return;
   }
   const std::uint64_t commit = event.record.commit;
+  if (event.type == Event::Type::Reported) {
+    for (const auto& [metric, value] : event.record.metrics) {
+      reports_[{commit, event.record.run_id}][metric] = value;
+    }
+    return;
+  }
   commits_by_name_[name] = commit;
   saves_[commit] = std::move(event);
 }
@@ -67,6 +76,21 @@ const Event* Journal::last_save_as(const std::string& name) const {
 const Event* Journal::damage_to(const std::string& name) const {
   const auto found = damage_.find(name);
   return found == damage_.end() ? nullptr : &found->second;
+}
+
+void Journal::add_late_metrics(const Record& record, Metrics& metrics) const {
+  const auto found =
+      reports_.empty() ? reports_.end() : reports_.find({record.commit, record.run_id});
+  if (found != reports_.end()) {
+    for (const auto& [metric, value] : found->second) {
+      metrics[metric] = value;
+    }
+  }
+}
+
+std::uint64_t Journal::last_commit() const {
+  return std::max(saves_.empty() ? 0 : saves_.rbegin()->first,
+                  reports_.empty() ? 0 : reports_.rbegin()->first.first);
 }
 
 }  // namespace waypost

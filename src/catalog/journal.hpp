@@ -26,6 +26,10 @@ class Journal {
   // Null if there is none.
   const Event* last_save_as(const std::string& name) const;
   const Event* damage_to(const std::string& name) const;
+  // Lays what was reported for this record's checkpoint over `metrics`.
+  void add_late_metrics(const Record& record, Metrics& metrics) const;
+  // The highest commit number in any line.
+  std::uint64_t last_commit() const;
 
  private:
   void take_in(Event event);
@@ -37,6 +41,7 @@ class Journal {
   std::map<std::uint64_t, Event> saves_;
   std::unordered_map<std::string, std::uint64_t> commits_by_name_;
   std::unordered_map<std::string, Event> damage_;
+  std::map<std::pair<std::uint64_t, std::string>, Metrics> reports_;  // By commit and run id.
 };
 
 }  // namespace waypost

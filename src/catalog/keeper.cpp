@@ -15,12 +15,12 @@ void Keeper::warn_once(const std::string& message) {
   }
 }
 
-template <class Work>
-void Keeper::or_warn(const char* what, const Work& work) {
+void Keeper::or_warn(const char* what, const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
-    warn_once(fmt::format("{} is put off until the next save: {}", what, error.what()));
+    warn_once(fmt::format("{} {}: {}", what, pruning_ ? "failed" : "is put off until the next save",
+                          error.what()));
   }
 }
 
@@ -45,16 +45,56 @@ void Keeper::tidy() {
   or_warn("retiring old checkpoints", [&] {
     // Verifying takes long, so it is done without the short lock, and the verdict is made anew.
     while (const Entry* doubted = retire_or_doubt()) {
-      const Report report = verify_entry(inventory_.folder(), *doubted);
-      if (!report.ok()) {
-        warn(fmt::format("{} is damaged: {}. It stays in the folder, and no longer counts",
-                         quote_path(inventory_.folder().path / doubted->name),
-                         report.problems.front()));
-      }
-      note_verified(doubted->name, report.ok() ? "" : report.problems.front());
+      verify(*doubted);
     }
   });
   destroy_remains();
+}
+
+void Keeper::verify(const Entry& doubted) {
+  const Path anchor = anchor_path(inventory_.folder(), doubted.name, doubted.shape);
+  const auto is_gone = [&] { return !inventory_.folder().fs.stat(anchor, Follow::Yes); };
+  std::optional<Report> found;
+  try {
+    found = verify_entry(inventory_.folder(), doubted);
+  } catch (const IoError&) {
+    if (!is_gone()) {
+      throw;
+    }
+  }
+  if (!found || is_gone()) {
+    inventory_.rescan();  // Another process retired it meanwhile, which is no damage.
+    return;
+  }
+  const Report& report = *found;
+  if (!report.ok()) {
+    warn(fmt::format("{} is damaged: {}. It stays in the folder, and no longer counts",
+                     quote_path(inventory_.folder().path / doubted.name), report.problems.front()));
+  }
+  note_verified(doubted.name, report.ok() ? "" : report.problems.front());
+}
+
+const Entry* Keeper::first_unverified(std::span<const Entry* const> entries) {
+  const auto found = std::find_if(entries.begin(), entries.end(),
+                                  [](const Entry* entry) { return !entry->verified; });
+  return found == entries.end() ? nullptr : *found;
+}
+
+std::vector<const Entry*> Keeper::spare_held(std::vector<const Entry*>& unwanted) const {
+  const Folder& folder = inventory_.folder();
+  const auto place = unwanted.empty() ? std::nullopt : last_place(folder);
+  std::vector<const Entry*> held;
+  std::erase_if(unwanted, [&](const Entry* entry) {
+    const bool awaited = place && entry->record.commit > *place &&
+                         entry->standing == Standing::Current &&
+                         lacks_a_score(*entry, inventory_.settings().rules);
+    if (!awaited && !is_held(folder, entry->record.commit)) {
+      return false;
+    }
+    held.push_back(entry);
+    return true;
+  });
+  return held;
 }
 
 const Entry* Keeper::retire_or_doubt() {
@@ -65,6 +105,7 @@ const Entry* Keeper::retire_or_doubt() {
     Verdict verdict = judge(inventory_.current(), rules);
     std::erase_if(verdict.unwanted,
                   [&](const Entry* entry) { return !are_same_rules(entry->record.rules, rules); });
+    spare_held(verdict.unwanted);
     if (verdict.unwanted.empty()) {
       verdict.successors.clear();
     }
@@ -85,21 +126,31 @@ const Entry* Keeper::retire_or_doubt() {
   }
   or_warn("recording the history", [&] { record_history(); });
   const bool links_moved = move_links();
-  if (verdict.absent_metric) {
+  // With a follower at work, the metric is probably on its way.
+  if (verdict.absent_metric && !last_place(inventory_.folder())) {
     warn_once(fmt::format(
         "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
-        "pass it in save(metrics=...), or correct the rule",
+        "pass it to save or report, or correct the rule",
         quote_path(inventory_.folder().path), quote(*verdict.absent_metric)));
   }
-  for (const Entry* successor : verdict.successors) {
-    if (!successor->verified) {
-      return successor;
-    }
+  if (const Entry* doubted = first_unverified(verdict.successors)) {
+    return doubted;
   }
   if (links_moved) {  // Otherwise one could be left pointing at nothing.
     retire(verdict.unwanted);
   }
   return nullptr;
+}
+
+void Keeper::report(std::uint64_t commit, const Metrics& metrics) {
+  Event event{Event::Type::Reported, {}};
+  event.record.run_id = inventory_.settings().run_id;
+  event.record.commit = commit;
+  event.record.metrics = metrics;
+  inventory_.journal().append(event);
+  inventory_.journal().sync();
+  inventory_.refresh();
+  move_links();
 }
 
 void Keeper::note_verified(const std::string& name, const std::string& problem) {
@@ -111,11 +162,14 @@ void Keeper::note_verified(const std::string& name, const std::string& problem) 
   event.record.name = name;
   const bool news = problem != entry->problem;
   inventory_.set_verified(name, problem);
-  if (news) {
+  if (news && !dry_run_) {
     or_warn("recording damage", [&] {
       const auto lock = take_short_lock(inventory_.folder());
       inventory_.journal().append(event);
-      move_links();
+      if (!pruning_) {  // A prune's inventory may be behind the writer's; it moves them later.
+        inventory_.refresh();
+        move_links();
+      }
     });
   }
 }

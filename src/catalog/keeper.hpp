@@ -1,12 +1,21 @@
 // Carries out the keep rules in a folder: moves the links, checks survivors, and retires.
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "catalog/inventory.hpp"
 #include "catalog/retention.hpp"
 
 namespace waypost {
+
+// What `Keeper::prune` did, or would do. Each list is oldest first.
+struct Pruning {
+  std::vector<Entry> removed;
+  std::vector<Entry> held;                   // Would have gone, but for a hold or a follower.
+  std::vector<Entry> failed;                 // Could not be removed; a warning said why.
+  std::optional<std::string> absent_metric;  // Of a Best rule. Nothing is removed then.
+};
 
 // For one thread at a time.
 class Keeper {
@@ -20,21 +29,35 @@ class Keeper {
   // time.
   void tidy();
 
+  // Retires what the rules do not keep, and with it what `tidy` leaves: checkpoints that are
+  // abandoned, or were saved under other rules. Needs no writer's lock, and is safe beside a
+  // writer. A dry run verifies the same survivors, and writes nothing.
+  Pruning prune(bool dry_run);
+
+  // Records late metrics durably, and moves the links. The caller holds the short lock.
+  void report(std::uint64_t commit, const Metrics& metrics);
+
   // Records that every byte was checked. An empty `problem` means that it is sound.
   void note_verified(const std::string& name, const std::string& problem);
 
  private:
   // Null once the retiring is done; otherwise a survivor to verify first.
   const Entry* retire_or_doubt();
+  const Entry* prune_or_doubt(std::uint64_t& horizon, Pruning& pruning);
+  // Takes out of `unwanted` what is held, or awaits a follower's metrics, and returns that.
+  std::vector<const Entry*> spare_held(std::vector<const Entry*>& unwanted) const;
+  static const Entry* first_unverified(std::span<const Entry* const> entries);
+  void verify(const Entry& doubted);
   void record_history();
   bool move_links();
   void retire(std::span<const Entry* const> entries);
   void destroy_remains();
   void warn_once(const std::string& message);
-  template <class Work>
-  void or_warn(const char* what, const Work& work);
+  void or_warn(const char* what, const std::function<void()>& work);
 
   Inventory& inventory_;
+  bool pruning_ = false;
+  bool dry_run_ = false;
   std::vector<Path> remains_;
   std::uint64_t recorded_through_ = 0;
   std::set<std::string> warned_;

@@ -1,5 +1,8 @@
 #include "catalog/locks.hpp"
 
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
 #include <sstream>
 #include <thread>
 
@@ -14,14 +17,38 @@ namespace {
 
 constexpr std::uint64_t kWriterSlot = 0;
 constexpr std::uint64_t kShortSlot = 1;
+constexpr std::uint64_t kHoldSlots = 2;  // Plus the commit number.
 
 // Nothing if the file system has no locks; null if the slot is taken.
-std::optional<std::unique_ptr<FileLock>> try_slot(const Folder& folder, std::uint64_t slot) {
+std::optional<std::unique_ptr<FileLock>> try_slot(FileSystem& fs, const Path& file,
+                                                  std::uint64_t slot, LockMode mode) {
   try {
-    return folder.fs.try_lock(folder.locks(), slot, LockMode::Exclusive);
+    return fs.try_lock(file, slot, mode);
   } catch (const IoError& error) {
     if (means_unsupported(error.code())) {
       return std::nullopt;
+    }
+    throw;
+  }
+}
+
+std::optional<std::unique_ptr<FileLock>> try_slot(const Folder& folder, std::uint64_t slot,
+                                                  LockMode mode = LockMode::Exclusive) {
+  return try_slot(folder.fs, folder.locks(), slot, mode);
+}
+
+bool is_taken(FileSystem& fs, const Path& file, std::uint64_t slot) {
+  const auto lock = try_slot(fs, file, slot, LockMode::Exclusive);
+  return lock && !*lock;
+}
+
+// Another user's file cannot be tried. Were that an error, it would stop all retiring for good.
+bool is_place_taken(const Folder& folder, const std::string& name) {
+  try {
+    return is_taken(folder.fs, folder.followers() / name, 0);
+  } catch (const IoError& error) {
+    if (means_read_only(error)) {
+      return false;
     }
     throw;
   }
@@ -85,10 +112,10 @@ WriterLock::~WriterLock() {
   }
 }
 
-std::unique_ptr<FileLock> take_short_lock(const Folder& folder) {
+std::unique_ptr<FileLock> take_short_lock(const Folder& folder, LockMode mode) {
   using namespace std::chrono_literals;
   const auto deadline = std::chrono::steady_clock::now() + 30s;
-  while (auto lock = try_slot(folder, kShortSlot)) {
+  while (auto lock = try_slot(folder, kShortSlot, mode)) {
     if (*lock) {
       return std::move(*lock);
     }
@@ -100,6 +127,45 @@ std::unique_ptr<FileLock> take_short_lock(const Folder& folder) {
     poll_interrupt();
   }
   return nullptr;
+}
+
+bool means_read_only(const IoError& error) {
+  return error.code() == EROFS || error.code() == EACCES;
+}
+
+std::unique_ptr<FileLock> take_hold(const Folder& folder, std::uint64_t commit) {
+  return try_slot(folder, kHoldSlots + commit, LockMode::Shared).value_or(nullptr);
+}
+
+bool is_held(const Folder& folder, std::uint64_t commit) {
+  return is_taken(folder.fs, folder.locks(), kHoldSlots + commit);
+}
+
+// A file for each place, because slots cannot be listed.
+std::unique_ptr<FileLock> take_place(const Folder& folder, std::uint64_t commit) {
+  make_directories(folder.fs, folder.followers());
+  return try_slot(folder.fs, folder.followers() / std::to_string(commit), 0, LockMode::Shared)
+      .value_or(nullptr);
+}
+
+std::optional<std::uint64_t> last_place(const Folder& folder) {
+  std::optional<std::uint64_t> last;
+  for (const std::string& name : folder.list_if_present(folder.followers())) {
+    std::uint64_t commit = 0;
+    std::from_chars(name.data(), name.data() + name.size(), commit);
+    if (is_place_taken(folder, name)) {
+      last = std::min(commit, last.value_or(commit));
+    }
+  }
+  return last;
+}
+
+void sweep_places(const Folder& folder) {
+  for (const std::string& name : folder.list_if_present(folder.followers())) {
+    if (!is_place_taken(folder, name)) {
+      folder.fs.remove(folder.followers() / name);
+    }
+  }
 }
 
 }  // namespace waypost

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "catalog/folder.hpp"
 
@@ -24,8 +25,26 @@ class WriterLock {
   std::unique_ptr<FileLock> lock_;
 };
 
-// Orders pinning and retiring between processes, and is held for milliseconds.
+// Orders pinning, holding, reporting and retiring between processes, and is held for milliseconds.
+// Shared, it keeps out those who change the folder, and needs no right to write.
 // Null where locks do not work. Throws BusyError after a long wait.
-[[nodiscard]] std::unique_ptr<FileLock> take_short_lock(const Folder& folder);
+[[nodiscard]] std::unique_ptr<FileLock> take_short_lock(const Folder& folder,
+                                                        LockMode mode = LockMode::Exclusive);
+
+// Whether taking a lock failed because this process may not write to the folder.
+bool means_read_only(const IoError& error);
+
+// For the rest, the caller holds the short lock: exclusive, but for `take_hold`.
+
+// Keeps a checkpoint from being retired. Null where locks do not work.
+[[nodiscard]] std::unique_ptr<FileLock> take_hold(const Folder& folder, std::uint64_t commit);
+bool is_held(const Folder& folder, std::uint64_t commit);
+
+// Shows that a follower has got as far as `commit`, which is 0 at its start.
+[[nodiscard]] std::unique_ptr<FileLock> take_place(const Folder& folder, std::uint64_t commit);
+// The place of the living follower that is furthest behind, if there is one.
+std::optional<std::uint64_t> last_place(const Folder& folder);
+// Removes the places that nobody has any more.
+void sweep_places(const Folder& folder);
 
 }  // namespace waypost

@@ -68,8 +68,9 @@ struct Settings {
 // One line of the journal.
 struct Event {
   enum class Type : std::uint8_t {
-    Saved,    // `record` and `size`.
-    Damaged,  // The name in `record`, and `problem`. Holds while `size` and `modified_ns` do.
+    Saved,     // `record` and `size`.
+    Damaged,   // The name in `record`, and `problem`. Holds while `size` and `modified_ns` do.
+    Reported,  // The run id, commit number and late metrics in `record`.
   };
 
   Type type = Type::Saved;

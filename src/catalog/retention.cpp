@@ -57,6 +57,8 @@ std::optional<std::string> find_absent_metric(Entries entries, std::span<const K
   return std::nullopt;
 }
 
+}  // namespace
+
 std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest) {
   std::vector<const Entry*> successors = {newest};
   // An Every rule keeps many, but each stands in for its own interval only.
@@ -77,8 +79,6 @@ std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* n
   successors.erase(std::unique(successors.begin(), successors.end()), successors.end());
   return successors;
 }
-
-}  // namespace
 
 std::optional<double> score_of(const Metrics& metrics, const Best& rule) {
   const auto found = metrics.find(rule.metric);
@@ -125,6 +125,13 @@ Verdict judge(Entries oldest_first, std::span<const KeepRule> rules) {
     verdict.successors = find_successors(verdict, oldest_first.back());
   }
   return verdict;
+}
+
+bool lacks_a_score(const Entry& entry, std::span<const KeepRule> rules) {
+  return std::any_of(rules.begin(), rules.end(), [&](const KeepRule& rule) {
+    const auto* best = std::get_if<Best>(&rule);
+    return best != nullptr && !entry.record.metrics.contains(best->metric);
+  });
 }
 
 bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b) {

@@ -37,6 +37,12 @@ struct Verdict {
 // The verdict points into both arguments. No rules keep all.
 Verdict judge(std::span<const Entry* const> oldest_first, std::span<const KeepRule> rules);
 
+// The survivors in whose favour `verdict.unwanted` would go.
+std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest);
+
+// Whether a Best rule could still come to want it, by a metric that is reported later.
+bool lacks_a_score(const Entry& entry, std::span<const KeepRule> rules);
+
 // Whether they keep the same, in any order.
 bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b);
 

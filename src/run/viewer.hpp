@@ -2,18 +2,28 @@
 #pragma once
 
 #include <mutex>
+#include <vector>
 
 #include "catalog/inventory.hpp"
 #include "run/turn.hpp"
+#include "waypost/run.hpp"
 
 namespace waypost {
 
 // Throws IoError if `path` is no folder.
 Folder existing_folder(FileSystem& fs, const Path& path);
 
+// The first sound checkpoint that `selector` means. Throws UsageError.
+const Entry& choose_sound(const Inventory& inventory, const Selector& selector);
+
 }  // namespace waypost
 
 namespace waypost::detail {
+
+struct Held {
+  std::uint64_t commit = 0;
+  std::unique_ptr<FileLock> lock;
+};
 
 class Viewer {
  public:
@@ -29,9 +39,15 @@ class Viewer {
     return look(inventory_);
   }
 
+  // These two are for inside `look`. To hold, take the short lock before looking.
+  Hold hold(const Entry& entry, bool locks_work);
+  bool holds(std::uint64_t commit) const;
+
  private:
   Turn turn_;
   Inventory inventory_;
+  std::vector<std::weak_ptr<Held>> holds_;
+  bool warned_of_locks_ = false;
 };
 
 }  // namespace waypost::detail

@@ -1,0 +1,92 @@
+// `pin` and `unpin`.
+#include <cerrno>
+#include <charconv>
+
+#include "catalog/folder.hpp"
+#include "command.hpp"
+#include "json_output.hpp"
+#include "run/files.hpp"
+#include "terminal.hpp"
+#include "waypost/run.hpp"
+
+namespace waypost::cli {
+namespace {
+
+Selector parse_which(const std::string& text) {
+  if (text == "best" || text == "latest") {
+    return text == "best" ? Which::Best : Which::Latest;
+  }
+  std::int64_t step = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, step);
+  if (parsed.ec != std::errc() || parsed.ptr != end) {
+    fail<UsageError>(
+        "{} is not a step, 'best' or 'latest'; give one of those after the run, or a "
+        "checkpoint's path alone",
+        quote(text));
+  }
+  return step;
+}
+
+// The run in which a checkpoint lies.
+Path run_of(const Path& checkpoint) {
+  FileSystem& fs = real_file_system();
+  const auto info = fs.stat(checkpoint, Follow::Yes);
+  if (!info) {
+    throw IoError(ENOENT, checkpoint, "expected a checkpoint, or a run and a step");
+  }
+  if (info->type == FileType::Directory && !fs.stat(checkpoint / kManifestName, Follow::Yes)) {
+    fail<UsageError>("{} is a folder; say which of its checkpoints: a step, 'best' or 'latest'",
+                     quote_path(checkpoint));
+  }
+  return absolute_path(checkpoint).parent_path();
+}
+
+class Pin final : public Command {
+ public:
+  explicit Pin(bool pins) : pins_(pins) {}
+
+  Usage usage() override {
+    const std::string name = pins_ ? "pin" : "unpin";
+    return {name,
+            pins_ ? "Keep a checkpoint for good, whatever the run's rules say"
+                  : "Hand a pinned checkpoint back to the run's rules",
+            fmt::format("  waypost {0} runs/demo/step-00000500.pt\n"
+                        "  waypost {0} runs/demo 500\n"
+                        "  waypost {0} runs/demo best\n",
+                        name),
+            {{"PATH", &path_, "A checkpoint, or the folder of a run", true},
+             {"WHICH", &which_, "After a run: a step, 'best' or 'latest'"}}};
+  }
+
+  Status run(bool json) override {
+    const Selector selector = which_ ? parse_which(*which_) : Path(path_);
+    const RunView view = open(which_ ? Path(path_) : run_of(path_));
+    const Checkpoint checkpoint = pins_ ? view.pin(selector) : view.unpin(selector);
+    const std::string name = checkpoint.path.filename();
+    if (json) {
+      print_json({{"name", name},
+                  {"path", checkpoint.path.native()},
+                  {"step", checkpoint.step},
+                  {"metrics", metrics_json(checkpoint.metrics)},
+                  {"pinned", checkpoint.pinned}});
+    } else {
+      print_line(fmt::format("{} {} (step {}){}", pins_ ? "Pinned" : "Unpinned",
+                             paint(name, Colour::Bold), checkpoint.step,
+                             pins_ ? "" : "; the rules apply at the next save or prune"));
+    }
+    return Status::Fine;
+  }
+
+ private:
+  bool pins_;
+  std::string path_;
+  std::optional<std::string> which_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_pin() { return std::make_unique<Pin>(true); }
+std::unique_ptr<Command> make_unpin() { return std::make_unique<Pin>(false); }
+
+}  // namespace waypost::cli
