@@ -35,9 +35,19 @@ function(waypost_internal target)
   target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only>)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wconversion
                                            $<$<BOOL:${WAYPOST_WERROR}>:-Werror>)
-  # When optimizing, GCC 12 reports impossible faults inside std::string and std::vector.
+  # With CMAKE_UNITY_BUILD, each folder is compiled as one file, which is several times quicker.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(files ${target} SOURCES)
+  foreach(file IN LISTS files)
+    cmake_path(ABSOLUTE_PATH file)
+    cmake_path(GET file PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  # When optimizing, GCC 12 reports impossible faults inside std::string and std::vector,
+  # and it takes the files of a unity build for headers.
   target_compile_options(${target} PRIVATE
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-subobject-linkage;-Wno-maybe-uninitialized>")
 endfunction()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)

@@ -18,10 +18,14 @@ mypy
 # The compile commands may be GCC's, with options that clang does not know.
 tidy=(clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-Qunused-arguments
   --extra-arg=-fno-caret-diagnostics)
-printf '%s\n' "${cpp[@]}" | grep '\.cpp$' | grep -v '/libtorch/' |
-  xargs -P "${JOBS:-2}" -n 1 "${tidy[@]}" -p build/release
-# The build has no command for what uses LibTorch. Its headers are slow, so one file stands for all.
+# The build has no command for the fuzzers, nor for what uses LibTorch, whose headers are so slow
+# that one file stands for all.
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
-"${tidy[@]}" --header-filter='include/waypost/' examples/libtorch/train.cpp -- \
-  -std=c++20 -Iinclude -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include"
+flags="-- -std=c++20 -Iinclude -Isrc -isystem $torch/include -isystem $torch/include/torch/csrc/api/include"
+{
+  echo "examples/libtorch/train.cpp $flags"
+  # One file for each folder, as the build has them.
+  find build/release -path '*/Unity/*' -name '*.cxx' -not -path '*nanobind*' -printf '%p -p build/release\n'
+  for file in tests/fuzz/*.cpp; do echo "$file $flags"; done
+} | xargs -P "${JOBS:-2}" -L 1 "${tidy[@]}" --config-file=.clang-tidy
 echo "clang-tidy found nothing"

@@ -13,7 +13,7 @@ declare -A system_packages=(
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy torchdata scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax transformers"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib"
   [bench]="torch numpy safetensors"
   [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy"

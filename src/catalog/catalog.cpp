@@ -1,5 +1,6 @@
 #include "catalog/catalog.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <random>
 
@@ -18,7 +19,7 @@ Folder created(FileSystem& fs, const Path& path) {
 
 std::string new_run_id() {
   std::random_device random;
-  return fmt::format("{:08x}{:08x}", random(), random());
+  return compose("{:08x}{:08x}", random(), random());
 }
 
 }  // namespace
@@ -33,9 +34,19 @@ Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options
       keeper_(inventory_) {
   keeper_.recover(lock_.is_enforced());
   probe();
+  follow_inventory();
+}
+
+void Catalog::rescan() {
+  inventory_.rescan();
+  follow_inventory();
+}
+
+void Catalog::follow_inventory() {
   store_settings();
+  const std::lock_guard lock(mutex_);
   run_id_ = inventory_.settings().run_id;
-  last_commit_ = inventory_.next_commit() - 1;
+  last_commit_ = std::max(last_commit_, inventory_.next_commit() - 1);
 }
 
 // Finds out now, and not at the first save an hour later, whether a commit can work here.

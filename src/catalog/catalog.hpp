@@ -46,6 +46,9 @@ class Catalog {
   // Publishes it durably, and then applies the keep rules. Commit in the order of `begin`.
   Checkpoint commit(Transaction& transaction);
 
+  // Takes in checkpoints that were copied here since. No transaction may be open.
+  void rescan();
+
   // The highest number given out.
   std::uint64_t last_commit() const;
 
@@ -55,6 +58,7 @@ class Catalog {
 
  private:
   void probe() const;
+  void follow_inventory();
   void store_settings() const;
   std::string choose_name(const Draft& draft);
 

@@ -20,7 +20,7 @@ std::string escaped(std::string_view bytes) {
   std::string text;
   for (const char byte : bytes) {
     const auto code = static_cast<unsigned char>(byte);
-    text += code >= 0x80 || byte == '%' ? fmt::format("%{:02X}", code) : std::string(1, byte);
+    text += code >= 0x80 || byte == '%' ? compose("%{:02X}", code) : std::string(1, byte);
   }
   return text;
 }
@@ -238,7 +238,7 @@ std::optional<Event> decode_event(std::string_view json) {
 }
 
 std::string checksummed_line(std::string_view json) {
-  return fmt::format("{} {}\n", crc_text(crc32(bytes_of(json))), json);
+  return compose("{} {}\n", crc_text(crc32(bytes_of(json))), json);
 }
 
 std::string_view checked_json(std::string_view line) {

@@ -52,8 +52,8 @@ void read_manifest_entry(const Folder& folder, const Path& manifest, Entry& entr
     const auto info = folder.fs.stat(member_path(folder, entry, member), Follow::Yes);
     entry.size += info ? info->size : 0;
     if (!info || info->size != member.size) {
-      entry.problem = fmt::format("its member {} {}", quote(member.name),
-                                  info ? "has changed in size" : "is missing");
+      entry.problem = compose("its member {} {}", quote(member.name),
+                              info ? "has changed in size" : "is missing");
     }
   }
 }
@@ -124,7 +124,7 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
       report.problems.push_back(label + " does not match its checksum");
     } else if (member.sealed) {
       for (const std::string& problem : verify_file(folder.fs, path).problems) {
-        report.problems.push_back(fmt::format("{}: {}", label, problem));
+        report.problems.push_back(compose("{}: {}", label, problem));
       }
     }
   }

@@ -51,11 +51,24 @@ void Inventory::read_settings() {
 }
 
 void Inventory::rescan() {
+  const Settings earlier_settings = settings_;
+  std::vector<Entry> earlier = std::exchange(entries_, {});
+  try {
+    scan_all(earlier);
+  } catch (...) {
+    // The rules must never be applied to half a list.
+    entries_ = std::move(earlier);
+    settings_ = earlier_settings;
+    throw;
+  }
+}
+
+void Inventory::scan_all(const std::vector<Entry>& earlier) {
   read_settings();
   journal_.refresh();
-  std::unordered_map<std::string, Entry> known;
-  for (Entry& entry : std::exchange(entries_, {})) {
-    known.emplace(entry.name, std::move(entry));
+  Known known;
+  for (const Entry& entry : earlier) {
+    known.emplace(entry.name, &entry);
   }
   foreign_.clear();
 
@@ -84,8 +97,7 @@ void Inventory::rescan() {
   }
 }
 
-void Inventory::scan(const std::string& name, Shape shape,
-                     std::unordered_map<std::string, Entry>& known) {
+void Inventory::scan(const std::string& name, Shape shape, const Known& known) {
   poll_interrupt();
   if (name.starts_with('.')) {
     return;
@@ -98,7 +110,12 @@ void Inventory::scan(const std::string& name, Shape shape,
       if (!folder_.fs.read_link(anchor).has_parent_path()) {
         return;
       }
+      const FileInfo link = *info;
       info = folder_.fs.stat(anchor, Follow::Yes);
+      if (!info && is_likely_ours(name)) {
+        entries_.push_back(
+            with_what_is_known({name, shape, {}, link, 0, "its link leads nowhere"}));
+      }
     }
     if (info && info->type == FileType::Directory && shape == Shape::File) {
       shape = Shape::Directory;
@@ -106,12 +123,12 @@ void Inventory::scan(const std::string& name, Shape shape,
     }
     const auto same = known.find(name);
     std::optional<Entry> entry;
-    if (info && same != known.end() && same->second.info == *info && shape == Shape::File) {
-      entry = std::move(same->second);
+    if (info && same != known.end() && same->second->info == *info && shape == Shape::File) {
+      entry = *same->second;
     } else if (info && info->type == FileType::Regular) {
       entry = identify(name, shape, *info);
-      if (entry && same != known.end() && same->second.info == *info) {
-        entry->verified = same->second.verified;
+      if (entry && same != known.end() && same->second->info == *info) {
+        entry->verified = same->second->verified;
       }
     }
     if (entry) {
@@ -124,9 +141,7 @@ void Inventory::scan(const std::string& name, Shape shape,
       return;  // Retired meanwhile.
     }
     // Passing over a checkpoint that cannot be read would look like a run without it.
-    const bool likely_ours =
-        journal_.last_save_as(name) != nullptr || (naming_ && naming_->match(name));
-    if (likely_ours || error.code() != EACCES) {
+    if (is_likely_ours(name) || (error.code() != EACCES && error.code() != ELOOP)) {
       throw;
     }
     foreign_.push_back(name);
@@ -139,22 +154,28 @@ std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
   if (entry && entry->record.commit > 0) {
     return entry;
   }
-  const Event* saved = journal_.last_save_as(name);
-  const auto step = naming_ ? naming_->match(name) : std::nullopt;
-  if (!entry) {
-    // Nothing in it says whose it is, but an emptied or zeroed checkpoint still has its name.
-    if ((saved == nullptr && !step) || opens_as_a_checkpoint(folder_.fs, folder_.path / name)) {
-      return std::nullopt;
-    }
-    entry = Entry{name, shape, {}, info, info.size, "its record is gone"};
+  if (entry) {
+    return with_what_is_known(std::move(*entry));
   }
-  if (saved != nullptr) {
-    entry->record = saved->record;
-  } else if (step) {
-    entry->record.name = name;
-    entry->record.step = *step;
+  // Nothing in it says whose it is, but an emptied or zeroed checkpoint still has its name.
+  if (!is_likely_ours(name) || opens_as_a_checkpoint(folder_.fs, folder_.path / name)) {
+    return std::nullopt;
   }
-  return entry;
+  return with_what_is_known({name, shape, {}, info, info.size, "its record is gone"});
+}
+
+bool Inventory::is_likely_ours(const std::string& name) const {
+  return journal_.last_save_as(name) != nullptr || (naming_ && naming_->match(name));
+}
+
+Entry Inventory::with_what_is_known(Entry unreadable) const {
+  if (const Event* saved = journal_.last_save_as(unreadable.name)) {
+    unreadable.record = saved->record;
+  } else if (const auto step = naming_ ? naming_->match(unreadable.name) : std::nullopt) {
+    unreadable.record.name = unreadable.name;
+    unreadable.record.step = *step;
+  }
+  return unreadable;
 }
 
 // Checkpoints that were copied into an empty folder bring their run with them.

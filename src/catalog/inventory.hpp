@@ -16,7 +16,7 @@ class Inventory {
   // A writer gives its own settings; otherwise they are the folder's. Empty until `rescan`.
   explicit Inventory(Folder folder, std::optional<Settings> settings = {});
 
-  // Reads only the records of files that have changed. Throws IoError.
+  // Reads only the records of files that have changed. Throws IoError, and keeps the old list.
   void rescan();
   // Takes in only what others may change beside a writer: pins and the journal.
   void refresh();
@@ -56,7 +56,12 @@ class Inventory {
   void set_verified(const std::string& name, std::string problem);
 
  private:
-  void scan(const std::string& name, Shape shape, std::unordered_map<std::string, Entry>& known);
+  using Known = std::unordered_map<std::string_view, const Entry*>;
+
+  void scan_all(const std::vector<Entry>& earlier);
+  void scan(const std::string& name, Shape shape, const Known& known);
+  bool is_likely_ours(const std::string& name) const;
+  Entry with_what_is_known(Entry unreadable) const;
   std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const;
   void read_settings();
   void adopt_run_id();

@@ -19,8 +19,8 @@ void Keeper::or_warn(const char* what, const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
-    warn_once(fmt::format("{} {}: {}", what, pruning_ ? "failed" : "is put off until the next save",
-                          error.what()));
+    warn_once(compose("{} {}: {}", what, pruning_ ? "failed" : "is put off until the next save",
+                      error.what()));
   }
 }
 
@@ -68,8 +68,8 @@ void Keeper::verify(const Entry& doubted) {
   }
   const Report& report = *found;
   if (!report.ok()) {
-    warn(fmt::format("{} is damaged: {}. It stays in the folder, and no longer counts",
-                     quote_path(inventory_.folder().path / doubted.name), report.problems.front()));
+    warn(compose("{} is damaged: {}. It stays in the folder, and no longer counts",
+                 quote_path(inventory_.folder().path / doubted.name), report.problems.front()));
   }
   note_verified(doubted.name, report.ok() ? "" : report.problems.front());
 }
@@ -128,7 +128,7 @@ const Entry* Keeper::retire_or_doubt() {
   const bool links_moved = move_links();
   // With a follower at work, the metric is probably on its way.
   if (verdict.absent_metric && !last_place(inventory_.folder())) {
-    warn_once(fmt::format(
+    warn_once(compose(
         "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
         "pass it to save or report, or correct the rule",
         quote_path(inventory_.folder().path), quote(*verdict.absent_metric)));

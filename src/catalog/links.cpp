@@ -80,9 +80,9 @@ std::vector<std::string> update_links(const Inventory& inventory) {
   const auto update = [&](const std::string& name, const Entry* target, bool may_copy) {
     if (!name.empty() && !update_link(inventory, name, target, may_copy)) {
       warnings.push_back(
-          fmt::format("{} is not a link of this run, so it is left as it is and not kept up to "
-                      "date; move it away to get the link back",
-                      quote_path(inventory.folder().path / name)));
+          compose("{} is not a link of this run, so it is left as it is and not kept up to "
+                  "date; move it away to get the link back",
+                  quote_path(inventory.folder().path / name)));
     }
   };
   update(inventory.settings().best_link, inventory.best(), true);

@@ -67,9 +67,9 @@ Holder read_holder(const Folder& folder) {
 }
 
 [[noreturn]] void refuse(const Folder& folder, const Holder& holder) {
-  const std::string who = holder.host.empty() ? "another process"
-                                              : fmt::format("process {} on {}", holder.process.pid,
-                                                            printable(holder.host));
+  const std::string who =
+      holder.host.empty() ? "another process"
+                          : compose("process {} on {}", holder.process.pid, printable(holder.host));
   fail<BusyError>(
       "the run {} is open for writing in {}. Stop that process, or choose another folder; to "
       "only look, use waypost.open",
@@ -92,11 +92,11 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
     if (holder.process.pid != self.pid && is_alive(holder.process).value_or(false)) {
       refuse(folder_, holder);
     }
-    warn(fmt::format("file locks do not work in {}; see to it that only one job writes there",
-                     quote_path(folder_.path)));
+    warn(compose("file locks do not work in {}; see to it that only one job writes there",
+                 quote_path(folder_.path)));
   }
   try {
-    const std::string line = fmt::format("{} {} {}\n", self.pid, host_name(), self.machine);
+    const std::string line = compose("{} {} {}\n", self.pid, host_name(), self.machine);
     folder_.fs.remove(folder_.writer());
     write_all(*folder_.fs.open(folder_.writer(), OpenMode::Update), 0, bytes_of(line), Cache::Use);
   } catch (const IoError&) {

@@ -10,7 +10,7 @@ namespace {
 
 template <class Number>
 std::string formatted(const std::string& format, Number number) {
-  return fmt::format(fmt::runtime("{:" + format + "}"), number);
+  return compose(fmt::runtime("{:" + format + "}"), number);
 }
 
 std::string formatted_metric(const std::string& format, double value) {
@@ -66,7 +66,7 @@ Naming::Naming(std::string_view pattern) {
   try {
     sample = name(1, samples);
   } catch (const fmt::format_error& error) {
-    refuse(fmt::format("has a format that does not suit its field ({})", error.what()));
+    refuse(compose("has a format that does not suit its field ({})", error.what()));
   }
   if (sample.starts_with('.') || sample.size() > 200 ||
       sample.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
@@ -88,7 +88,7 @@ std::string Naming::name(std::int64_t step, const Metrics& metrics) const {
 
 std::string Naming::with_suffix(const std::string& name, std::size_t nth) const {
   const std::string ending = name.ends_with(extension()) ? extension() : "";
-  return fmt::format("{}-{}{}", name.substr(0, name.size() - ending.size()), nth, ending);
+  return compose("{}-{}{}", name.substr(0, name.size() - ending.size()), nth, ending);
 }
 
 std::string Naming::extension() const {

@@ -140,15 +140,15 @@ bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b) {
 
 std::string rule_text(const KeepRule& rule) {
   if (const auto* last = std::get_if<Last>(&rule)) {
-    return fmt::format("Last({})", last->count);
+    return compose("Last({})", last->count);
   }
   if (const auto* best = std::get_if<Best>(&rule)) {
-    return fmt::format("Best({}, {}, {})", best->count, printable(best->metric),
-                       best->mode == Mode::Min ? "min" : "max");
+    return compose("Best({}, {}, {})", best->count, printable(best->metric),
+                   best->mode == Mode::Min ? "min" : "max");
   }
   const auto& every = std::get<Every>(rule);
-  return every.steps > 0 ? fmt::format("Every({})", every.steps)
-                         : fmt::format("Every({} s)", every.time.count());
+  return every.steps > 0 ? compose("Every({})", every.steps)
+                         : compose("Every({} s)", every.time.count());
 }
 
 }  // namespace waypost

@@ -11,7 +11,7 @@ namespace {
 
 std::string reason_text(const Reason& reason) {
   if (const auto* best = std::get_if<Best>(reason.rule)) {
-    return fmt::format("best {} #{}", best->metric, reason.place);
+    return compose("best {} #{}", best->metric, reason.place);
   }
   return std::holds_alternative<Last>(*reason.rule) ? "last" : "every";
 }

@@ -119,7 +119,7 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
       catalog_->begin({step, metrics, pin, position_.lineage_for(step, catalog_->last_commit())});
   const Record record = transaction->record();
   const auto result = std::make_shared<Checkpoint>();
-  SaveJob job{fmt::format("step {}", step), transaction->path(),
+  SaveJob job{compose("step {}", step), transaction->path(),
               plan_torch_file({with_step_and_metrics(document.root, step, metrics), document.notes},
                               encode(record)),
               [this, transaction, result](const Producer& produce) {
@@ -141,9 +141,8 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
 void Engine::warn_of_missing_metrics(const Metrics& metrics) {
   for (const std::string& name : catalog_->naming().metrics()) {
     if (!metrics.contains(name) && missing_metrics_.insert(name).second) {
-      warn(fmt::format(
-          "the filename {} names the metric {}, which this save lacks; it shows as 'nan'",
-          quote(options_.filename), quote(name)));
+      warn(compose("the filename {} names the metric {}, which this save lacks; it shows as 'nan'",
+                   quote(options_.filename), quote(name)));
     }
   }
 }

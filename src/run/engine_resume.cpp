@@ -22,10 +22,23 @@ void warn_of_strangers(const Inventory& inventory) {
     return !is_checkpoint_file(folder.fs, folder.path / name);
   });
   if (!names.empty()) {
-    warn(fmt::format(
+    warn(compose(
         "starting a new run in {}, although it holds {}, which this run did not save under that "
         "name; to go on from such a file, pass its path to resume",
         quote_path(folder.path), quote_some(names)));
+  }
+}
+
+// A checkpoint that another program has saved over is no longer the run's.
+void warn_of_rewritten(const Inventory& inventory, std::uint64_t resumed_commit) {
+  for (const std::string& name : inventory.foreign()) {
+    const Event* saved = inventory.journal().last_save_as(name);
+    if (saved != nullptr && saved->record.commit > resumed_commit) {
+      warn(
+          compose("passing over {}, which is newer, but was rewritten by another program; to go on "
+                  "from it, pass its path to resume",
+                  quote_path(inventory.folder().path / name)));
+    }
   }
 }
 
@@ -45,7 +58,7 @@ Checkpoint describe_outsider(const Path& path, const Source& source, const Value
 std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
   const auto turn = enter();
   writer_.drain();
-  catalog_->inventory().rescan();
+  catalog_->rescan();
   const auto path = named_path(source);
   auto checkpoint = path ? resume_file(*path, restore) : resume_own(source, restore);
   step_ = position_.step();
@@ -85,15 +98,19 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Resto
       }
       restore(reader);
     } catch (const DamagedFile& damage) {
-      passed_over += fmt::format("\n  {}: {}", printable(entry->name), damage.problem());
+      passed_over += compose("\n  {}: {}", printable(entry->name), damage.problem());
       catalog_->keeper().note_verified(entry->name, damage.problem());
       continue;
     }
     catalog_->keeper().note_verified(entry->name, "");
     position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+    if (const auto* which = std::get_if<Which>(&source);
+        which != nullptr && *which == Which::Latest) {
+      warn_of_rewritten(inventory, checkpoint.commit);
+    }
     if (!passed_over.empty()) {
-      warn(fmt::format("resumed from step {} in {}, passing over damaged checkpoints:{}",
-                       checkpoint.step, quote_path(checkpoint.path), passed_over));
+      warn(compose("resumed from step {} in {}, passing over damaged checkpoints:{}",
+                   checkpoint.step, quote_path(checkpoint.path), passed_over));
     }
     return checkpoint;
   }

@@ -47,9 +47,9 @@ Hold detail::Viewer::hold(const Entry& entry, bool locks_work) {
       Held{entry.record.commit, locks_work ? take_hold(folder(), entry.record.commit) : nullptr});
   if (!held->lock && !std::exchange(warned_of_locks_, true)) {
     warn(
-        fmt::format("no file lock can be taken in {}, so a held checkpoint can still be retired; "
-                    "pin it instead",
-                    quote_path(folder().path)));
+        compose("no file lock can be taken in {}, so a held checkpoint can still be retired; "
+                "pin it instead",
+                quote_path(folder().path)));
   }
   std::erase_if(holds_, [](const auto& each) { return each.expired(); });
   holds_.push_back(held);

@@ -63,8 +63,7 @@ std::vector<const Entry*> at_step(const Inventory& inventory, std::int64_t step)
   auto entries = newest_first(inventory);
   std::string steps;
   for (std::size_t i = 0; i < std::min<std::size_t>(entries.size(), 10); ++i) {
-    steps +=
-        fmt::format("{}{}", i == 0 ? "; its newest steps are " : ", ", entries[i]->record.step);
+    steps += compose("{}{}", i == 0 ? "; its newest steps are " : ", ", entries[i]->record.step);
   }
   std::erase_if(entries, [&](const Entry* entry) { return entry->record.step != step; });
   if (entries.empty()) {

@@ -229,6 +229,26 @@ TEST_F(CatalogTest, ARemovalThatFailsWarnsAndIsTriedAgain) {
   EXPECT_EQ(names_in(root_), (Names{"latest", "s3"}));
 }
 
+TEST_F(CatalogTest, AScanThatFailsHalfwayRetiresNothingWrongly) {
+  HookedFileSystem fs;
+  Catalog catalog(fs, root_, {"s{step}", "", "", Collision::Suffix, {Last(3)}});
+  for (const int step : {1, 2, 3}) {
+    commit(catalog, draft_of(step), std::to_string(step));
+  }
+  for (const char* failing : {"s1", "s2", "s3"}) {
+    fs.hook = [&](const std::string& call, const Path& path) {
+      if (path.filename() == failing) {
+        throw IoError(ESTALE, path, call);
+      }
+    };
+    EXPECT_THROW(catalog.rescan(), IoError);
+    EXPECT_EQ(catalog.inventory().current().size(), 3);
+  }
+  fs.hook = {};
+  commit(catalog, draft_of(4), "4");
+  EXPECT_EQ(tags_in(root_), (Names{"2", "3", "4"}));
+}
+
 TEST_F(CatalogTest, ANewerFormatIsNotTakenForDamage) {
   Plan plan = plan_torch_file({"x"}, R"({"version": 2})");
   write_new_file(real_file_system(), root_ / "s1",

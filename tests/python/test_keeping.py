@@ -242,3 +242,26 @@ def test_a_writer_pins_the_save_that_it_has_just_started(folder):
         run.save(1).wait()
         run.save(2)
         assert run.pin("latest").step == 2
+
+
+def test_checkpoints_that_arrive_between_opening_and_resuming_keep_their_order(folder, tmp_path):
+    with Run(tmp_path / "bucket", keep=[Last(1)]) as run:
+        save_losses(run, [0] * 9)
+    with Run(folder, keep=[Last(1)]) as run:
+        shutil.copy(tmp_path / "bucket" / "step-00000009.pt", folder)
+        assert run.resume().step == 9
+        assert run.save(10).wait().commit == 10
+    assert names(folder) == ["latest.pt", "step-00000010.pt"]
+
+
+def test_a_newest_checkpoint_that_is_out_of_reach_or_rewritten_is_not_passed_silently(folder):
+    with Run(folder) as run:
+        save_losses(run, [0, 0])
+        newest = run.latest.path
+        torch.save(torch.load(newest), newest)
+        with pytest.warns(UserWarning, match="step-00000002.pt.*rewritten"):
+            assert run.resume().step == 1
+        newest.unlink()
+        newest.symlink_to(folder.parent / "unmounted" / newest.name)
+        with pytest.raises(FileNotFoundError):
+            run.resume()

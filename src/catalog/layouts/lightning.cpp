@@ -51,7 +51,7 @@ bool is_path_of(const Value& stored, std::string_view name) {
   }
   std::string path = "/" + stored.as_string();
   std::replace(path.begin(), path.end(), '\\', '/');
-  return path.ends_with(fmt::format("/{}", between(name, "checkpoints/", "").value_or(name)));
+  return path.ends_with(compose("/{}", between(name, "checkpoints/", "").value_or(name)));
 }
 
 // "current_score" is stale in a file that missed the top k, so it counts only for a new best.
@@ -153,8 +153,8 @@ Survey read(const Scan& scan) {
     }
   }
   if (newest.monitors.size() > 1) {
-    survey.ranking_note = fmt::format("best is by {}, the first of {} monitored metrics",
-                                      quote(first.metric), newest.monitors.size());
+    survey.ranking_note = compose("best is by {}, the first of {} monitored metrics",
+                                  quote(first.metric), newest.monitors.size());
   }
   return survey;
 }

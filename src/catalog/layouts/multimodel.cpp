@@ -29,7 +29,7 @@ Groups group_files(const Scan& scan) {
 }
 
 std::string file_name(const std::string& member, const std::string& suffix) {
-  return fmt::format("{}_{}.pth", member, suffix);
+  return compose("{}_{}.pth", member, suffix);
 }
 
 Found parse_suffix(std::string_view suffix) {

@@ -100,8 +100,7 @@ Peek::Peek(const Folder& folder, const CheckpointFile& file) {
 
 void Peek::blame(Found& whole) const {
   if (whole.is_sound() && !found_.is_sound()) {
-    whole.problem =
-        fmt::format("in {}, {}", quote_path(Path(found_.id).filename()), found_.problem);
+    whole.problem = compose("in {}, {}", quote_path(Path(found_.id).filename()), found_.problem);
     whole.unreadable = found_.unreadable;
   }
 }

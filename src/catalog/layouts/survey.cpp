@@ -47,8 +47,8 @@ void drop_unless_sound(Survey& survey, std::optional<std::string>& id, std::stri
                                   [&](const Found& other) { return other.id == *id; });
   const bool gone = found == survey.checkpoints.end();
   if (gone || !found->is_sound()) {
-    survey.notes.push_back(fmt::format("{} is recorded as {}, but {}", quote(*id), role,
-                                       gone ? "is gone" : "cannot be loaded"));
+    survey.notes.push_back(compose("{} is recorded as {}, but {}", quote(*id), role,
+                                   gone ? "is gone" : "cannot be loaded"));
     id.reset();
   }
 }
@@ -66,7 +66,7 @@ void choose_latest(Survey& survey) {
     survey.latest = stepless.front();
   } else if (!stepless.empty()) {
     survey.notes.push_back(
-        fmt::format("no step is known for {}, which may be newer", quote_some(stepless)));
+        compose("no step is known for {}, which may be newer", quote_some(stepless)));
   }
 }
 
@@ -83,7 +83,7 @@ void choose_best(Survey& survey, const Layout& layout) {
   }
   if (!unscored.empty()) {
     survey.notes.push_back(
-        fmt::format("no {} is known for {}", quote(*survey.metric), quote_some(unscored)));
+        compose("no {} is known for {}", quote(*survey.metric), quote_some(unscored)));
   }
 }
 
@@ -135,7 +135,7 @@ Survey read_as(const Layout& layout, const Scan& scan, const std::optional<Best>
     survey.history = history_of(survey.checkpoints);
   }
   for (const std::string& link : scan.dangling) {
-    survey.notes.push_back(fmt::format("the link {} leads nowhere", quote(link)));
+    survey.notes.push_back(compose("the link {} leads nowhere", quote(link)));
   }
   survey.other_files = unclaimed(scan, survey);
   return survey;

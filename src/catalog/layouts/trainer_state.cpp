@@ -24,7 +24,7 @@ std::string quote_non_finite(std::string_view text) {
                   : std::find_if(kNonFinite.begin(), kNonFinite.end(),
                                  [&](std::string_view known) { return text.starts_with(known); });
     if (word != kNonFinite.end()) {
-      json += fmt::format("\"{}\"", *word);
+      json += compose("\"{}\"", *word);
       text.remove_prefix(word->size());
       continue;
     }
