@@ -108,7 +108,7 @@ def test_an_open_writer_copes_with_what_prune_removed(loose):
         cli("prune", loose)
         run.report(2, {"loss": 9})  # Step 3 would now be the best, were it still there.
         save_losses(run, [0.8], first=6)
-        assert steps(run) == [5, 6]
+        assert steps(run) == [2, 5, 6] and run.best.step == 5
     assert os.readlink(loose / "best.pt") == "step-00000005.pt"
 
 

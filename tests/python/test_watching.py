@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -191,3 +192,24 @@ def test_the_example_evaluator_beside_its_trainer_keeps_the_true_best(folder):
     assert ranked[0] < 600 and steps(view) == sorted({*ranked[:2], 600})
     assert waypost.load(folder / "best.pt")["step"] == ranked[0]
     assert f"The best is step {ranked[0]}," in output
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="changing user needs root")
+def test_one_who_may_only_read_can_follow_and_hold():
+    code = """
+        import os, sys, warnings, waypost
+        warnings.simplefilter("error")
+        os.seteuid(65534)
+        for checkpoint in waypost.open(sys.argv[1]).follow(timeout=0):
+            print(checkpoint.step, flush=True)
+            sys.stdin.readline()
+    """
+    with tempfile.TemporaryDirectory() as folder, Run(folder, keep=[Last(1)]) as run:
+        os.chmod(folder, 0o755)
+        save(run, 1)
+        with start_python(code, folder, stdin=subprocess.PIPE) as follower:
+            assert follower.stdout.readline() == "1\n"
+            save(run, 2, 3)
+            assert steps(run) == [1, 3]
+            assert follower.communicate("\n")[0] == "3\n"
+        assert follower.returncode == 0
