@@ -16,7 +16,16 @@ ruff format --check .
 ruff check .
 mypy
 # The compile commands may be GCC's, with options that clang does not know.
-printf '%s\n' "${cpp[@]}" | grep '\.cpp$' |
-  xargs -P "${JOBS:-2}" -n 1 clang-tidy -p build/release --quiet \
-    --extra-arg=-Wno-unknown-warning-option --extra-arg=-Qunused-arguments --extra-arg=-fno-caret-diagnostics
+tidy=(clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-Qunused-arguments
+  --extra-arg=-fno-caret-diagnostics)
+# The build has no command for the fuzzers, nor for what uses LibTorch, whose headers are so slow
+# that one file stands for all.
+torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
+flags="-- -std=c++20 -Iinclude -Isrc -isystem $torch/include -isystem $torch/include/torch/csrc/api/include"
+{
+  echo "examples/libtorch/train.cpp $flags"
+  # One file for each folder, as the build has them.
+  find build/release -path '*/Unity/*' -name '*.cxx' -not -path '*nanobind*' -printf '%p -p build/release\n'
+  for file in tests/fuzz/*.cpp; do echo "$file $flags"; done
+} | xargs -P "${JOBS:-2}" -L 1 "${tidy[@]}" --config-file=.clang-tidy
 echo "clang-tidy found nothing"

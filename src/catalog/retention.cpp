@@ -57,6 +57,8 @@ std::optional<std::string> find_absent_metric(Entries entries, std::span<const K
   return std::nullopt;
 }
 
+}  // namespace
+
 std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest) {
   std::vector<const Entry*> successors = {newest};
   // An Every rule keeps many, but each stands in for its own interval only.
@@ -77,8 +79,6 @@ std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* n
   successors.erase(std::unique(successors.begin(), successors.end()), successors.end());
   return successors;
 }
-
-}  // namespace
 
 std::optional<double> score_of(const Metrics& metrics, const Best& rule) {
   const auto found = metrics.find(rule.metric);
@@ -127,21 +127,28 @@ Verdict judge(Entries oldest_first, std::span<const KeepRule> rules) {
   return verdict;
 }
 
+bool lacks_a_score(const Entry& entry, std::span<const KeepRule> rules) {
+  return std::any_of(rules.begin(), rules.end(), [&](const KeepRule& rule) {
+    const auto* best = std::get_if<Best>(&rule);
+    return best != nullptr && !entry.record.metrics.contains(best->metric);
+  });
+}
+
 bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b) {
   return std::is_permutation(a.begin(), a.end(), b.begin(), b.end());
 }
 
 std::string rule_text(const KeepRule& rule) {
   if (const auto* last = std::get_if<Last>(&rule)) {
-    return fmt::format("Last({})", last->count);
+    return compose("Last({})", last->count);
   }
   if (const auto* best = std::get_if<Best>(&rule)) {
-    return fmt::format("Best({}, {}, {})", best->count, printable(best->metric),
-                       best->mode == Mode::Min ? "min" : "max");
+    return compose("Best({}, {}, {})", best->count, printable(best->metric),
+                   best->mode == Mode::Min ? "min" : "max");
   }
   const auto& every = std::get<Every>(rule);
-  return every.steps > 0 ? fmt::format("Every({})", every.steps)
-                         : fmt::format("Every({} s)", every.time.count());
+  return every.steps > 0 ? compose("Every({})", every.steps)
+                         : compose("Every({} s)", every.time.count());
 }
 
 }  // namespace waypost
