@@ -122,8 +122,8 @@ Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optiona
     ++averaged_;
   }
   if (!quantized.empty()) {
-    warn(fmt::format("quantized tensors are not averaged, and come from {}: {}", newest().name(),
-                     quote_some(quantized)));
+    warn(compose("quantized tensors are not averaged, and come from {}: {}", newest().name(),
+                 quote_some(quantized)));
   }
 }
 

@@ -144,7 +144,7 @@ DType floating_dtype_named(std::string_view name) {
   }
   std::string names;
   for (const DTypeInfo& info : dtype_table()) {
-    names += is_floating(info.dtype) ? fmt::format(", {}", info.name) : "";
+    names += is_floating(info.dtype) ? compose(", {}", info.name) : "";
   }
   fail<UsageError>("{} is no floating dtype; choose from{}", quote(name), names.substr(1));
 }

@@ -28,7 +28,7 @@ std::string global_text(const Global& global) {
 
 std::string big_integer_text(const std::string& bytes) {
   if (bytes.size() > kLongestText) {
-    return fmt::format("an integer of {} bytes", bytes.size());
+    return compose("an integer of {} bytes", bytes.size());
   }
   std::vector<unsigned char> size(bytes.begin(), bytes.end());
   const bool negative = !size.empty() && size.back() >= 0x80;
@@ -62,7 +62,7 @@ std::string items_text(const std::vector<Value>& items, char open, char close) {
     text += shown == 0 ? "" : ", ";
     text += item.kind() < Kind::List ? value_text(item) : type_text(item);
   }
-  return text + (shown < items.size() ? fmt::format(", ... {} in all", items.size()) : "") + close;
+  return text + (shown < items.size() ? compose(", ... {} in all", items.size()) : "") + close;
 }
 
 }  // namespace
@@ -83,7 +83,7 @@ std::string type_text(const Value& value) {
 }
 
 std::string shape_text(const Tensor::Shape& shape) {
-  return fmt::format("[{}]", fmt::join(shape, ", "));
+  return compose("[{}]", fmt::join(shape, ", "));
 }
 
 std::string value_text(const Value& value) {
@@ -97,7 +97,7 @@ std::string value_text(const Value& value) {
     case Kind::String:
       return "'" + shortened(value.as_string(), kLongestText) + "'";
     case Kind::Bytes:
-      return fmt::format("{} bytes", value.as<Bytes>().data.size());
+      return compose("{} bytes", value.as<Bytes>().data.size());
     case Kind::List:
       return items_text(value.as<List>().items, '[', ']');
     case Kind::Tuple:
