@@ -11,7 +11,7 @@
 namespace waypost {
 namespace {
 
-constexpr std::uint64_t kAlignment = 64;
+constexpr std::uint64_t kDataAlignment = 64;
 constexpr std::uint16_t kZip64Version = 45;
 
 bool overflows(std::uint64_t number) { return number >= kOverflow32; }
@@ -95,7 +95,7 @@ std::string local_header(const ZipEntry& entry) {
   const std::string zip64 = zip64_field({entry.size, entry.size});
   const std::uint64_t unpadded = entry.header_offset + kLocalHeaderBytes + kZipFolder.size() +
                                  entry.name.size() + zip64.size() + 4;
-  const std::size_t padding = round_up(unpadded, kAlignment) - unpadded;
+  const std::size_t padding = round_up(unpadded, kDataAlignment) - unpadded;
   std::string out;
   out.reserve(unpadded - entry.header_offset + padding);
   put<std::uint32_t>(out, kLocalSignature);

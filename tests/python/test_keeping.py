@@ -134,9 +134,9 @@ def test_nothing_is_retired_in_favour_of_a_damaged_survivor(folder):
         save_losses(run, [0.1, 0.2])
         best = run.best.path
     damage(best)
-    with Run(folder, keep=[Best(1, "loss", "min")]) as run:
-        with pytest.warns(UserWarning, match="step-00000001.pt' is damaged"):
-            save_losses(run, [0.3], first=3)
+    warns = pytest.warns(UserWarning, match="step-00000001.pt' is damaged")
+    with Run(folder, keep=[Best(1, "loss", "min")]) as run, warns:
+        save_losses(run, [0.3], first=3)
     assert best.exists()
     assert steps(waypost.open(folder)) == [2, 3] and link(folder, "best.pt") == 2
 

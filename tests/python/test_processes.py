@@ -167,7 +167,8 @@ def test_an_unwritable_folder_is_an_os_error(folder):
         os.chmod(".", 0o555)
         if os.getuid() == 0:
             os.seteuid(65534)
-        for call in (lambda: run.save(2).wait(), lambda: waypost.Run("new"), lambda: waypost.save(1, "a")):
+        calls = [lambda: run.save(2).wait(), lambda: waypost.Run("new")]
+        for call in [*calls, lambda: waypost.save(1, "a")]:
             try:
                 call()
             except PermissionError as error:

@@ -101,9 +101,9 @@ def adapt(path: str, obj: Any) -> Tracked:
         return TrackedFields(path, obj)
     if isinstance(obj, list | deque | set):
         return TrackedItems(path, obj)
-    if all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict")):
-        if not isinstance(obj, type):  # A proxy, which forwards them.
-            return TrackedStateful(path, obj)
+    methods = (getattr(obj, name, None) for name in ("state_dict", "load_state_dict"))
+    if all(map(callable, methods)) and not isinstance(obj, type):  # A proxy, which forwards them.
+        return TrackedStateful(path, obj)
     raise TypeError(
         f"cannot track {path!r}: a {type(obj).__name__} cannot be restored in place. Give it "
         f"state_dict and load_state_dict, or pass it as save(step, state={{{path!r}: ...}}) and "
@@ -202,7 +202,7 @@ class _Container(Tracked):
     def _in_place(
         self, path: str, current: Any, saved: Any, restoring: Restoring
     ) -> Tracked | None:
-        """Others may hold a reference to a tensor or container, so those are filled and not replaced."""
+        """Others may hold a reference to a tensor or container, so it is filled, not replaced."""
         both_dicts = isinstance(current, MutableMapping) and isinstance(saved, Mapping)
         inner: Tracked | None = None
         if _is_learned(current):

@@ -91,7 +91,7 @@ def _set_global_state(kind: str, state: Any) -> bool:
     elif kind in ("cuda", "xpu") and hasattr(module, kind):
         backend = getattr(module, kind)
         if backend.device_count() > 0:
-            backend.init()  # Otherwise an earlier, queued `manual_seed` would be applied after this.
+            backend.init()  # Or a queued `manual_seed` would be applied after this.
         backend.set_rng_state_all(state[: backend.device_count()])
         return bool(backend.device_count() >= len(state))
     else:

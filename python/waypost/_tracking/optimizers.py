@@ -92,7 +92,8 @@ class TrackedOptimizer(Tracked):
                 restoring.refuse(
                     self.path,
                     f"its parameter {position} was {old_name or 'a tensor'!r} {old_shape} and is "
-                    f"now {name or 'a tensor'!r} {shape}, so it would get another's state; {remedy}",
+                    f"now {name or 'a tensor'!r} {shape}, and would get the wrong state; "
+                    f"{remedy}",
                 )
 
     def _undo_casts(self, saved: Mapping[str, Any]) -> None:

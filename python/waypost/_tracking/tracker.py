@@ -126,7 +126,7 @@ class Tracker:
                 raise UsageError(f"only= names {pattern!r}, but what is tracked is {some(known)}")
 
     def unknown_skips(self, options: ResumeOptions) -> list[str]:
-        """For a new run, where there is no file to tell a slip from an entry that is not tracked."""
+        """For a new run, where no file can tell a slip from an entry that is not tracked."""
         names = [
             each for each in options.skip if each.partition(".")[0] not in (*self._tracked, "rng")
         ]

@@ -64,7 +64,7 @@ std::optional<TrainerState> read_state(const Folder& folder, const std::string& 
   return parse_trainer_state(source->read_string(0, size));
 }
 
-bool matches(const Scan& scan) {
+bool is_huggingface(const Scan& scan) {
   constexpr std::array kSigns = {kStateName,          "training_args.bin",
                                  "config.json",       "adapter_config.json",
                                  "model.safetensors", "pytorch_model.bin"};
@@ -93,7 +93,7 @@ void fill(Found& found, const Folder& folder, std::optional<TrainerState>& newes
   }
 }
 
-Survey read(const Scan& scan) {
+Survey read_huggingface(const Scan& scan) {
   Survey survey;
   for (const std::string& name : scan.folders) {
     if (const auto step = step_of(name)) {
@@ -129,6 +129,6 @@ Survey read(const Scan& scan) {
 
 }  // namespace
 
-const Layout kHuggingFace = {"huggingface", matches, read};
+const Layout kHuggingFace = {"huggingface", is_huggingface, read_huggingface};
 
 }  // namespace waypost::layouts

@@ -22,7 +22,7 @@ struct Validation {
 using Log = std::map<std::int64_t, Validation>;
 using Scores = std::map<std::int64_t, double>;
 
-std::optional<std::int64_t> step_of(std::string_view name) {
+std::optional<std::int64_t> joeynmt_step(std::string_view name) {
   return parse_step(between(name, "", ".ckpt").value_or(""));
 }
 
@@ -91,17 +91,18 @@ std::optional<Mode> direction(const Scores& bests, const Log& log, const std::st
                             : std::optional(votes_for_max > 0 ? Mode::Max : Mode::Min);
 }
 
-bool matches(const Scan& scan) {
+bool is_joeynmt(const Scan& scan) {
   return std::any_of(scan.checkpoints.begin(), scan.checkpoints.end(), [&](const auto& file) {
-    return step_of(file.name) && !Peek(scan.folder, file).entry("best_ckpt_iteration").is_none();
+    return joeynmt_step(file.name) &&
+           !Peek(scan.folder, file).entry("best_ckpt_iteration").is_none();
   });
 }
 
-Survey read(const Scan& scan) {
+Survey read_joeynmt(const Scan& scan) {
   Survey survey;
   Scores bests;
   for (const CheckpointFile& file : scan.checkpoints) {
-    if (const auto step = step_of(file.name)) {
+    if (const auto step = joeynmt_step(file.name)) {
       Peek peek(scan.folder, file);
       const auto best_step = peek.step("best_ckpt_iteration");
       const auto best_score = peek.number(peek.entry("best_ckpt_score"));
@@ -135,6 +136,6 @@ Survey read(const Scan& scan) {
 
 }  // namespace
 
-const Layout kJoeyNmt = {"joeynmt", matches, read};
+const Layout kJoeyNmt = {"joeynmt", is_joeynmt, read_joeynmt};
 
 }  // namespace waypost::layouts

@@ -126,7 +126,7 @@ void share_with_last(std::vector<Found>& checkpoints) {
   }
 }
 
-bool matches(const Scan& scan) {
+bool is_lightning(const Scan& scan) {
   const std::vector<CheckpointFile> files = files_of(scan);
   return std::any_of(files.begin(), files.end(), [&](const CheckpointFile& file) {
     return file.name.find("epoch=") != std::string::npos ||
@@ -134,7 +134,7 @@ bool matches(const Scan& scan) {
   });
 }
 
-Survey read(const Scan& scan) {
+Survey read_lightning(const Scan& scan) {
   Survey survey;
   Newest newest;
   for (const CheckpointFile& file : files_of(scan)) {
@@ -161,6 +161,6 @@ Survey read(const Scan& scan) {
 
 }  // namespace
 
-const Layout kLightning = {"lightning", matches, read};
+const Layout kLightning = {"lightning", is_lightning, read_lightning};
 
 }  // namespace waypost::layouts

@@ -45,7 +45,7 @@ Found parse_suffix(std::string_view suffix) {
 }
 
 // "model_epoch_10.pth" fits the pattern too, so ask for a score, or for files that go together.
-bool matches(const Scan& scan) {
+bool is_multimodel(const Scan& scan) {
   const Groups groups = group_files(scan);
   std::size_t shared = 0;
   for (const auto& [suffix, members] : groups) {
@@ -68,7 +68,7 @@ std::vector<std::string> expected_members(const Groups& groups) {
   return fullest;
 }
 
-Survey read(const Scan& scan) {
+Survey read_multimodel(const Scan& scan) {
   Survey survey;
   const Groups groups = group_files(scan);
   const std::vector<std::string> expected = expected_members(groups);
@@ -105,6 +105,6 @@ Survey read(const Scan& scan) {
 
 }  // namespace
 
-const Layout kMultiModel = {"multimodel", matches, read};
+const Layout kMultiModel = {"multimodel", is_multimodel, read_multimodel};
 
 }  // namespace waypost::layouts

@@ -14,12 +14,12 @@ bool has_file(const Scan& scan) {
   return std::binary_search(scan.files.begin(), scan.files.end(), kName);
 }
 
-bool matches(const Scan& scan) {
+bool is_muzero(const Scan& scan) {
   return scan.checkpoints.size() == 1 && has_file(scan) &&
          Peek(scan.folder, {kName}).step(kStepKey).has_value();
 }
 
-Survey read(const Scan& scan) {
+Survey read_muzero(const Scan& scan) {
   Survey survey;
   if (has_file(scan)) {
     Peek peek(scan.folder, {kName});
@@ -34,6 +34,6 @@ Survey read(const Scan& scan) {
 
 }  // namespace
 
-const Layout kMuZero = {"muzero", matches, read};
+const Layout kMuZero = {"muzero", is_muzero, read_muzero};
 
 }  // namespace waypost::layouts

@@ -31,7 +31,7 @@ std::optional<std::int64_t> epoch_of(std::string_view name, std::string_view ini
       between(name, initial.substr(0, at), initial.substr(at + kInitial.size())).value_or(""));
 }
 
-bool matches(const Scan& scan) {
+bool is_qucumber(const Scan& scan) {
   const std::string_view initial = initial_name(scan);
   for (const CheckpointFile& file : scan.checkpoints) {
     if (!epoch_of(file.name, initial)) {
@@ -41,7 +41,7 @@ bool matches(const Scan& scan) {
   return !initial.empty();
 }
 
-Survey read(const Scan& scan) {
+Survey read_qucumber(const Scan& scan) {
   Survey survey;
   const std::string_view initial = initial_name(scan);
   for (const CheckpointFile& file : scan.checkpoints) {
@@ -59,6 +59,6 @@ Survey read(const Scan& scan) {
 
 }  // namespace
 
-const Layout kQuCumber = {"qucumber", matches, read};
+const Layout kQuCumber = {"qucumber", is_qucumber, read_qucumber};
 
 }  // namespace waypost::layouts

@@ -29,12 +29,12 @@ std::optional<Name> parse_name(std::string_view name) {
   return Name{*score, step};
 }
 
-bool matches(const Scan& scan) {
+bool is_scored(const Scan& scan) {
   return std::any_of(scan.files.begin(), scan.files.end(),
                      [](const std::string& name) { return parse_name(name).has_value(); });
 }
 
-Survey read(const Scan& scan) {
+Survey read_scored(const Scan& scan) {
   Survey survey;
   survey.metric = "score";
   survey.mode = Mode::Min;
@@ -51,6 +51,6 @@ Survey read(const Scan& scan) {
 
 }  // namespace
 
-const Layout kScored = {"scored", matches, read, true};
+const Layout kScored = {"scored", is_scored, read_scored, true};
 
 }  // namespace waypost::layouts
