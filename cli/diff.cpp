@@ -25,6 +25,8 @@ std::vector<Table::Cell> change_cells(const Change& change) {
         {fmt::format("{} of {} changed", distance->changed, change.elements), Colour::Dim});
   } else if (distance && !alike) {
     cells.push_back({"equal values", Colour::Dim});
+  } else if (alike) {
+    cells.push_back({"differs past what is shown", Colour::Dim});
   }
   return cells;
 }

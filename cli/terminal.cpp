@@ -108,11 +108,15 @@ std::string sparkline(std::span<const double> values, std::size_t most_character
 
 void Table::print() const {
   constexpr std::size_t kWidest = 100;  // One very long cell must not widen every row.
+  constexpr std::size_t kShort = 20;
   std::vector<std::size_t> widths(alignments_.size());
   for (const auto& row : rows_) {
-    for (std::size_t column = 0; column < row.size(); ++column) {
+    bool last = true;
+    for (std::size_t column = row.size(); column-- > 0;) {
       const std::size_t width = display_width(printable(row[column].text));
-      widths[column] = std::max(widths[column], std::min(width, kWidest));
+      const bool overhangs = last && alignments_[column] == 'l';  // It pushes nothing aside.
+      widths[column] = std::max(widths[column], std::min(width, overhangs ? kShort : kWidest));
+      last = last && width == 0;
     }
   }
   for (const auto& row : rows_) {

@@ -46,7 +46,10 @@ double value_of(const Narrow& format, unsigned bits) {
   double size =
       (code < one ? code : one + code % one) * power_of_two(exponent - format.mantissa_bits);
   if (code > format.largest) {
-    size = code == format.overflow ? kInfinity : kNaN;
+    if (code != format.overflow) {
+      return kNaN;
+    }
+    size = kInfinity;
   }
   return code == bits ? size : -size;
 }
@@ -227,10 +230,10 @@ void resolve_signs(DType dtype, bool conjugated, bool negated, std::span<std::by
   if (!is_fractional(dtype)) {
     return negate_integers(items, width);
   }
-  constexpr std::size_t kSliceBytes = 16U << 10U;
+  constexpr std::size_t kStepBytes = 16U << 10U;
   std::vector<double> numbers;
-  for (std::size_t at = 0; at < items.size(); at += kSliceBytes) {
-    numbers.resize(std::min(kSliceBytes, items.size() - at) / width * numbers_per_item(dtype));
+  for (std::size_t at = 0; at < items.size(); at += kStepBytes) {
+    numbers.resize(std::min(kStepBytes, items.size() - at) / width * numbers_per_item(dtype));
     decode_numbers(dtype, &items[at], numbers);
     for (std::size_t i = 0; i < numbers.size(); ++i) {
       numbers[i] = negated != (conjugated && i % 2 == 1) ? -numbers[i] : numbers[i];

@@ -39,6 +39,16 @@ def test_the_mean_is_accumulated_wide_and_rounded_once(files, dtype):
     assert_same(waypost.average(files(*tensors)), expected)
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs a newer torch")
+def test_packed_floats_are_averaged_one_by_one(files):
+    def packed(byte):
+        return torch.tensor([byte], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+
+    # The pairs (1, -6) and (3, 4) give (2, -1).
+    mean = waypost.average(files(packed(0xF2), packed(0x65)))
+    assert mean.view(torch.uint8).item() == 0xA4
+
+
 def test_doubles_neither_overflow_nor_drift(files):
     values = torch.tensor([1.7e308, 0.1, -0.0], dtype=torch.float64)
     assert_same(waypost.average(files(values, values, values)), values)
