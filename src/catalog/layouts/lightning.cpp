@@ -1,6 +1,7 @@
 // Lightning: "*.ckpt" files, each with the state of the ModelCheckpoint callbacks, directly in the
 // folder or under the "checkpoints" of a logger's "version_N".
 #include <algorithm>
+#include <set>
 
 #include "catalog/layouts/layout.hpp"
 #include "catalog/layouts/names.hpp"
@@ -33,6 +34,20 @@ void collect(const Scan& scan, std::vector<CheckpointFile>& files, int depth_lef
 std::vector<CheckpointFile> files_of(const Scan& scan) {
   std::vector<CheckpointFile> files;
   collect(scan, files);
+  // "last.ckpt" may be a link into one of those folders.
+  const auto identity = [&](const CheckpointFile& file, Follow follow) {
+    const auto info =
+        scan.folder.fs.stat(scan.folder.path / file.name, follow).value_or(FileInfo());
+    return std::pair(info.device, info.inode);
+  };
+  std::set<std::pair<std::uint64_t, std::uint64_t>> listed;
+  for (const CheckpointFile& file : files) {
+    listed.insert(identity(file, Follow::No));
+  }
+  std::erase_if(files, [&](const CheckpointFile& file) {
+    const auto target = identity(file, Follow::Yes);
+    return target != identity(file, Follow::No) && listed.contains(target);
+  });
   return files;
 }
 
