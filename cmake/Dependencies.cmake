@@ -2,6 +2,11 @@
 include(FetchContent)
 option(WAYPOST_DOWNLOAD "Download the libraries that are not installed" ON)
 
+# A function keeps the policies that were set when it was defined.
+if(POLICY CMP0135)
+  cmake_policy(SET CMP0135 NEW)
+endif()
+
 function(waypost_download name url)
   set(archive ${PROJECT_BINARY_DIR}/downloads/${name}.tar.gz)
   if(WAYPOST_DOWNLOAD AND NOT EXISTS ${archive})
@@ -22,10 +27,6 @@ function(waypost_download name url)
   FetchContent_MakeAvailable(${name})
   add_subdirectory(${${name}_SOURCE_DIR} ${${name}_BINARY_DIR} EXCLUDE_FROM_ALL)
 endfunction()
-
-if(POLICY CMP0135)
-  cmake_policy(SET CMP0135 NEW)
-endif()
 
 find_package(Threads REQUIRED)
 
