@@ -22,6 +22,8 @@ printf '%s\n' "${cpp[@]}" | grep '\.cpp$' | grep -v '/libtorch/' |
   xargs -P "${JOBS:-2}" -n 1 "${tidy[@]}" -p build/release
 # The build has no command for what uses LibTorch. Its headers are slow, so one file stands for all.
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
-"${tidy[@]}" --header-filter='include/waypost/' examples/libtorch/train.cpp -- \
+# The check that is left out mistakes caffe2::Tensor, which is only declared, for ours.
+"${tidy[@]}" --header-filter='include/waypost/' --checks=-bugprone-forward-declaration-namespace \
+  examples/libtorch/train.cpp -- \
   -std=c++20 -Iinclude -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include"
 echo "clang-tidy found nothing"

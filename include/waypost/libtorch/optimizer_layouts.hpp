@@ -34,9 +34,13 @@ inline bool flag_at(const Value& dict, const char* key) {
 
 inline const std::vector<Value>& items_at(const Value& dict, const char* key) {
   const Value& value = dict.at(key);
-  const auto* tuple = value.get_if<Tuple>();
-  return tuple != nullptr ? tuple->items
-                          : *about(in_quotes(key), [&] { return &value.as<List>().items; });
+  if (const auto* tuple = value.get_if<Tuple>()) {
+    return tuple->items;
+  }
+  if (const auto* list = value.get_if<List>()) {
+    return list->items;
+  }
+  throw MismatchError(in_quotes(key) + " is not a list");
 }
 
 inline bool has(const Value& dict, const char* key) {
