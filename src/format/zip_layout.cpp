@@ -1,18 +1,17 @@
 #include "format/zip_layout.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "format/little_endian.hpp"
 #include "io/crc32.hpp"
 #include "io/memory.hpp"
 #include "io/source.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
 
-constexpr std::uint64_t kAlignment = 64;
+constexpr std::uint64_t kDataAlignment = 64;
 constexpr std::uint16_t kZip64Version = 45;
 
 bool overflows(std::uint64_t number) { return number >= kOverflow32; }
@@ -96,7 +95,7 @@ std::string local_header(const ZipEntry& entry) {
   const std::string zip64 = zip64_field({entry.size, entry.size});
   const std::uint64_t unpadded = entry.header_offset + kLocalHeaderBytes + kZipFolder.size() +
                                  entry.name.size() + zip64.size() + 4;
-  const std::size_t padding = round_up(unpadded, kAlignment) - unpadded;
+  const std::size_t padding = round_up(unpadded, kDataAlignment) - unpadded;
   std::string out;
   out.reserve(unpadded - entry.header_offset + padding);
   put<std::uint32_t>(out, kLocalSignature);
@@ -127,7 +126,7 @@ std::string directory(std::span<const ZipEntry> entries, std::uint64_t offset) {
     put_central_header(out, entry);
   }
   put_end_records(out, entries.size(), offset);
-  out += fmt::format("{}{:03} ", kSealPrefix, kFormatVersion);
+  out += compose("{}{:03} ", kSealPrefix, kFormatVersion);
   out += crc_text(crc32(bytes_of(out)));
   return out;
 }
