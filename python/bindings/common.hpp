@@ -27,9 +27,12 @@ using namespace nb::literals;
 class Unlocked {
  public:
   Unlocked();
+  ~Unlocked();
 
  private:
-  nb::gil_scoped_release released_;
+  void relock() const;
+
+  PyThreadState* state_;
   InterruptScope interrupts_;
 };
 

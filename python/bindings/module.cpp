@@ -1,5 +1,8 @@
 // The extension `waypost._core`. It only translates; the types are in `_core.pyi`.
+#include <unistd.h>
+
 #include <array>
+#include <exception>
 
 #include "common.hpp"
 #include "value/dtype_table.hpp"
@@ -29,12 +32,30 @@ void bind_memory(nb::module_& module) {
 }  // namespace
 
 Unlocked::Unlocked()
-    : interrupts_([] {
-        const nb::gil_scoped_acquire gil;
+    : state_(PyEval_SaveThread()), interrupts_([this] {
+        relock();
+        std::exception_ptr raised;
         if (PyErr_CheckSignals() != 0) {
-          throw nb::python_error();
+          raised = std::make_exception_ptr(nb::python_error());
+        }
+        PyEval_SaveThread();
+        if (raised) {
+          std::rethrow_exception(raised);
         }
       }) {}
+
+Unlocked::~Unlocked() { relock(); }
+
+void Unlocked::relock() const {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    // Python is exiting, and ends a daemon thread by unwinding it, which here would abort.
+    while (true) {
+      ::pause();
+    }
+  }
+}
 
 }  // namespace waypost::bindings
 

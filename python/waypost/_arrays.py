@@ -62,7 +62,7 @@ class ArrayMaker:
             raise Error("loading tensors needs torch or NumPy; install one of them") from error
 
         if memory is not None:
-            return numpy.frombuffer(memory, numpy_dtype(code)).reshape(shape), 0
+            return numpy.frombuffer(memoryview(memory), numpy_dtype(code)).reshape(shape), 0
         array = numpy.empty(shape, numpy_dtype(code))
         return array, array.__array_interface__["data"][0]
 

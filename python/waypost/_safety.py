@@ -13,7 +13,7 @@ def allowed_classes(allow: Iterable[Any]) -> Allowed:
     if isinstance(allow, str) or not isinstance(allow, Iterable):
         allow = [allow]
     serialization = sys.modules.get("torch.serialization")
-    registered = getattr(serialization, "get_safe_globals", list)()
+    registered: list[Any] = getattr(serialization, "get_safe_globals", list)()
     allowed: Allowed = {}
     for item in (*registered, *allow):
         if isinstance(item, str):

@@ -241,3 +241,19 @@ def test_a_stalled_save_gives_way_to_a_timeout_and_to_ctrl_c(folder):
     """
     lines = run_python(code, folder).stdout.splitlines()
     assert all("step 5" in line for line in lines[:3]) and lines[3:] == ["interrupted False", "5"]
+
+
+def test_a_daemon_thread_inside_a_call_does_not_abort_the_exit(path):
+    code = """
+        import sys, threading, time, waypost
+        waypost.save(1, sys.argv[1])
+
+        def verify_forever():
+            while True:
+                waypost.verify(sys.argv[1])
+
+        threading.Thread(target=verify_forever, daemon=True).start()
+        time.sleep(0.05)
+    """
+    for _ in range(5):
+        run_python(code, path)

@@ -471,3 +471,10 @@ def test_different_values_are_not_loaded_into_tied_parameters(folder):
 def test_a_slip_in_skip_shows_in_a_new_run_already(run):
     with pytest.warns(UserWarning, match="'optimzer', which is not tracked"):
         run.resume(skip=["optimzer"])
+
+
+def test_a_tracked_global_generator_is_restored_although_rng_is_skipped(folder):
+    saved(folder, generator=torch.default_generator)
+    expected = torch.rand(2)
+    resumed(folder, {"generator": torch.default_generator}, skip=["rng"])
+    assert torch.equal(torch.rand(2), expected)

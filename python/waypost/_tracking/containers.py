@@ -256,7 +256,7 @@ class TrackedFields(_Container):
             for name, value in contents.items():
                 setattr(self.obj, name, value)
             return
-        target = self.obj if isinstance(self.obj, Mapping) else vars(self.obj)
+        target = self.obj if isinstance(self.obj, MutableMapping) else vars(self.obj)
         target.clear()
         for key, value in contents.items():  # Not `update`, which a Counter takes as adding.
             target[key] = value

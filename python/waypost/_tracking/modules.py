@@ -34,8 +34,7 @@ def _loads_in_its_own_way(module: torch.nn.Module) -> bool:
 
 
 def _has_shape(value: Any) -> bool:
-    lazy = torch.nn.parameter.UninitializedTensorMixin
-    return isinstance(value, torch.Tensor) and not isinstance(value, lazy)
+    return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
 
 def _without_foreign_prefixes(saved: Mapping[Any, Any], keys: Iterable[str]) -> Mapping[Any, Any]:

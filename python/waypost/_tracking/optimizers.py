@@ -14,11 +14,10 @@ class TrackedOptimizer(Tracked):
         return [parameter for group in self.obj.param_groups for parameter in group["params"]]
 
     def _describe(self, names: Mapping[int, str]) -> list[list[Any]]:
-        lazy = torch.nn.parameter.UninitializedTensorMixin
         return [
             [
                 names.get(id(each)),
-                None if isinstance(each, lazy) else [*each.shape],
+                None if torch.nn.parameter.is_lazy(each) else [*each.shape],
                 str(each.dtype),
             ]
             for each in self._parameters()

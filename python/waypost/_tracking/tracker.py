@@ -224,11 +224,15 @@ class Tracker:
         rng_before = global_states()
         undos: list[Undo] = []
         try:
-            for change in sorted(restoring.changes, key=lambda each: each.late):
-                if change.back_up is not None:
-                    undos.append(change.back_up())
-                    change.apply()
-            lacking = set_global_states({**rng_before, **rng})
+            for late in (False, True):
+                # Loaders draw as they start, which must not show. A tracked generator may be a
+                # global one, and that must.
+                settled = global_states()
+                for change in restoring.changes:
+                    if change.late == late and change.back_up is not None:
+                        undos.append(change.back_up())
+                        change.apply()
+            lacking = set_global_states({**settled, **rng})
         except BaseException:
             _undo(undos)
             set_global_states(rng_before)
