@@ -23,7 +23,8 @@ tidy=(clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-Qu
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 flags="-- -std=c++20 -Iinclude -Isrc -isystem $torch/include -isystem $torch/include/torch/csrc/api/include"
 {
-  echo "examples/libtorch/train.cpp $flags"
+  # The check that is left out mistakes caffe2::Tensor, which is only declared, for ours.
+  echo "--checks=-bugprone-forward-declaration-namespace examples/libtorch/train.cpp $flags"
   # One file for each folder, as the build has them.
   find build/release -path '*/Unity/*' -name '*.cxx' -not -path '*nanobind*' -printf '%p -p build/release\n'
   for file in tests/fuzz/*.cpp; do echo "$file $flags"; done
