@@ -41,7 +41,7 @@ Table::Cell kept_cell(const Listing& listing, const ListedCheckpoint& row) {
     return {row.status};
   }
   if (row.kept_for.empty()) {
-    return {"(goes at the next save)", Colour::Dim};
+    return {"(no rule keeps it)", Colour::Dim};
   }
   return {fmt::format("{}", fmt::join(row.kept_for, ", ")),
           row.status == "ok" ? Colour::None : Colour::Yellow};

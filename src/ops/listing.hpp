@@ -19,7 +19,7 @@ struct ListedCheckpoint {
   std::optional<double> time_s;       // Since the Unix epoch.
   std::string status;                 // "ok", "abandoned", "damaged", "unreadable" or "copy".
   std::string problem;                // Why it is damaged or unreadable.
-  std::vector<std::string> kept_for;  // In a run, empty if the next save retires it.
+  std::vector<std::string> kept_for;  // In a run, empty if no rule keeps it.
   bool pinned = false;
 };
 
