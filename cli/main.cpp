@@ -80,7 +80,7 @@ int main(int argc, char** argv) {
   using waypost::cli::Status;
   try {
     const Status status = waypost::cli::run(argc, argv);
-    if (std::fflush(stdout) == 0) {
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) {
       return static_cast<int>(status);
     }
     std::perror("waypost: error: could not write the output");

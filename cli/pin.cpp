@@ -39,7 +39,10 @@ Path run_of(const Path& checkpoint) {
     fail<UsageError>("{} is a folder; say which of its checkpoints: a step, 'best' or 'latest'",
                      quote_path(checkpoint));
   }
-  return absolute_path(checkpoint).parent_path();
+  // A link from elsewhere leads to the run; a run's own link may lead to another disk.
+  const Path folder = absolute_path(checkpoint).parent_path();
+  const bool in_a_run = fs.stat(Folder{fs, folder}.state(), Follow::Yes).has_value();
+  return in_a_run ? folder : std::filesystem::canonical(checkpoint).parent_path();
 }
 
 class Pin final : public Command {

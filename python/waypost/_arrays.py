@@ -6,7 +6,8 @@ from typing import Any
 from waypost import _core
 from waypost._dtypes import numpy_dtype
 from waypost._errors import Error
-from waypost._slots import View, inert_call
+from waypost._opaque import Opaque
+from waypost._slots import View, inert_call, stand_in
 
 
 class ArrayMaker:
@@ -44,12 +45,14 @@ class ArrayMaker:
         """Takes the place of one of torch's safe names, without torch."""
         if name == "Size":
             return tuple
-        if name in ("TorchVersion", "_get_layout"):
+        if name == "TorchVersion":
             return str
-        if name == "device":
-            return lambda *parts: ":".join(map(str, parts))
+        if name in ("device", "_get_layout"):
+            return lambda *args: stand_in(
+                ":".join(map(str, args)), inert_call(module, name, args, Opaque)
+            )
         if not name.startswith("_rebuild"):
-            return f"{module}.{name}"
+            return stand_in(f"{module}.{name}", Opaque(module, name))
         return lambda *args: inert_call(module, name, args)
 
     @staticmethod

@@ -44,6 +44,8 @@ class _Pickler(pickle.Pickler):
             return self._reduce_tensor(obj, role)
         if isinstance(obj, Opaque):
             return _reduce_opaque(obj)
+        if isinstance(obj, _slots.StandIn):
+            return _reduce_opaque(obj.original)
         torch, numpy = self._torch, self._numpy
         if torch is not None and isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             return self._reduce_storage(obj)
@@ -107,6 +109,8 @@ def _reduce_scalar(scalar: Any) -> Any:
 
 
 def _reduce_opaque(opaque: Opaque) -> Any:
+    if isinstance(opaque, _slots.NeedsTorch):
+        raise TypeError("this tensor was loaded without torch, and only torch can put it together")
     if opaque.args is None:
         return _slots.name, opaque._name
     parts = (opaque._callee, opaque.args, opaque._via_new, opaque._keywords, opaque._setter)

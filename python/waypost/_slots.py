@@ -45,8 +45,26 @@ def as_key(array: Any) -> Any:
     return array if isinstance(array, Hashable) else inert_call("torch", "from_numpy", (array,))
 
 
-def inert_call(module: str, function: str, args: tuple[Any, ...]) -> Opaque:
-    call = Opaque()
+class StandIn(str):
+    """One of torch's plain values, such as a dtype, as text. It is saved as what it was."""
+
+    original: Opaque
+
+
+def stand_in(text: str, original: Opaque) -> StandIn:
+    value = StandIn(text)
+    value.original = original
+    return value
+
+
+class NeedsTorch(Opaque):
+    """A sparse, quantized or meta tensor, or one that is a key, with its parts as arrays."""
+
+
+def inert_call(
+    module: str, function: str, args: tuple[Any, ...], kind: type[Opaque] = NeedsTorch
+) -> Opaque:
+    call = kind()
     call._callee, call.args = Opaque(module, function), args
     return call
 

@@ -180,7 +180,10 @@ Index index_safetensors(const std::shared_ptr<const Source>& source, bool check)
     if (index.checksummed) {
       apply_own_metadata(by_name, metadata, index.blobs, tensors.entries);
     } else if (check) {
-      fail<DamagedError>("{} does not match its checksum", kHeader);
+      fail<DamagedError>(
+          "{} does not match its checksum (if another tool changed the tensors and kept the "
+          "'waypost.*' metadata, load with verify=False)",
+          kHeader);
     }
   }
   std::sort(index.blobs.begin(), index.blobs.end(), [](const Blob& a, const Blob& b) {

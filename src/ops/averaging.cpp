@@ -129,6 +129,15 @@ Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optiona
 
 // For each node that is a tensor, that of every input.
 std::vector<std::vector<Term>> Average::gather_terms(const std::vector<Node>& nodes) {
+  std::unordered_set<std::string_view> names;
+  for (const Node& node : nodes) {
+    if (is_tensor(node) && !names.insert(node.name).second) {
+      fail<MismatchError>(
+          "cannot average: {} has several tensors named {}, which could be mixed up; choose a key "
+          "that leaves them out",
+          newest().name(), quote(node.name));
+    }
+  }
   std::vector<std::vector<Term>> terms(nodes.size());
   for (Input* input : newest_first(inputs_, newest_)) {
     const std::vector<Node> theirs = list_nodes(input->root());

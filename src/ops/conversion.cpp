@@ -170,7 +170,10 @@ Written write_output(FileSystem& fs, const Value& root, const std::optional<std:
     stripped = stripped || strip_keys(contents.as<Dict>(), prefix);
   }
   if (!stripped) {
-    fail<UsageError>("no key starts with {}; 'waypost show' lists the keys", quote(prefix));
+    fail<UsageError>(
+        "no key of a dict starts with {}; 'waypost show' lists the keys. A pickled module's names "
+        "can be changed only for safetensors",
+        quote(prefix));
   }
   save_file(fs, contents, output.path, &derivation, output.overwrite);
   written.size_bytes = fs.stat(output.path, Follow::Yes).value_or(FileInfo()).size;

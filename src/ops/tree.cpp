@@ -58,9 +58,26 @@ bool add_sparse_parts(const Value& value, Children& children) {
   return true;
 }
 
+// The order of a set differs from one process to the next.
+Value sorted(List members) {
+  const auto rank = [](const Value& member) {
+    const Kind kind = member.kind();
+    return std::tuple(
+        kind, kind == Kind::Int ? member.as_int() : 0,
+        kind == Kind::String ? std::string_view(member.as_string()).substr(0, 256) : "");
+  };
+  std::stable_sort(members.items.begin(), members.items.end(),
+                   [&](const Value& a, const Value& b) { return rank(a) < rank(b); });
+  return members;
+}
+
 void add_object_parts(const Object& object, Children& children) {
   if (const auto* args = items_of(object.args); args != nullptr && !args->empty()) {
-    children.push_back({"args", args->size() == 1 ? args->front() : object.args});
+    const bool set = is_global(object.type, "builtins", "set") ||
+                     is_global(object.type, "builtins", "frozenset");
+    const Value& shown = args->size() == 1 ? args->front() : object.args;
+    children.push_back(
+        {"args", set && shown.kind() == Kind::List ? sorted(shown.as<List>()) : shown});
   }
   if (!object.keywords.is_none()) {
     children.push_back({"keywords", object.keywords});

@@ -101,6 +101,24 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
     }
     report(result);
   }
+  // An all-clear for a folder must hold for all that is below it.
+  std::unordered_set<std::string> covered;
+  for (const std::string& name : others) {
+    if (const std::size_t slash = name.find('/'); slash != std::string::npos) {
+      covered.insert(name.substr(0, slash));
+    }
+  }
+  for (const std::string& name : inventory.foreign()) {
+    const auto info = fs.stat(path / name, Follow::No);
+    if (info && info->type == FileType::Directory && !covered.contains(name)) {
+      const Verification below = attempt(path / name, [&](Verification& /*result*/) {
+        count += verify_folder(fs, path / name, on_result);
+      });
+      if (below.error) {
+        report(below);
+      }
+    }
+  }
   return count + report_incomplete(path, survey.checkpoints, faulty, on_result);
 }
 

@@ -101,8 +101,9 @@ std::vector<const Entry*> candidates(const Inventory& inventory, const Selector&
   if (const auto path = named_path(selector)) {
     const Entry* entry = entry_for(inventory, *path);
     if (entry == nullptr) {
-      fail<UsageError>("{} is not a checkpoint of the run {}; was it retired?", quote_path(*path),
-                       quote_path(inventory.folder().path));
+      fail<UsageError>(
+          "{} is not a checkpoint of a run in {}: it was retired, or was saved by other means",
+          quote_path(*path), quote_path(inventory.folder().path));
     }
     return {entry};
   }

@@ -3,12 +3,13 @@
 import math
 import os
 import shutil
+import subprocess
 
 import pytest
 import torch
 
 import waypost
-from support import cli, cli_json, damage, save_losses
+from support import CLI, cli, cli_json, damage, save_losses
 from waypost import Best, Last
 
 
@@ -76,3 +77,34 @@ def test_what_cannot_be_done_has_status_2(tmp_path):
 def test_version_and_help():
     assert cli("--version").stdout.strip() == f"waypost {waypost.__version__}"
     assert "waypost ls runs/demo" in cli("ls", "--help").stdout
+
+
+def test_verify_reaches_the_runs_below_a_folder(filled, path):
+    torch.save(1, path)
+    damage(filled / "step-00000002.pt")
+    files = cli_json("verify", path.parent, status=1)["files"]
+    assert [file["ok"] for file in files] == [True, True, False, True]
+
+
+def test_output_that_cannot_be_written_is_a_failure(filled):
+    with open("/dev/full", "w") as full:
+        assert subprocess.run([CLI, "verify", filled], stdout=full).returncode == 2
+
+
+def test_pin_follows_a_link_from_outside_the_run(filled, path):
+    path.symlink_to(filled / "step-00000004.pt")
+    cli("pin", path)
+    assert waypost.open(filled).latest.pinned
+
+
+def test_diff_ignores_the_order_of_a_set(path, tmp_path):
+    for target, members in ((path, [1, 9]), (tmp_path / "other.pt", [9, 1])):
+        torch.save({"seen": set(members)}, target)
+    assert cli_json("diff", path, tmp_path / "other.pt")["equal"]
+
+
+def test_average_refuses_tensors_that_it_cannot_tell_apart(path, tmp_path):
+    torch.save({torch.zeros(1): torch.ones(1), torch.zeros(2): torch.ones(1)}, path)
+    assert (
+        "several tensors" in cli("average", path, path, "-o", tmp_path / "out.pt", status=2).stderr
+    )

@@ -365,3 +365,14 @@ def test_numpy_works_without_torch(path):
     """
     run_python(code, path)
     assert torch.load(path)["weight"].shape == (3, 2)
+
+
+def test_what_numpy_loads_is_saved_as_it_was_or_refused(path):
+    plain = [torch.float16, torch.device("cuda:1"), torch.sparse_coo]
+    torch.save({"plain": plain, "sparse": torch.eye(2).to_sparse()}, path)
+    state = waypost.load(path, framework="numpy")
+    assert state["plain"] == ["torch.float16", "cuda:1", "torch.sparse_coo"]
+    with pytest.raises(TypeError, match="'sparse'.*without torch"):
+        waypost.save(state, path)
+    waypost.save(state["plain"], path)
+    assert torch.load(path) == plain
