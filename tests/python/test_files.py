@@ -44,6 +44,7 @@ def shares_memory(a, b):
 
 
 @each_loader
+@pytest.mark.filterwarnings("ignore:.*support is experimental")
 def test_every_dtype_round_trips(path, load):
     state = {str(dtype): random_tensor(dtype, (3, 4)) for dtype in DTYPES}
     waypost.save(state, path)
