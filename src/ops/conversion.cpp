@@ -171,7 +171,7 @@ Written write_output(FileSystem& fs, const Value& root, const std::optional<std:
   }
   if (!stripped) {
     fail<UsageError>(
-        "no key of a dict starts with {}; 'waypost show' lists the keys. A pickled module's names "
+        "no key starts with {}; 'waypost show' lists the keys. A pickled module's names "
         "can be changed only for safetensors",
         quote(prefix));
   }

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <set>
 
 #include "format/reader.hpp"
@@ -28,6 +29,7 @@ Shared& shared() {
   std::call_once(once, [] {
     instance = new Shared;
     pthread_atfork(nullptr, nullptr, [] { instance = new Shared; });
+    std::atexit([] { instance->writer.join(); });
   });
   return *instance;
 }

@@ -26,9 +26,12 @@ void run_streaming(SaveJob& job, Feeder* feeder) {
   commit(job, [&](Sink& sink) { stream(job.plan, sink, feeder); });
 }
 
-Writer::~Writer() {
-  if (thread_.joinable()) {
-    thread_.join();
+void Writer::join() {
+  std::unique_lock lock(mutex_);
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  if (thread.joinable()) {
+    thread.join();
   }
 }
 

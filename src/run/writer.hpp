@@ -30,8 +30,10 @@ class Writer {
   explicit Writer(std::optional<std::uint64_t> max_staging_bytes) : staging_(max_staging_bytes) {}
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
-  // Waits for the saves.
-  ~Writer();
+  ~Writer() { join(); }
+
+  // Waits for the saves, and for the thread that made them to end.
+  void join();
 
   // Returns once the sources are no longer needed. If `blocking`, or if the file is too large to
   // stage, that is when it is durable. First throws any failure that nobody was told of.

@@ -212,6 +212,10 @@ def test_every_sample_shows_converts_and_averages(tmp_path):
     for expected in samples:
         sample = expected.with_name(expected.name.removesuffix(".expected.json"))
         cli("show", sample, "--stats")
-        for command in (["convert", sample, out], ["average", sample, sample, sample, "-o", out]):
+        commands = [["convert", sample, out], ["average", sample, sample, sample, "-o", out]]
+        keys = [tensor["key"] for tensor in cli_json("show", sample)["tensors"]]
+        if len(set(keys)) < len(keys):  # A pickled optimizer, whose state is keyed by tensors.
+            assert "several tensors" in cli(*commands.pop(), "--force", status=2).stderr
+        for command in commands:
             cli(*command, "--force")
             cli("diff", sample, out)
