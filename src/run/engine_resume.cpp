@@ -43,14 +43,14 @@ void warn_of_rewritten(const Inventory& inventory, std::uint64_t resumed_commit)
 }
 
 // A file from elsewhere may have no record, but often has a step.
-Checkpoint describe_outsider(const Path& path, const Source& source, const Value& root) {
-  Record record = embedded_record(source).value_or(Record());
+Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size_bytes,
+                             const Value& root) {
   const auto* entries = root.get_if<Dict>();
   const Value* step = entries == nullptr ? nullptr : entries->find("step");
   if (record.commit == 0 && step != nullptr && step->kind() == Kind::Int) {
     record.step = step->as_int();
   }
-  return to_checkpoint(path, record, source.size(), false);
+  return to_checkpoint(path, record, size_bytes, false);
 }
 
 }  // namespace
@@ -68,12 +68,16 @@ std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& 
 
 Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
   const Inventory& inventory = catalog_->inventory();
-  const auto file = open_source(inventory.folder().fs, path);
-  Reader reader(inventory.folder().fs, path, Check::WholeFile);
-  const Entry* entry = entry_for(inventory, path);
-  Checkpoint checkpoint = entry != nullptr && entry->is_sound()
-                              ? to_checkpoint(inventory.folder(), *entry)
-                              : describe_outsider(path, *file, reader.root());
+  FileSystem& fs = inventory.folder().fs;
+  // Opened once, so that the record and the state are of one file even if a link moves meanwhile.
+  const std::shared_ptr<const Source> file = open_source(fs, path);
+  Reader reader(file, quote_path(path), Check::WholeFile, &fs, path.parent_path());
+  const auto record = embedded_record(*file);
+  const Entry* entry = entry_for(inventory, path, record);
+  Checkpoint checkpoint =
+      entry != nullptr && entry->is_sound()
+          ? to_checkpoint(inventory.folder(), *entry)
+          : describe_outsider(path, record.value_or(Record()), file->size(), reader.root());
   restore(reader);
   position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
   return checkpoint;

@@ -87,7 +87,11 @@ const Entry* entry_for(const Inventory& inventory, const Path& path) {
   FileSystem& fs = inventory.folder().fs;
   const auto info = fs.stat(path, Follow::Yes);
   const bool file = info && info->type == FileType::Regular;
-  const auto record = file ? embedded_record(*open_source(fs, path)) : std::nullopt;
+  return entry_for(inventory, path, file ? embedded_record(*open_source(fs, path)) : std::nullopt);
+}
+
+const Entry* entry_for(const Inventory& inventory, const Path& path,
+                       const std::optional<Record>& record) {
   for (const Entry* entry : own_entries(inventory)) {
     if (record ? record->run_id == entry->record.run_id && record->commit == entry->record.commit
                : path == inventory.folder().path / entry->name) {
