@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "loading.hpp"
 #include "run/engine.hpp"
 #include "snapshot.hpp"
@@ -98,11 +100,49 @@ std::optional<Checkpoint> resume(Engine& engine, const Selector& source, nb::han
   });
 }
 
+// The writer's thread may be the last to hold the copy, so Python must not be what owns it.
+struct Overlapped {
+  std::shared_ptr<LateCopy> copy;
+};
+
+const std::byte* to_address(std::uintptr_t number) {
+  return reinterpret_cast<const std::byte*>(number);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void bind_late_copy(nb::module_& module) {
+  module.attr("LEAST_LATE_BYTES") = LateCopy::kLeastBytes;
+  nb::class_<Overlapped>(module, "LateCopy")
+      .def(
+          "__init__",
+          [](Overlapped* self, const std::vector<std::pair<std::uintptr_t, std::size_t>>& offered) {
+            std::vector<LateCopy::Region> regions;
+            regions.reserve(offered.size());
+            for (const auto& [address, size_bytes] : offered) {
+              regions.emplace_back(to_address(address), size_bytes);
+            }
+            new (self) Overlapped{std::make_shared<LateCopy>(std::move(regions))};
+          })
+      .def(
+          "run", [](Overlapped& self) { self.copy->run(); }, WithoutGil())
+      .def("hurry", [](Overlapped& self) { self.copy->hurry(); })
+      .def("finish", [](Overlapped& self, const std::vector<std::uintptr_t>& changed,
+                        const Snapshot& snapshot) {
+        LateCopy::Starts starts(changed.size());
+        std::transform(changed.begin(), changed.end(), starts.begin(), to_address);
+        nb::list culprits;
+        for (const std::byte* start : self.copy->finish(starts, snapshot.root())) {
+          culprits.append(reinterpret_cast<std::uintptr_t>(start));
+        }
+        return culprits;
+      });
+}
+
 }  // namespace
 
 void bind_runs(nb::module_& module) {
   bind_rules(module);
   bind_view(module);
+  bind_late_copy(module);
   bind_pending<Checkpoint>(module, "PendingCheckpoint");
   module.def("check_entry_name", check_entry_name);
   nb::class_<Engine>(module, "Engine")
@@ -113,9 +153,11 @@ void bind_runs(nb::module_& module) {
       .def(
           "save",
           [](Engine& engine, std::int64_t step, const Metrics& metrics, Snapshot& snapshot,
-             const std::string& notes, bool pin, bool wait) {
-            return engine.save(step, metrics, {snapshot.root(), notes}, &snapshot, pin, wait);
+             const std::string& notes, bool pin, bool wait, Overlapped* overlapped) {
+            return engine.save(step, metrics, {snapshot.root(), notes}, &snapshot, pin, wait,
+                               overlapped == nullptr ? nullptr : overlapped->copy);
           },
+          "step"_a, "metrics"_a, "snapshot"_a, "notes"_a, "pin"_a, "wait"_a, "late"_a = nb::none(),
           WithoutGil())
       .def("resume", resume, WithoutGil())
       .def("due", &Engine::due, WithoutGil())

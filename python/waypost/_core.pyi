@@ -8,6 +8,7 @@ _Path: TypeAlias = str | bytes | os.PathLike[str]
 _Selector: TypeAlias = Which | int | Path
 
 DTYPE_NAMES: list[str]
+LEAST_LATE_BYTES: int
 
 class Memory:
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -23,6 +24,12 @@ class Snapshot:
         self, pickle: bytes, rows: list[Any], feed: Callable[[Memory, list[Any]], None]
     ) -> None: ...
     def suspects(self, allowed: set[str], /) -> list[tuple[str, str]]: ...
+
+class LateCopy:
+    def __init__(self, offered: Sequence[tuple[int, int]], /) -> None: ...
+    def run(self) -> None: ...
+    def hurry(self) -> None: ...
+    def finish(self, changed: Sequence[int], snapshot: Snapshot, /) -> list[int]: ...
 
 class PendingFile:
     def done(self) -> bool: ...
@@ -120,7 +127,7 @@ class Engine:
         notes: str,
         pin: bool,
         wait: bool,
-        /,
+        late: LateCopy | None = None,
     ) -> PendingCheckpoint: ...
     def resume(
         self, source: _Selector, restore: Callable[[Loader], None], /

@@ -1,5 +1,6 @@
 """The writer of a run."""
 
+import functools
 import os
 import signal
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._devices import unpin_released
 from waypost._encode import encoded
 from waypost._errors import UsageError, relaying, warn
+from waypost._overlap import Overlap, finish_copies
 from waypost._pending import Pending
 from waypost._rules import Interval, Rule, to_interval
 from waypost._safety import allowed_classes
@@ -55,6 +57,8 @@ class Run(RunView):
         every: When `due` is true: a number of steps, a `timedelta`, or a list of both.
         filename: May name metrics too, as in "{step}-{val_loss:.3f}.ckpt".
         stop_on: Signals that make `due` true, and do nothing else.
+        overlap: Copies the tracked optimizers' parameters and state after `save` has returned.
+            Until `wait`, only `optimizer.step()` may then change them.
         max_staging_bytes: Bounds the memory for background saves. By default there is room for
             one copy of the state. A larger state is written while `save` waits.
 
@@ -71,6 +75,7 @@ class Run(RunView):
         every: int | timedelta | Iterable[Interval] | None = None,
         filename: str = "step-{step:08d}.pt",
         stop_on: int | Iterable[int] = (),
+        overlap: bool = False,
         max_staging_bytes: int | None = None,
     ) -> None:
         if not isinstance(filename, str):
@@ -90,6 +95,7 @@ class Run(RunView):
         )
         super().__init__(self._engine.view())
         self._tracker = Tracker()
+        self._overlap = Overlap(self._tracker) if overlap else None
         self._staging_prepared = False
 
     @property
@@ -113,6 +119,8 @@ class Run(RunView):
         if twice := objects.keys() & (mapping or {}).keys():
             raise UsageError(f"the name {twice.pop()!r} is given twice")
         self._tracker.add({**(mapping or {}), **objects}, self.protect)
+        if self._overlap is not None:
+            self._overlap.forget_parameters()
 
     def protect(self, loader: Any) -> None:
         """Makes the workers of a `DataLoader` outlive the signals in `stop_on`.
@@ -157,6 +165,7 @@ class Run(RunView):
             allowed_classes(allow),
         )
         self._tracker.check_options(options)
+        finish_copies()
         notices: list[str] = []
         native = self._engine.resume(
             selector, lambda loader: notices.extend(self._tracker.restore(loader, options))
@@ -177,6 +186,8 @@ class Run(RunView):
         if not self._staging_prepared:  # By the first step, optimizers have made their state.
             self._staging_prepared = True
             self._engine.expect_state(self._tracker.size_bytes())
+        if self._overlap is not None:
+            self._overlap.watch()
         return due
 
     @relaying
@@ -204,11 +215,15 @@ class Run(RunView):
             raise TypeError(f"state must be a dict of extra entries, not {type(state).__name__}")
         for name in state or ():
             self._tracker.check_name(name)
+        finish_copies()
         self._engine.check_save(step)
         self._tracker.check_restored()
         entries, notes = self._tracker.capture(state or {})
         with encoded(entries) as snapshot:
-            native = self._engine.save(step, numbers, snapshot, notes, bool(pin), bool(wait))
+            save = functools.partial(
+                self._engine.save, step, numbers, snapshot, notes, bool(pin), bool(wait)
+            )
+            native = save() if wait or self._overlap is None else self._overlap.save(snapshot, save)
         return Pending(native, from_native)
 
     def pin(self, checkpoint: Selector) -> Checkpoint:
@@ -227,11 +242,16 @@ class Run(RunView):
     @relaying
     def wait(self, timeout: float | None = None) -> None:
         """Returns once every save is durable. Raises a save's failure, or `TimeoutError`."""
-        self._engine.wait(to_timeout(timeout))
+        timeout_s = to_timeout(timeout)
+        finish_copies()
+        self._engine.wait(timeout_s)
 
     @relaying
     def close(self, timeout: float | None = None) -> None:
         """Waits likewise, and gives up the writer's lock. After a timeout the run is still open."""
+        finish_copies()
+        if self._overlap is not None:
+            self._overlap.close()
         try:
             self._engine.close(to_timeout(timeout))
         finally:

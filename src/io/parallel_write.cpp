@@ -15,7 +15,11 @@ namespace {
 constexpr std::uint64_t kChunkBytes = 8U << 20U;
 constexpr std::uint64_t kCopyTaskBytes = 4U << 20U;
 
-bool is_fed(const Part& part) { return part.source.storage->data == nullptr; }
+bool is_fed(const Part& part) {
+  return part.source.storage && part.source.storage->data == nullptr;
+}
+
+bool is_in_host(const Part& part) { return part.source.storage && !is_fed(part); }
 
 // Calls `visit(part, from, bytes)` for the share of each part in a window of the file.
 template <class Visit>
@@ -197,11 +201,17 @@ void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder) {
   const auto file = staging->bytes().first(plan.size);
   feed_window(plan, 0, file, staging, feeder);
   const std::size_t tasks = (plan.size + kCopyTaskBytes - 1) / kCopyTaskBytes;
-  parallel_for(tasks, compute_threads(), [&](std::size_t task, std::size_t /*worker*/) {
+  std::uint64_t host_bytes = 0;
+  for (const Part& part : plan.parts) {
+    host_bytes += is_in_host(part) ? part.size : 0;
+  }
+  // Starting a thread costs more than a small copy does.
+  const std::size_t threads = std::min(compute_threads(), host_bytes / kCopyTaskBytes + 1);
+  parallel_for(tasks, threads, [&](std::size_t task, std::size_t /*worker*/) {
     const std::uint64_t offset = task * kCopyTaskBytes;
     const auto window = file.subspan(offset, std::min(kCopyTaskBytes, plan.size - offset));
     for_each_share(plan, offset, window, [](const Part& part, std::uint64_t from, auto into) {
-      if (is_fed(part)) {
+      if (!is_in_host(part)) {
         return;
       }
       if (part.source.is_contiguous()) {

@@ -6,7 +6,7 @@
 
 namespace waypost {
 
-// Copies each part to its own offset in `staging`, and lets go of the sources.
+// Copies each part that has a source to its own offset in `staging`, and lets go of the sources.
 // `feeder` may be null if every source is in host memory.
 void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder);
 

@@ -112,7 +112,8 @@ void Engine::check_save(std::int64_t step) {
 }
 
 Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
-                                 const Document& document, Feeder* feeder, bool pin, bool wait) {
+                                 const Document& document, Feeder* feeder, bool pin, bool wait,
+                                 std::shared_ptr<LateCopy> late) {
   const auto turn = enter();
   position_.check(step);
   auto transaction =
@@ -125,7 +126,8 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
               [this, transaction, result](const Producer& produce) {
                 transaction->write(produce);
                 *result = catalog_->commit(*transaction);
-              }};
+              },
+              std::move(late)};
   transaction.reset();  // The job's, so that a failed save's files go when it does.
   const auto outcome = writer_.submit(std::move(job), feeder, wait);
 

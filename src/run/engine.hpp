@@ -39,7 +39,8 @@ class Engine {
   void check_save(std::int64_t step);
   // The root of `document` is a Dict, to which the step and the metrics are added.
   Pending<Checkpoint> save(std::int64_t step, const Metrics& metrics, const Document& document,
-                           Feeder* feeder, bool pin, bool wait);
+                           Feeder* feeder, bool pin, bool wait,
+                           std::shared_ptr<LateCopy> late = nullptr);
   std::optional<Checkpoint> resume(const Selector& source, const Restore& restore);
 
   bool due(std::int64_t step, bool last);

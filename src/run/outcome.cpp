@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -27,7 +28,10 @@ struct Tally {
   }
 };
 
+std::atomic<bool> exiting = false;
+
 void finish_at_exit() {
+  exiting = true;
   if (finish_all_saves()) {
     std::fputs("waypost: exiting with status 1, because a save failed\n", stderr);
     std::fflush(nullptr);
@@ -97,6 +101,8 @@ bool finish_all_saves() {
   wait_until(tally().changed, lock, [] { return tally().running == 0; });
   return tally().untold > 0;
 }
+
+bool is_exiting() { return exiting; }
 
 bool is_done(const Outcome& outcome) { return outcome.is_done(); }
 

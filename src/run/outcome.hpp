@@ -40,4 +40,7 @@ class Outcome {
 // Waits for every save of this process. Returns whether one failed with nobody told.
 bool finish_all_saves();
 
+// Whether `exit` is waiting for the saves.
+bool is_exiting();
+
 }  // namespace waypost::detail

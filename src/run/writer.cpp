@@ -48,6 +48,10 @@ std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, boo
   }
   try {
     throw_failure();  // One may have come during the wait for memory.
+    const std::shared_ptr<LateCopy> late = job.late;
+    if (late) {
+      late->take(job.plan);
+    }
     fill(job.plan, staging, feeder);
     const std::lock_guard lock(mutex_);
     if (!working_) {
@@ -60,6 +64,9 @@ std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, boo
     auto outcome = std::make_shared<detail::Outcome>(job.label);
     watched_.push_back({job.path, outcome});
     queue_.emplace_back(Queued{std::move(job), staging}, outcome);
+    if (late) {
+      late->aim(staging);
+    }
     return outcome;
   } catch (...) {
     staging_.give_back(staging);
@@ -88,6 +95,9 @@ std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unretur
   SaveJob job =
       std::move(queued.job);  // Gone, with what it wrote, before anyone hears of a failure.
   try {
+    if (job.late) {
+      job.late->await(job.label);
+    }
     commit(job, [&](Sink& sink) {
       seal(job.plan, *unreturned, sink);
       staging_.give_back(std::exchange(unreturned, nullptr));

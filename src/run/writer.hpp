@@ -9,6 +9,7 @@
 #include "io/plan.hpp"
 #include "io/sink.hpp"
 #include "io/staging.hpp"
+#include "run/late_copy.hpp"
 #include "run/outcome.hpp"
 
 namespace waypost {
@@ -19,6 +20,7 @@ struct SaveJob {
   Plan plan;
   // Makes the bytes of its argument durable. May run on another thread.
   std::function<void(const Producer&)> commit;
+  std::shared_ptr<LateCopy> late{};  // Unused by a save that is not staged.
 };
 
 // Runs a job on this thread, straight from the sources.
@@ -35,8 +37,9 @@ class Writer {
   // Waits for the saves, and for the thread that made them to end.
   void join();
 
-  // Returns once the sources are no longer needed. If `blocking`, or if the file is too large to
-  // stage, that is when it is durable. First throws any failure that nobody was told of.
+  // Returns once the sources are no longer needed, but for those of `job.late`. If `blocking`, or
+  // if the file is too large to stage, that is when it is durable. First throws any failure that
+  // nobody was told of.
   std::shared_ptr<detail::Outcome> submit(SaveJob job, Feeder* feeder, bool blocking);
 
   // Waits for the saves so far. Throws TimeoutError, but not their failures.

@@ -25,6 +25,18 @@ def _unwrapped(module: Any) -> Any:
     return module
 
 
+def _all_modules(root: torch.nn.Module) -> list[Any]:
+    """Several times faster than `modules()`, which counts in a save that should take no time."""
+    modules: list[Any] = [root]
+    seen = {id(root), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
 def _is_stock(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.nn.modules.")
 
@@ -65,6 +77,9 @@ class TrackedModule(Tracked):
 
     def _cleaner(self) -> Callable[[str], str] | None:
         """Drops the wrappers from a key. None if there are none."""
+        one_of_each_type = {type(module): module for module in _all_modules(self.obj)}
+        if not any(map(_wrapped_name, one_of_each_type.values())):
+            return None
         wrappers = [
             (f"{prefix}.{name}.", f"{prefix}.")
             for prefix, module in self.obj.named_modules(remove_duplicate=False)
@@ -77,12 +92,22 @@ class TrackedModule(Tracked):
                     key = bare + key[len(wrapped) :]
             return key
 
-        return clean if wrappers else None
+        return clean
 
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
         clean = self._cleaner() or str
         for name, parameter in self.obj.named_parameters():
             yield f"{self.path}.{clean(name)}", parameter
+
+    def renormed_weights(self) -> list[Any]:
+        """Those that the forward pass changes in place."""
+        embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+        return [
+            parameter
+            for module in _all_modules(self.obj)
+            if isinstance(module, embeddings) and module.max_norm is not None
+            for parameter in module.parameters()
+        ]
 
     def _frozen_keys(self) -> set[str]:
         if self._trained is None:

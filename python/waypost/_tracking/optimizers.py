@@ -10,8 +10,18 @@ from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo
 
 
 class TrackedOptimizer(Tracked):
-    def _parameters(self) -> list[Any]:
+    def parameters(self) -> list[Any]:
         return [parameter for group in self.obj.param_groups for parameter in group["params"]]
+
+    def state_values(self) -> list[Any]:
+        states = self.obj.state.values()
+        return [value for state in states if isinstance(state, dict) for value in state.values()]
+
+    def runs_step_hooks(self) -> bool:
+        """A wrapper that skips `Optimizer.__init__` runs none, but what it wraps may."""
+        inner = getattr(self.obj, "optimizer", None)
+        steps = (getattr(type(each), "step", None) for each in (self.obj, inner))
+        return any(getattr(step, "hooked", False) for step in steps)
 
     def _describe(self, names: Mapping[int, str]) -> list[list[Any]]:
         return [
@@ -20,7 +30,7 @@ class TrackedOptimizer(Tracked):
                 None if torch.nn.parameter.is_lazy(each) else [*each.shape],
                 str(each.dtype),
             ]
-            for each in self._parameters()
+            for each in self.parameters()
         ]
 
     def capture(self, capturing: Capturing) -> Any:
@@ -33,9 +43,7 @@ class TrackedOptimizer(Tracked):
     def size_bytes(self) -> int:
         return sum(
             value.numel() * value.element_size()
-            for state in self.obj.state.values()
-            if isinstance(state, Mapping)
-            for value in state.values()
+            for value in self.state_values()
             if isinstance(value, torch.Tensor)
         )
 
@@ -98,7 +106,7 @@ class TrackedOptimizer(Tracked):
     def _undo_casts(self, saved: Mapping[str, Any]) -> None:
         """Loading casts state to its parameter's dtype, which would round float32 moments."""
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        for number, parameter in zip(numbers, self._parameters(), strict=True):
+        for number, parameter in zip(numbers, self.parameters(), strict=True):
             for key, value in saved["state"].get(number, {}).items():
                 loaded = self.obj.state[parameter].get(key)
                 tensors = isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor)

@@ -94,6 +94,18 @@ class Tracker:
     def size_bytes(self) -> int:
         return sum(each.size_bytes() for each in self._all())
 
+    def stepped_tensors(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """The optimizers' parameters and state, and the parameters that a forward pass changes."""
+        parameters, state, renormed = [], [], []
+        everything: list[Any] = self._all()
+        for each in everything:
+            if _is_module(each):
+                renormed += each.renormed_weights()
+            elif is_a(each.obj, "torch.optim", "Optimizer") and each.runs_step_hooks():
+                parameters += each.parameters()
+                state += each.state_values()
+        return parameters, state, renormed
+
     def capture(self, extra: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
         """Returns the file's entries, and its notes."""
         capturing = Capturing(self._parameter_names())
