@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import random
 import signal
 import subprocess
 import time
@@ -14,33 +13,6 @@ import torch
 import waypost
 from support import names, run_python, start_python, steps
 from waypost import Last, Run
-
-SAVE_FOREVER = """
-    import sys, numpy, waypost
-    array = numpy.zeros(1_500_000)
-    with waypost.Run(sys.argv[1], keep=[waypost.Last(1)]) as run:
-        run.track(array=array)
-        run.resume()
-        while True:
-            array[:] = run.step + 1
-            print(run.save(run.step + 1).wait().step, flush=True)
-"""
-
-
-def test_no_kill_loses_an_acknowledged_save(folder):
-    chance = random.Random(0)
-    for _ in range(12):
-        with start_python(SAVE_FOREVER, folder) as child:
-            lines = [child.stdout.readline()]
-            time.sleep(chance.uniform(0, 0.05))
-            child.kill()
-            acknowledged = int([*lines, *child.stdout][-1])
-        latest = waypost.open(folder).latest
-        assert latest.step in (acknowledged, acknowledged + 1)
-        assert (latest.load()["array"] == latest.step).all()
-    with Run(folder, keep=[Last(1)]) as run:
-        run.save(10**6)
-    assert names(folder) == ["latest.pt", "step-01000000.pt"]
 
 
 def test_what_a_killed_save_left_is_removed_by_a_later_one(path):

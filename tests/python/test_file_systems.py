@@ -1,0 +1,147 @@
+"""File systems that are full, or that lack direct I/O, links, locks or renaming."""
+
+import errno
+import itertools
+import os
+import shutil
+import warnings
+
+import pytest
+
+import waypost
+from faults import LINKS, LOCKS, RENAMES, in_child, refuse, weaken
+from jobs import JOBS, advance, assert_exact, assert_tidy, best_steps, check, leftovers, load
+from support import cli_json, steps
+
+each_job = pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+RUN = JOBS["Run"]
+
+
+def use_up_bytes(filler, spare_pages):
+    free = os.statvfs(filler)
+    with open(filler / "bytes", "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, (free.f_bavail - spare_pages) * free.f_frsize)
+
+
+def use_up_inodes(filler, spare):
+    for number in range(os.statvfs(filler).f_favail - spare):
+        (filler / str(number)).touch()
+
+
+@each_job
+@pytest.mark.parametrize("use_up", [use_up_bytes, use_up_inodes])
+@pytest.mark.parametrize("opened", ["before", "after"])
+@pytest.mark.filterwarnings("ignore:.*No space left")
+def test_however_little_room_is_left_nothing_is_lost(mount, job, use_up, opened):
+    """Leaves ever more room, so that each thing that a save creates is once the one too many."""
+    root = mount("tmpfs", "size=16m,nr_inodes=64")
+    folder, filler = root / "run", root / "filler"
+    failures = 0
+    for spare in itertools.count():
+        advance(job, folder, 3)
+        filler.mkdir()
+        acknowledged = 3
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            try:
+                if opened == "after":
+                    use_up(filler, spare)
+                with job.open(folder) as (_, save):
+                    if opened == "before":
+                        use_up(filler, spare)
+                    save(4)
+                    acknowledged = 4
+            except OSError as error:
+                assert error.errno == errno.ENOSPC and str(folder) in error.filename
+                failures += 1
+        assert all("No space left" in str(each.message) for each in warned)
+        newest = check(job, folder, acknowledged)
+        assert newest == acknowledged and not leftovers(folder)
+        shutil.rmtree(filler)
+        advance(job, folder)
+        assert_tidy(job, folder, newest + 1)
+        shutil.rmtree(folder)
+        if acknowledged == 4 and not warned:
+            break
+    assert failures > 0
+
+
+@each_job
+def test_without_direct_io_every_size_is_exact(mount, job):
+    folder = mount("ramfs") / "run"
+    with pytest.raises(OSError, match="Invalid argument"):
+        os.open(folder.parent / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
+    for step in range(1, 9):
+        advance(job, folder)
+        assert_tidy(job, folder, step)
+
+
+@each_job
+def test_the_poorest_file_system_keeps_the_same_checkpoints(folder, job):
+    def work():
+        weaken()
+        for step in (3, 6):
+            advance(job, folder, 3)
+            assert_tidy(job, folder, step, links=False)
+
+    in_child(work)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP])
+def test_without_links_best_is_a_copy_and_both_still_resolve(folder, code):
+    def work():
+        refuse(LINKS, code)
+        advance(RUN, folder, 6)
+        (best,) = best_steps(6, 1)
+        assert not (folder / "best.pt").is_symlink()
+        assert_exact(load(folder / "best.pt")["state"]["weights"], best)
+        view = waypost.open(folder)
+        assert (view.best.step, view.latest.step) == (best, 6)
+        for choice in ("best", "latest"):
+            cli_json("pin", folder, choice)
+        assert {each.step for each in view.checkpoints if each.pinned} == {best, 6}
+
+    in_child(work)
+    advance(RUN, folder)  # Where links work again, they come back.
+    assert (folder / "best.pt").is_symlink() and load(folder / "latest.pt")["step"] == 7
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, 524, 0])
+def test_without_locks_it_warns_once_and_two_writers_never_overwrite(folder, code):
+    def intrude():
+        with pytest.raises(waypost.BusyError, match=f"process {os.getppid()} on"):
+            waypost.Run(folder)
+        (folder / ".waypost" / "writer").unlink()  # Now it is as if on another machine.
+        with pytest.warns(UserWarning, match="locks do not work"), waypost.Run(folder) as run:
+            run.save(2, state={"by": "second"})
+
+    def work():
+        refuse(LOCKS, code)
+        with pytest.warns(UserWarning, match="locks do not work") as warned:
+            with waypost.Run(folder) as run:
+                run.save(1, state={"by": "first"}).wait()
+                in_child(intrude)
+                run.save(2, state={"by": "first"})
+        assert len(warned) == 1
+
+    in_child(work)
+    saved = [each.load() for each in waypost.open(folder).checkpoints]
+    found = sorted((each["step"], each["by"]) for each in saved)
+    assert found == [(1, "first"), (2, "first"), (2, "second")]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM, errno.EXDEV])
+def test_without_renaming_a_run_is_refused_at_once_and_a_file_stays_whole(folder, path, code):
+    def work():
+        refuse(RENAMES, code)
+        with pytest.raises(OSError, match="cannot sync and rename"):
+            waypost.Run(folder)
+        with pytest.raises(OSError, match="could not rename"):
+            waypost.save("new", path)
+
+    with waypost.Run(folder) as run:
+        run.save(1)
+    waypost.save("old", path)
+    in_child(work)
+    assert waypost.load(path) == "old" and steps(waypost.open(folder)) == [1]
+    assert not leftovers(path.parent)
