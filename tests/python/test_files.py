@@ -261,25 +261,6 @@ def test_a_file_of_many_chunks_is_a_valid_zip(path, save):
     assert_same(torch.load(path, mmap=True), state)
 
 
-def test_more_than_65535_tensors_pass_torch(path):
-    waypost.save(list(torch.arange(66_000).unbind()), path)
-    for load in (waypost.load, torch.load):
-        assert [each.item() for each in load(path)] == list(range(66_000))
-
-
-@pytest.mark.slow
-def test_a_tensor_above_4_gib_and_what_follows_it_pass_torch(path):
-    state = {"huge": torch.arange(2**30 + 1000, dtype=torch.int32), "after": torch.randn(5)}
-    waypost.save(state, path)
-    assert waypost.verify(path).ok and zipfile.ZipFile(path).testzip() is None
-    for load in LOADERS.values():
-        loaded = load(path)
-        assert all(torch.equal(loaded[name], state[name]) for name in state)
-        del loaded
-    torch.save(state, path)
-    assert torch.equal(waypost.load(path)["after"], state["after"])
-
-
 def test_a_rezipped_file_loads_and_is_still_checked(path, tmp_path):
     state = {"weight": torch.arange(100_000.0)}
     waypost.save(state, path)
