@@ -1,37 +1,142 @@
-"""Keeps data workers alive through a stop signal that is sent to the whole job."""
+"""A loader's workers: keeps them alive through a stop signal, and sees what they draw from.
 
+The loader gets a `multiprocessing_context` that stands in front of its own. All else is done inside
+the workers, so the caller's `worker_init_fn` and `collate_fn` stay as they are.
+"""
+
+import copy
+import ctypes
+import functools
+import inspect
 import multiprocessing
+import multiprocessing.context
 import multiprocessing.util
 import os
+import pickle
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+_GENERATORS = ("random", "numpy.random", "torch")
 
-class _WorkerInit:
-    def __init__(self, signals: Sequence[int], then: Callable[[int], None] | None) -> None:
-        self.signals = signals
-        self.then = then
+
+def _generator_state(name: str) -> object:
+    module = sys.modules.get(name)
+    if module is None:
+        return None
+    if name == "torch":
+        state = module.get_rng_state()
+        return ctypes.string_at(state.data_ptr(), len(state))
+    return module.getstate() if name == "random" else pickle.dumps(module.get_state(legacy=False))
+
+
+class _Supervision:
+    """What a loader shares with its workers."""
+
+    def __init__(self) -> None:
+        self.signals: Sequence[int] = ()
+        self.drawn = multiprocessing.RawArray("b", len(_GENERATORS))
         # At exit, multiprocessing terminates the workers and waits for them, so then they obey.
         self.exiting = multiprocessing.RawValue("b", 0)
-        multiprocessing.util.Finalize(None, setattr, (self.exiting, "value", 1), exitpriority=100)
+        self._seeded: list[object] = []
 
-    def __call__(self, worker_id: int) -> None:
+    def work(self, loop: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        """A worker's whole life. The stop signals are blocked when it begins."""
+        call = inspect.signature(loop).bind(*args, **kwargs)
+        for name, wrapper in (("init_fn", self._initialize), ("collate_fn", self._collate)):
+            if name in call.arguments:
+                call.arguments[name] = functools.partial(wrapper, call.arguments[name])
+        if "init_fn" not in call.arguments:
+            self._outlive_signals()
+        loop(*call.args, **call.kwargs)
+
+    def _initialize(self, theirs: Callable[[int], object] | None, worker_id: int) -> None:
+        self._outlive_signals()  # No sooner, as torch has only now installed its own handler.
+        if theirs is not None:
+            theirs(worker_id)
+        self._seeded = [_generator_state(name) for name in _GENERATORS]
+
+    def _collate(self, theirs: Callable[[Any], Any], samples: Any) -> Any:
+        batch = theirs(samples)
+        for index, seeded in enumerate(self._seeded):
+            if not self.drawn[index] and _generator_state(_GENERATORS[index]) != seeded:
+                self.drawn[index] = 1
+        return batch
+
+    def _outlive_signals(self) -> None:
         for number in self.signals:
             signal.signal(number, self._handle)
-        if self.then is not None:
-            self.then(worker_id)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
 
     def _handle(self, number: int, frame: object) -> None:
         if self.exiting.value:
             os._exit(0)
 
 
+class _Worker:
+    """A process that starts with some signals blocked. The mask lasts through fork and exec."""
+
+    def __init__(self, process: Any, signals: Sequence[int]) -> None:
+        vars(self).update(_process=process, _signals=signals)
+
+    def start(self) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._process, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._process, name, value)
+
+
+class _Context(multiprocessing.context.BaseContext):
+    def __init__(self, theirs: Any) -> None:
+        self._theirs = theirs
+        self.supervision = _Supervision()
+        exiting = self.supervision.exiting
+        multiprocessing.util.Finalize(None, setattr, (exiting, "value", 1), exitpriority=100)
+
+    def get_context(self, method: str | None = None) -> Any:  # type: ignore[override]
+        if method is not None:
+            return multiprocessing.get_context(method)
+        context = self._theirs or multiprocessing.get_context()
+        # The signal would kill a fork server, and its children leave when it does.
+        if self.supervision.signals and context.get_start_method() == "forkserver":
+            return multiprocessing.get_context("spawn")
+        return context
+
+    def get_start_method(self, allow_none: bool = False) -> Any:  # type: ignore[override]
+        return self.get_context().get_start_method()
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        return self.get_context().Queue(maxsize)
+
+    def Process(self, target: Callable[..., object], **options: Any) -> _Worker:
+        work = functools.partial(self.supervision.work, target)
+        return _Worker(self.get_context().Process(target=work, **options), self.supervision.signals)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the loader is nobody's, and shared memory cannot be pickled."""
+        return copy.copy, (self._theirs,)
+
+
 def protect_workers(loader: Any, signals: Sequence[int]) -> None:
     """Holds for the workers that start from now on."""
-    if not hasattr(loader, "worker_init_fn"):
+    if not hasattr(loader, "multiprocessing_context"):
         raise TypeError(f"expected a DataLoader, not {type(loader).__name__}")
-    earlier = loader.worker_init_fn
-    if signals and loader.num_workers > 0:
-        then = earlier.then if isinstance(earlier, _WorkerInit) else earlier
-        loader.worker_init_fn = _WorkerInit(signals, then)
+    if loader.num_workers > 0:
+        if not isinstance(loader.multiprocessing_context, _Context):
+            loader.multiprocessing_context = _Context(loader.multiprocessing_context)
+        loader.multiprocessing_context.supervision.signals = signals
+
+
+def drawn_in_workers(loader: Any) -> list[str]:
+    """The modules whose global generators a protected loader's workers have used so far."""
+    context = loader.multiprocessing_context
+    flags = context.supervision.drawn if isinstance(context, _Context) else ()
+    return [name for name, flag in zip(_GENERATORS, flags, strict=False) if flag]

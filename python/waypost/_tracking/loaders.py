@@ -1,12 +1,13 @@
 """torchdata's StatefulDataLoader, and what its own state leaves out."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch.utils.data
 
-from waypost._errors import warn
+from waypost._errors import some, warn
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, mismatch
+from waypost._workers import drawn_in_workers
 
 _GENERATOR = "_generator_state"
 _FORGETFUL = (
@@ -14,6 +15,25 @@ _FORGETFUL = (
     torch.utils.data.SubsetRandomSampler,
     torch.utils.data.WeightedRandomSampler,
 )
+
+
+def _lengths(tree: Any, depth: int = 0) -> Iterator[int]:
+    """Of each sequence and array in it."""
+    if isinstance(tree, Mapping | tuple | list) and depth < 12:
+        yield len(tree)
+        for value in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _lengths(value, depth + 1)
+    elif getattr(tree, "ndim", None) == 1:
+        yield len(tree)
+
+
+def _lost_generators(drawn: list[str], state: Mapping[str, Any]) -> list[str]:
+    """Those that the workers drew from, less those that the dataset's own state seems to hold."""
+    if not drawn:
+        return []
+    held = set(_lengths(state.get("_snapshot", {}).get("_worker_snapshots")))
+    length = {"random": 625, "numpy.random": 624, "torch": len(torch.get_rng_state())}
+    return [name for name in drawn if length.get(name) not in held]
 
 
 class TrackedLoader(Tracked):
@@ -44,6 +64,7 @@ class TrackedLoader(Tracked):
         capturing.notes[self.path] = {
             **self._facts(),
             "epoch": epoch if type(epoch) is int else None,
+            "drawn": drawn_in_workers(self.obj),
         }
         state = self.obj.state_dict()
         if self.obj.generator is None:
@@ -60,6 +81,15 @@ class TrackedLoader(Tracked):
         for fact, value in self._facts().items():
             if note.get(fact, value) != value:
                 restoring.object_to(self.path, f"its {fact} was {note[fact]} and is now {value}")
+        # The next epoch's workers are seeded anew in any case, unless they persist.
+        reseeded = state.get("_iterator_finished") and not loader.persistent_workers
+        if not reseeded and (lost := _lost_generators(note.get("drawn", []), state)):
+            restoring.warnings.append(
+                f"the resume of {self.path!r} is not exact: its workers use the global generators "
+                f"of {some(lost)}, which start afresh. The order of the samples is kept. To keep "
+                "the draws too, make a generator from each sample's index and the epoch, or "
+                "return the generators' states from the dataset's state_dict"
+            )
 
         def set_epoch(epoch: int | None) -> None:
             if epoch is not None and hasattr(sampler, "set_epoch"):
