@@ -117,11 +117,11 @@ def test_without_locks_it_warns_once_and_two_writers_never_overwrite(folder, cod
 
     def work():
         refuse(LOCKS, code)
-        with pytest.warns(UserWarning, match="locks do not work") as warned:
-            with waypost.Run(folder) as run:
-                run.save(1, state={"by": "first"}).wait()
-                in_child(intrude)
-                run.save(2, state={"by": "first"})
+        warns = pytest.warns(UserWarning, match="locks do not work")
+        with warns as warned, waypost.Run(folder) as run:
+            run.save(1, state={"by": "first"}).wait()
+            in_child(intrude)
+            run.save(2, state={"by": "first"})
         assert len(warned) == 1
 
     in_child(work)
