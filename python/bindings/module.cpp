@@ -72,4 +72,5 @@ NB_MODULE(_core, module) {
   bind_saving(module);
   bind_loading(module);
   bind_runs(module);
+  bind_catalogs(module);
 }

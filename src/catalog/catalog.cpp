@@ -10,8 +10,21 @@
 namespace waypost {
 namespace {
 
-Folder created(FileSystem& fs, const Path& path) {
+// A run's rules would retire checkpoints that were saved under a convention, or be lost to it.
+void refuse_a_run(const Folder& folder) {
+  const auto stored =
+      decode_settings(checked_json(read_file(folder.fs, folder.settings()).value_or("")));
+  if (stored && stored->convention.layout.empty()) {
+    fail<UsageError>("{} is the folder of a Waypost run; save to another, such as a subfolder",
+                     quote_path(folder.path));
+  }
+}
+
+Folder created(FileSystem& fs, const Path& path, const CatalogOptions& options) {
   Folder folder{fs, path};
+  if (!options.convention.layout.empty()) {
+    refuse_a_run(folder);
+  }
   make_directories(fs, path);
   make_directories(fs, folder.state());
   return folder;
@@ -27,14 +40,25 @@ std::string new_run_id() {
 Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options)
     : options_(options),
       naming_(options.filename),
-      folder_(created(fs, path)),
-      lock_(folder_),
+      folder_(created(fs, path, options)),
+      lock_(std::in_place, folder_),
       inventory_(folder_, Settings{new_run_id(), options.filename, options.best_link,
-                                   options.latest_link, options.rules}),
+                                   options.latest_link, options.rules, options.convention}),
       keeper_(inventory_) {
-  keeper_.recover(lock_.is_enforced());
+  keeper_.recover(lock_->is_enforced());
   probe();
   follow_inventory();
+}
+
+void Catalog::reacquire() {
+  const bool enforced = lock_.emplace(created(folder_.fs, folder_.path, options_)).is_enforced();
+  try {
+    keeper_.recover(enforced);
+    follow_inventory();
+  } catch (...) {
+    release();
+    throw;
+  }
 }
 
 void Catalog::rescan() {
@@ -84,10 +108,11 @@ std::string Catalog::choose_name(const Draft& draft) {
     const Path place = draft.shape == Shape::Group ? folder_.groups() : folder_.path;
     return names_in_flight_.contains(name) || folder_.fs.stat(place / name, Follow::No);
   };
-  const bool replaces = options_.collision == Collision::Replace && draft.shape != Shape::Directory;
+  const Collision collision = draft.collision.value_or(options_.collision);
+  const bool replaces = collision == Collision::Replace && draft.shape != Shape::Directory;
   std::string name = plain;
   for (std::size_t nth = 2; !replaces && is_taken(name); ++nth) {
-    if (options_.collision != Collision::Suffix) {
+    if (collision != Collision::Suffix) {
       throw IoError(EEXIST, folder_.path / name, "would overwrite a checkpoint");
     }
     name = naming_.with_suffix(plain, nth);
@@ -108,8 +133,9 @@ std::shared_ptr<Transaction> Catalog::begin(Draft draft) {
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
   record.pinned = draft.pinned;
   record.rules = options_.rules;
-  const Overwrite overwrite =
-      options_.collision == Collision::Replace ? Overwrite::Yes : Overwrite::No;
+  const Overwrite overwrite = draft.collision.value_or(options_.collision) == Collision::Replace
+                                  ? Overwrite::Yes
+                                  : Overwrite::No;
   auto transaction =
       std::make_shared<Transaction>(folder_, std::move(record), draft.shape, overwrite);
   names_in_flight_[transaction->record().name] = transaction;

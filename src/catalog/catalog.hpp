@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 
 #include "catalog/keeper.hpp"
 #include "catalog/locks.hpp"
@@ -21,6 +22,7 @@ struct CatalogOptions {
   std::string latest_link{};
   Collision collision = Collision::Suffix;
   std::vector<KeepRule> rules{};
+  Convention convention{};
 };
 
 struct Draft {
@@ -29,7 +31,8 @@ struct Draft {
   bool pinned = false;
   Lineage lineage{};
   Shape shape = Shape::File;
-  std::optional<std::string> name{};  // In place of the one from the template.
+  std::optional<std::string> name{};     // In place of the one from the template.
+  std::optional<Collision> collision{};  // In place of the catalog's.
 };
 
 // `begin` and `last_commit` may be called while another thread is in any member. The others are
@@ -46,7 +49,21 @@ class Catalog {
   // Publishes it durably, and then applies the keep rules. Commit in the order of `begin`.
   Checkpoint commit(Transaction& transaction);
 
-  // Takes in checkpoints that were copied here since. No transaction may be open.
+  // Makes files that another program left here a checkpoint, as the newest, without changing them.
+  // The draft has a name: that of the one file for Shape::File. Durable on return, and a crash
+  // leaves them taken in or not. Retires nothing, and leaves the links, since a better one may
+  // follow.
+  void take_in(Draft draft, std::span<const std::string> files);
+  // Warns if it cannot.
+  void move_links();
+
+  // Lets other writers have the folder. No transaction may be open, and only `reacquire` may
+  // follow.
+  void release() { lock_.reset(); }
+  // Becomes the writer again, still knowing what was verified. Throws as the constructor does.
+  void reacquire();
+
+  // Notices checkpoints that were copied here since. No transaction may be open.
   void rescan();
 
   // The highest number given out.
@@ -65,7 +82,7 @@ class Catalog {
   const CatalogOptions options_;
   const Naming naming_;
   const Folder folder_;
-  WriterLock lock_;
+  std::optional<WriterLock> lock_;
   Inventory inventory_;
   Keeper keeper_;
   std::string run_id_;

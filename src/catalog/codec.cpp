@@ -107,6 +107,26 @@ std::vector<KeepRule> rules_from(const Json& json) {
   return rules;
 }
 
+Json convention_json(const Convention& convention) {
+  return {{"layout", convention.layout},
+          {"ranking", convention.ranking ? rules_json({*convention.ranking}) : Json::array()},
+          {"later_step_wins", convention.later_step_wins}};
+}
+
+Convention convention_from(const Json& json) {
+  Convention convention{json.at("layout"), {}, json.at("later_step_wins")};
+  for (const KeepRule& rule : rules_from(json.at("ranking"))) {
+    if (const auto* best = std::get_if<Best>(&rule)) {
+      convention.ranking = *best;
+    }
+  }
+  return convention;
+}
+
+const char* checksum_key(const Member& member) {
+  return member.taken_in ? "tail" : member.sealed ? "seal" : "crc";
+}
+
 Json record_json(const Record& record) {
   Json json = {{"run", record.run_id},
                {"name", escaped(record.name)},
@@ -124,7 +144,7 @@ Json record_json(const Record& record) {
   for (const Member& member : record.members) {
     json["members"].push_back({{"name", escaped(member.name)},
                                {"size", member.size},
-                               {member.sealed ? "seal" : "crc", member.checksum},
+                               {checksum_key(member), member.checksum},
                                {"staged", escaped(member.staged)}});
   }
   return json;
@@ -146,10 +166,13 @@ Record record_from(const Json& json) {
   record.rules = rules_from(json.at("rules"));
   if (json.contains("members")) {
     for (const Json& member : json.at("members")) {
-      const bool sealed = member.contains("seal");
-      record.members.push_back({local_name(member.at("name")), member.at("size"),
-                                member.at(sealed ? "seal" : "crc"), sealed,
-                                local_name(member.at("staged"))});
+      Member& decoded = record.members.emplace_back(Member{local_name(member.at("name")),
+                                                           member.at("size"),
+                                                           {},
+                                                           member.contains("seal"),
+                                                           local_name(member.at("staged")),
+                                                           member.contains("tail")});
+      decoded.checksum = member.at(checksum_key(decoded));
     }
   }
   return record;
@@ -180,11 +203,15 @@ auto decode(std::string_view text, const Convert& convert) -> decltype(convert(J
 std::string encode(const Record& record) { return versioned(record_json(record)); }
 
 std::string encode(const Settings& settings) {
-  return versioned({{"run", settings.run_id},
-                    {"filename", escaped(settings.filename)},
-                    {"best_link", escaped(settings.best_link)},
-                    {"latest_link", escaped(settings.latest_link)},
-                    {"rules", rules_json(settings.rules)}});
+  Json json = {{"run", settings.run_id},
+               {"filename", escaped(settings.filename)},
+               {"best_link", escaped(settings.best_link)},
+               {"latest_link", escaped(settings.latest_link)},
+               {"rules", rules_json(settings.rules)}};
+  if (settings.convention != Convention()) {
+    json["convention"] = convention_json(settings.convention);
+  }
+  return versioned(std::move(json));
 }
 
 std::string encode(const Event& event) {
@@ -210,7 +237,8 @@ std::optional<Settings> decode_settings(std::string_view json) {
   return decode(json, [](const Json& fields) {
     return std::optional(Settings{
         fields.at("run"), unescaped(fields.at("filename")), local_name(fields.at("best_link")),
-        local_name(fields.at("latest_link")), rules_from(fields.at("rules"))});
+        local_name(fields.at("latest_link")), rules_from(fields.at("rules")),
+        fields.contains("convention") ? convention_from(fields.at("convention")) : Convention()});
   });
 }
 

@@ -3,6 +3,7 @@
 #include "catalog/codec.hpp"
 #include "format/reader.hpp"
 #include "format/zip_reader.hpp"
+#include "io/crc32.hpp"
 #include "io/durable.hpp"
 #include "io/parallel_read.hpp"
 #include "value/messages.hpp"
@@ -11,6 +12,7 @@ namespace waypost {
 namespace {
 
 constexpr const char* kUnreadable = "its record is unreadable";
+constexpr std::uint64_t kOldFileTailBytes = 256U << 10U;
 
 // Empty for a file that was saved outside any catalog.
 std::optional<std::string> record_text(const Source& source) {
@@ -104,6 +106,18 @@ Member describe_member(FileSystem& fs, const Path& path, std::string name) {
   return member;
 }
 
+Member describe_old_file(FileSystem& fs, const Path& path, std::string name) {
+  const auto source = open_source(fs, path);
+  const std::uint64_t size = std::min(source->size(), kOldFileTailBytes);
+  const std::string tail = source->read_string(source->size() - size, size);
+  return {std::move(name), source->size(), crc_text(crc32(bytes_of(tail))), false, {}, true};
+}
+
+bool is_member(FileSystem& fs, const Path& path, const Member& member) {
+  const Member found = (member.taken_in ? describe_old_file : describe_member)(fs, path, {});
+  return found.size == member.size && found.checksum == member.checksum;
+}
+
 Report verify_entry(const Folder& folder, const Entry& entry) {
   if (entry.shape == Shape::File) {
     return verify_file(folder.fs, folder.path / entry.name);
@@ -119,11 +133,12 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
       report.problems.push_back(label + " is missing");
       continue;
     }
-    const Member found = describe_member(folder.fs, path, member.name);
-    if (found.size != member.size || found.checksum != member.checksum) {
+    if (!is_member(folder.fs, path, member)) {
       report.problems.push_back(label + " does not match its checksum");
-    } else if (member.sealed) {
-      for (const std::string& problem : verify_file(folder.fs, path).problems) {
+    } else if (member.sealed || member.taken_in) {
+      const Report own = verify_file(folder.fs, path);
+      report.checksummed = report.checksummed && (own.checksummed || !own.ok());
+      for (const std::string& problem : own.problems) {
         report.problems.push_back(compose("{}: {}", label, problem));
       }
     }

@@ -14,7 +14,7 @@ namespace waypost {
 
 // Each is published by one rename.
 enum class Shape : std::uint8_t {
-  File,       // The record lies inside it.
+  File,       // The record lies inside it; or, if it was taken in, in the journal.
   Directory,  // Members and a manifest in a folder of their own.
   Group,      // Members side by side with other files, and a manifest under `.waypost`.
 };
@@ -54,6 +54,11 @@ std::optional<Record> embedded_record(const Source& source);
 
 // The size and checksum by which a manifest knows a file.
 Member describe_member(FileSystem& fs, const Path& path, std::string name);
+
+// The same for a file that is taken in. Reads only its end, which in a zip lists every checksum.
+Member describe_old_file(FileSystem& fs, const Path& path, std::string name);
+// Whether that is the file which the member describes. Reads all of it only if it must.
+bool is_member(FileSystem& fs, const Path& path, const Member& member);
 
 // Reads every byte of every member.
 Report verify_entry(const Folder& folder, const Entry& entry);

@@ -157,6 +157,13 @@ std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
   if (entry) {
     return with_what_is_known(std::move(*entry));
   }
+  if (const Event* saved = journal_.last_save_as(name);
+      saved != nullptr && saved->record.members.size() == 1) {
+    const Member& member = saved->record.members.front();
+    if (member.taken_in && is_member(folder_.fs, folder_.path / name, member)) {
+      return Entry{name, shape, saved->record, info, info.size, {}};
+    }
+  }
   // Nothing in it says whose it is, but an emptied or zeroed checkpoint still has its name.
   if (!is_likely_ours(name) || opens_as_a_checkpoint(folder_.fs, folder_.path / name)) {
     return std::nullopt;
@@ -269,7 +276,8 @@ std::optional<Best> Inventory::ranking_rule() const {
     }
     return std::nullopt;
   };
-  auto rule = first_best(settings_.rules);
+  auto rule =
+      settings_.convention.ranking ? settings_.convention.ranking : first_best(settings_.rules);
   for (auto entry = entries_.rbegin(); !rule && entry != entries_.rend(); ++entry) {
     rule = entry->is_sound() ? first_best(entry->record.rules) : std::nullopt;
   }
@@ -278,7 +286,7 @@ std::optional<Best> Inventory::ranking_rule() const {
 
 std::vector<const Entry*> Inventory::ranked() const {
   const auto rule = ranking_rule();
-  return rule ? rank(current(), *rule) : std::vector<const Entry*>();
+  return rule ? rank(current(), *rule, settings_.convention) : std::vector<const Entry*>();
 }
 
 const Entry* Inventory::best() const {

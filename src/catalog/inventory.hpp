@@ -38,7 +38,8 @@ class Inventory {
   const Entry* head() const;
   // The newest that is not known to be damaged.
   const Entry* latest() const;
-  // The first Best rule; failing that, the one under which a checkpoint here was last saved.
+  // The convention's, or the first Best rule; failing that, the one under which a checkpoint here
+  // was last saved.
   std::optional<Best> ranking_rule() const;
   // By that rule, best first.
   std::vector<const Entry*> ranked() const;

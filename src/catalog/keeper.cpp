@@ -4,6 +4,7 @@
 
 #include "catalog/links.hpp"
 #include "catalog/locks.hpp"
+#include "catalog/old_links.hpp"
 #include "catalog/removal.hpp"
 #include "value/messages.hpp"
 
@@ -97,14 +98,35 @@ std::vector<const Entry*> Keeper::spare_held(std::vector<const Entry*>& unwanted
   return held;
 }
 
+std::vector<const Entry*> Keeper::candidates() const {
+  auto entries = inventory_.current();
+  std::erase_if(entries,
+                [&](const Entry* entry) { return scope_ && !scope_->contains(entry->name); });
+  return entries;
+}
+
+bool Keeper::would_keep(const Metrics& metrics, std::int64_t step) const {
+  Entry next;
+  next.record.metrics = metrics;
+  next.record.step = step;
+  auto entries = candidates();
+  entries.push_back(&next);
+  const Settings& settings = inventory_.settings();
+  const Verdict verdict = judge(entries, settings.rules, settings.convention);
+  return settings.rules.empty() ||
+         std::any_of(verdict.reasons.begin(), verdict.reasons.end(),
+                     [&](const Reason& reason) { return reason.entry == &next; });
+}
+
 const Entry* Keeper::retire_or_doubt() {
   const auto lock = take_short_lock(inventory_.folder());
   inventory_.refresh();
   const auto decide = [&] {
     const auto& rules = inventory_.settings().rules;
-    Verdict verdict = judge(inventory_.current(), rules);
-    std::erase_if(verdict.unwanted,
-                  [&](const Entry* entry) { return !are_same_rules(entry->record.rules, rules); });
+    Verdict verdict = judge(candidates(), rules, inventory_.settings().convention);
+    std::erase_if(verdict.unwanted, [&](const Entry* entry) {
+      return !scope_ && !are_same_rules(entry->record.rules, rules);
+    });
     spare_held(verdict.unwanted);
     if (verdict.unwanted.empty()) {
       verdict.successors.clear();
@@ -191,10 +213,17 @@ void Keeper::record_history() {
 }
 
 bool Keeper::move_links() {
+  if (inventory_.head() == nullptr && !inventory_.settings().convention.layout.empty()) {
+    return true;  // They are still the other program's.
+  }
   bool moved = false;
   or_warn("moving the links", [&] {
+    const bool copy_stays = clear_old_links(inventory_);
+    const std::string best = quote_path(inventory_.folder().path / inventory_.settings().best_link);
     for (const std::string& warning : update_links(inventory_)) {
-      warn_once(warning);
+      if (!copy_stays || !warning.starts_with(best)) {
+        warn_once(warning);
+      }
     }
     moved = true;
   });

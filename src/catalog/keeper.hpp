@@ -29,6 +29,14 @@ class Keeper {
   // time.
   void tidy();
 
+  // From now on `tidy` judges only these, whatever rules they were saved under.
+  void confine(std::set<std::string> names) { scope_ = std::move(names); }
+  // Whether a rule would want such a checkpoint if it were saved now.
+  bool would_keep(const Metrics& metrics, std::int64_t step) const;
+
+  // Retires these whatever the rules say, unless they are pinned or held. For the writer.
+  void remove(const std::set<std::string>& names);
+
   // Retires what the rules do not keep, and with it what `tidy` leaves: checkpoints that are
   // abandoned, or were saved under other rules. Needs no writer's lock, and is safe beside a
   // writer. A dry run verifies the same survivors, and writes nothing.
@@ -40,7 +48,11 @@ class Keeper {
   // Records that every byte was checked. An empty `problem` means that it is sound.
   void note_verified(const std::string& name, const std::string& problem);
 
+  // Warns if it cannot, and returns false. The caller holds the short lock.
+  bool move_links();
+
  private:
+  std::vector<const Entry*> candidates() const;
   // Null once the retiring is done; otherwise a survivor to verify first.
   const Entry* retire_or_doubt();
   const Entry* prune_or_doubt(std::uint64_t& horizon, Pruning& pruning);
@@ -49,13 +61,13 @@ class Keeper {
   static const Entry* first_unverified(std::span<const Entry* const> entries);
   void verify(const Entry& doubted);
   void record_history();
-  bool move_links();
   void retire(std::span<const Entry* const> entries);
   void destroy_remains();
   void warn_once(const std::string& message);
   void or_warn(const char* what, const std::function<void()>& work);
 
   Inventory& inventory_;
+  std::optional<std::set<std::string>> scope_;
   bool pruning_ = false;
   bool dry_run_ = false;
   std::vector<Path> remains_;

@@ -1,4 +1,4 @@
-// The part of Keeper that runs on request, outside the writer.
+// The part of Keeper that runs on request.
 #include <algorithm>
 #include <unordered_set>
 
@@ -68,6 +68,23 @@ Pruning Keeper::prune(bool dry_run) {
   return pruning;
 }
 
+void Keeper::remove(const std::set<std::string>& names) {
+  {
+    const auto lock = take_short_lock(inventory_.folder());
+    inventory_.rescan();
+    std::vector<const Entry*> unwanted;
+    for (const Entry& entry : inventory_.entries()) {
+      if (names.contains(entry.name) && !entry.pinned &&
+          !is_held(inventory_.folder(), entry.record.commit)) {
+        unwanted.push_back(&entry);
+      }
+    }
+    retire(unwanted);
+    move_links();
+  }
+  destroy_remains();
+}
+
 const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, Pruning& pruning) {
   const Folder& folder = inventory_.folder();
   const auto lock = lock_to_prune(folder, dry_run_);
@@ -76,7 +93,7 @@ const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, Pruning& pruning) {
     horizon = last_settled_commit(inventory_);
   }
   const auto current = current_through(inventory_, horizon);
-  Verdict verdict = judge(current, inventory_.settings().rules);
+  Verdict verdict = judge(current, inventory_.settings().rules, inventory_.settings().convention);
   pruning = {{}, {}, {}, verdict.absent_metric};
   if (!current.empty() && !verdict.absent_metric) {
     // By a survivor's own word, so that none goes for a rewind whose saves are all damaged.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,10 +37,14 @@ struct Lineage {
 struct Member {
   std::string name;
   std::uint64_t size = 0;
-  std::string checksum;  // Of the whole file; or, if `sealed`, the one that ends it.
-  bool sealed = false;   // A Waypost file, which carries checksums of its own.
-  std::string staged{};  // In a group: its name until it is moved into place.
+  std::string checksum;   // Of the whole file; or, if `sealed`, the one that ends it.
+  bool sealed = false;    // A Waypost file, which carries checksums of its own.
+  std::string staged{};   // In a group: its name until it is moved into place.
+  bool taken_in = false;  // It was there before the catalog, and `checksum` covers only its end.
 };
+
+// The step of a checkpoint that has none, in a folder with a Convention.
+inline constexpr std::int64_t kNoStep = -1;
 
 struct Record {
   std::string run_id;
@@ -54,6 +59,15 @@ struct Record {
   std::vector<Member> members;  // Empty if the record lies in the checkpoint's only file.
 };
 
+// How a folder that keeps another program's file names differs from a run.
+struct Convention {
+  std::string layout{};           // Which one finds that program's files. Empty in a run.
+  std::optional<Best> ranking{};  // What is best, even where no rule keeps by it.
+  bool later_step_wins = false;   // A tie, which otherwise goes to the earlier save.
+
+  bool operator==(const Convention&) const = default;
+};
+
 // Kept in the folder for those who only look. Nothing is lost with it.
 struct Settings {
   std::string run_id;
@@ -61,6 +75,7 @@ struct Settings {
   std::string best_link;  // Empty for no link.
   std::string latest_link;
   std::vector<KeepRule> rules;
+  Convention convention{};
 
   bool operator==(const Settings&) const = default;
 };

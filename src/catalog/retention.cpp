@@ -26,15 +26,18 @@ std::vector<const Entry*> first_of(std::vector<const Entry*> entries, std::int64
   return entries;
 }
 
-std::vector<const Entry*> kept_by(const Last& rule, Entries oldest_first) {
+std::vector<const Entry*> kept_by(const Last& rule, Entries oldest_first,
+                                  const Convention& /*convention*/) {
   return first_of({oldest_first.rbegin(), oldest_first.rend()}, rule.count);
 }
 
-std::vector<const Entry*> kept_by(const Best& rule, Entries oldest_first) {
-  return first_of(rank(oldest_first, rule), rule.count);
+std::vector<const Entry*> kept_by(const Best& rule, Entries oldest_first,
+                                  const Convention& convention) {
+  return first_of(rank(oldest_first, rule, convention), rule.count);
 }
 
-std::vector<const Entry*> kept_by(const Every& rule, Entries oldest_first) {
+std::vector<const Entry*> kept_by(const Every& rule, Entries oldest_first,
+                                  const Convention& /*convention*/) {
   std::vector<const Entry*> kept;
   std::unordered_set<std::int64_t> filled;
   for (const Entry* entry : oldest_first) {
@@ -86,12 +89,19 @@ std::optional<double> score_of(const Metrics& metrics, const Best& rule) {
                                                              : std::optional(found->second);
 }
 
-std::vector<const Entry*> rank(Entries oldest_first, const Best& rule) {
+std::vector<const Entry*> rank(Entries oldest_first, const Best& rule,
+                               const Convention& convention) {
   std::vector<std::pair<double, const Entry*>> scored;
   for (const Entry* entry : oldest_first) {
     if (const auto score = score_of(entry->record.metrics, rule)) {
       scored.emplace_back(*score, entry);
     }
+  }
+  if (convention.later_step_wins) {
+    std::reverse(scored.begin(), scored.end());
+    std::stable_sort(scored.begin(), scored.end(), [](const auto& a, const auto& b) {
+      return a.second->record.step > b.second->record.step;
+    });
   }
   std::stable_sort(scored.begin(), scored.end(),
                    [&](const auto& a, const auto& b) { return is_better(a.first, b.first, rule); });
@@ -101,7 +111,7 @@ std::vector<const Entry*> rank(Entries oldest_first, const Best& rule) {
   return ranked;
 }
 
-Verdict judge(Entries oldest_first, std::span<const KeepRule> rules) {
+Verdict judge(Entries oldest_first, std::span<const KeepRule> rules, const Convention& convention) {
   Verdict verdict;
   if (rules.empty() || oldest_first.empty()) {
     return verdict;
@@ -109,8 +119,8 @@ Verdict judge(Entries oldest_first, std::span<const KeepRule> rules) {
   std::unordered_set<const Entry*> kept = {oldest_first.back()};
   for (const KeepRule& rule : rules) {
     std::size_t place = 0;
-    for (const Entry* entry :
-         std::visit([&](const auto& each) { return kept_by(each, oldest_first); }, rule)) {
+    for (const Entry* entry : std::visit(
+             [&](const auto& each) { return kept_by(each, oldest_first, convention); }, rule)) {
       verdict.reasons.push_back({entry, &rule, ++place});
       kept.insert(entry);
     }

@@ -17,8 +17,9 @@ inline bool is_better(double score, double other, const Best& rule) {
   return rule.mode == Mode::Min ? score < other : score > other;
 }
 
-// Best first, without those that have no score. Ties go to the earlier.
-std::vector<const Entry*> rank(std::span<const Entry* const> oldest_first, const Best& rule);
+// Best first, without those that have no score. Ties go as the convention says.
+std::vector<const Entry*> rank(std::span<const Entry* const> oldest_first, const Best& rule,
+                               const Convention& convention = {});
 
 struct Reason {
   const Entry* entry;
@@ -35,7 +36,8 @@ struct Verdict {
 };
 
 // The verdict points into both arguments. No rules keep all.
-Verdict judge(std::span<const Entry* const> oldest_first, std::span<const KeepRule> rules);
+Verdict judge(std::span<const Entry* const> oldest_first, std::span<const KeepRule> rules,
+              const Convention& convention = {});
 
 // The survivors in whose favour `verdict.unwanted` would go.
 std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest);

@@ -94,6 +94,7 @@ Listing list_survey(layouts::Survey survey) {
 Listing list_run(const Inventory& inventory) {
   Listing listing;
   const auto& rules = inventory.settings().rules;
+  const Convention& convention = inventory.settings().convention;
   for (const KeepRule& rule : rules) {
     listing.rules.push_back(rule_text(rule));
   }
@@ -113,7 +114,7 @@ Listing list_run(const Inventory& inventory) {
     listing.best = best->name;
   }
 
-  const Verdict verdict = judge(inventory.current(), rules);
+  const Verdict verdict = judge(inventory.current(), rules, convention);
   std::unordered_map<const Entry*, std::vector<std::string>> reasons;
   for (const Reason& reason : verdict.reasons) {
     reasons[reason.entry].push_back(reason_text(reason));
@@ -122,7 +123,7 @@ Listing list_run(const Inventory& inventory) {
     ListedCheckpoint& row = listing.checkpoints.emplace_back();
     row.name = entry.name;
     row.files = files_of(entry);
-    if (!entry.record.name.empty()) {
+    if (!entry.record.name.empty() && (convention.layout.empty() || entry.record.step != kNoStep)) {
       row.step = entry.record.step;
     }
     if (entry.record.commit > 0) {
@@ -149,7 +150,8 @@ Listing list_run(const Inventory& inventory) {
 
 bool holds_a_run(const Inventory& inventory) {
   const auto& entries = inventory.entries();
-  return !inventory.settings().filename.empty() ||
+  const Settings& settings = inventory.settings();
+  return (!settings.filename.empty() && settings.convention.layout.empty()) ||
          std::any_of(entries.begin(), entries.end(), [](const Entry& entry) {
            return entry.record.commit > 0 || entry.shape != Shape::File;
          });
@@ -163,7 +165,8 @@ Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
   }
   Listing listing = list_run(inventory);
   if (ranking) {
-    const std::vector<const Entry*> ranked = rank(inventory.current(), *ranking);
+    const std::vector<const Entry*> ranked =
+        rank(inventory.current(), *ranking, inventory.settings().convention);
     listing.metric = ranking->metric;
     listing.mode = ranking->mode;
     listing.best = ranked.empty() ? std::nullopt : std::optional(ranked.front()->name);

@@ -120,9 +120,11 @@ Survey read_joeynmt(const Scan& scan) {
     const std::int64_t step = found.step.value_or(0);
     if (const auto row = log.find(step); row != log.end()) {
       found.metrics = row->second.columns;
+      found.was_best = row->second.new_best;
     }
     if (const auto stored = bests.find(step); stored != bests.end()) {
       found.metrics[metric] = stored->second;
+      found.was_best = true;
     }
   }
   if (!survey.mode && !bests.empty()) {

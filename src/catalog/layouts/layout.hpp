@@ -14,6 +14,7 @@ struct Layout {
   // no sound checkpoint, it is worked out from the steps, the metric and the mode.
   Survey (*read)(const Scan& scan);
   bool later_wins_ties = false;
+  Found (*describe)(std::string_view id) = nullptr;
 };
 
 extern const Layout kHuggingFace;

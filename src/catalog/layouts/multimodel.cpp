@@ -76,17 +76,20 @@ Survey read_multimodel(const Scan& scan) {
     const auto absent = [&have = members](const std::string& member) {
       return !std::binary_search(have.begin(), have.end(), member);
     };
-    if (std::all_of(expected.begin(), expected.end(), absent)) {
-      continue;  // Some other model's file.
-    }
-    Found& found = survey.checkpoints.emplace_back(parse_suffix(suffix));
-    if (const auto lost = std::find_if(expected.begin(), expected.end(), absent);
-        lost != expected.end()) {
-      found.problem = quote(file_name(*lost, suffix)) + " is missing";
-    }
+    const bool others = std::all_of(expected.begin(), expected.end(), absent);
+    Found& found = (others ? survey.strays : survey.checkpoints).emplace_back(parse_suffix(suffix));
     for (const std::string& member : members) {
       add_file(found, scan.folder, file_name(member, suffix));
       Peek(scan.folder, {file_name(member, suffix)}).blame(found);
+    }
+    if (const auto lost = std::find_if(expected.begin(), expected.end(), absent);
+        lost != expected.end()) {
+      found.partial = found.is_sound();
+      found.unreadable = false;
+      found.problem = quote(file_name(*lost, suffix)) + " is missing";
+    }
+    if (others) {
+      continue;
     }
     if (!found.metrics.empty()) {
       survey.metric = "score";
@@ -105,6 +108,6 @@ Survey read_multimodel(const Scan& scan) {
 
 }  // namespace
 
-const Layout kMultiModel = {"multimodel", is_multimodel, read_multimodel};
+const Layout kMultiModel = {"multimodel", is_multimodel, read_multimodel, false, parse_suffix};
 
 }  // namespace waypost::layouts

@@ -117,6 +117,7 @@ Survey read_as(const Layout& layout, const Scan& scan, const std::optional<Best>
   Survey survey = layout.read(scan);
   survey.layout = layout.name;
   sort_by_step(survey.checkpoints);
+  sort_by_step(survey.strays);
   if (ranking) {
     survey.metric = ranking->metric;
     survey.mode = ranking->mode;
@@ -157,6 +158,15 @@ bool explains_most(const Survey& survey, const Scan& scan) {
   return claimed >= left;
 }
 
+const Layout& layout_named(std::string_view name) {
+  for (const Layout* known : kLayouts) {
+    if (known->name == name) {
+      return *known;
+    }
+  }
+  fail<UsageError>("there is no layout named {}", quote(name));
+}
+
 }  // namespace
 
 Survey survey_folder(const Folder& folder, const std::optional<Best>& ranking) {
@@ -173,12 +183,12 @@ Survey survey_folder(const Folder& folder, const std::optional<Best>& ranking) {
 
 Survey survey_as(std::string_view layout, const Folder& folder,
                  const std::optional<Best>& ranking) {
-  for (const Layout* known : kLayouts) {
-    if (known->name == layout) {
-      return read_as(*known, scan_folder(folder), ranking);
-    }
-  }
-  fail<UsageError>("there is no layout named {}", quote(layout));
+  return read_as(layout_named(layout), scan_folder(folder), ranking);
+}
+
+Found describe_as(std::string_view layout, std::string_view id) {
+  const auto describe = layout_named(layout).describe;
+  return describe == nullptr ? Found() : describe(id);
 }
 
 }  // namespace waypost::layouts

@@ -21,6 +21,8 @@ struct Found {
   std::int64_t modified_ns = 0;
   std::string problem;      // Unless it is empty, this is never best or latest.
   bool unreadable = false;  // The problem is a permission or a limit, and not damage.
+  bool partial = false;     // The problem is only that it lacks files which others have.
+  bool was_best = false;    // The program is known to have saved it as a new best.
 
   bool is_sound() const { return problem.empty(); }
 };
@@ -34,6 +36,7 @@ struct Logged {
 struct Survey {
   std::string layout;
   std::vector<Found> checkpoints;     // By step; those without one come last.
+  std::vector<Found> strays;          // Named in the same way, but some other model's.
   std::optional<std::string> metric;  // What the program ranked by.
   std::optional<Mode> mode;
   std::string ranking_note;         // What was assumed in ranking.
@@ -51,5 +54,8 @@ Survey survey_folder(const Folder& folder, const std::optional<Best>& ranking = 
 // For a caller who knows the layout. Throws UsageError if there is none of that name.
 Survey survey_as(std::string_view layout, const Folder& folder,
                  const std::optional<Best>& ranking = {});
+
+// The step and metrics that a checkpoint's id tells in a layout, if that goes by ids alone.
+Found describe_as(std::string_view layout, std::string_view id);
 
 }  // namespace waypost::layouts

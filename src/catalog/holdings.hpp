@@ -1,0 +1,35 @@
+// All the checkpoints in a folder: the catalog's, and another program's that are not taken in yet.
+#pragma once
+
+#include "catalog/inventory.hpp"
+
+namespace waypost {
+
+struct HeldFile {
+  std::string name;
+  Path path;           // Elsewhere than its name, for a moment after a commit.
+  bool intact = true;  // It is there, and is that save's, as far as its size and end tell.
+};
+
+struct Holding {
+  std::string name;
+  std::vector<HeldFile> files{};
+  std::optional<std::int64_t> step{};
+  Metrics metrics{};
+  std::uint64_t commit = 0;  // 0 until it is taken in.
+  Standing standing = Standing::Current;
+  std::string problem{};
+  bool old = false;       // Another program wrote it.
+  bool was_best = false;  // By that program's word, until it is taken in.
+};
+
+struct Holdings {
+  std::vector<Holding> checkpoints;  // Oldest first, which puts those not taken in last.
+  std::optional<Mode> mode;          // In which they were ranked so far, if that can be told.
+};
+
+// Changes nothing, and takes no lock. The score of an old checkpoint is also given under the name
+// that the convention ranks by. Throws IoError.
+Holdings list_holdings(const Inventory& inventory, const Convention& convention);
+
+}  // namespace waypost
