@@ -1,0 +1,31 @@
+"""Replacements for five hand-written checkpoint helpers, with their calls, names and files."""
+
+from waypost.compat._checkpoint import Checkpoint
+from waypost.compat._checkpoint_manager import CheckpointManager
+from waypost.compat._companions import (
+    BlackHole,
+    count_parameters,
+    get_new_log_dir,
+    inverse_normalize_tensor,
+    normalize_tensor,
+    seed_all,
+)
+from waypost.compat._model_saver import ModelSaver
+from waypost.compat._train_checkpoints import TrainCheckpoints
+
+__all__ = [
+    "BlackHole",
+    "Checkpoint",
+    "CheckpointManager",
+    "ModelSaver",
+    "TrainCheckpoints",
+    "count_parameters",
+    "get_new_log_dir",
+    "inverse_normalize_tensor",
+    "normalize_tensor",
+    "seed_all",
+]
+
+# Tracebacks and pickles then use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,241 @@
+"""Several models and their optimizers in each checkpoint, a file for each."""
+
+import errno
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from waypost import _core
+from waypost._arguments import PathLike, to_integer, to_path
+from waypost._catalog import Catalog, Collision, Draft, Holding, Shape, Standing, Writer
+from waypost._decode import Decoding, decode, has_torch
+from waypost._errors import DamagedError, UsageError, relaying
+from waypost._rules import Best, Last
+from waypost._safety import allowed_classes
+from waypost.compat._states import check_stateful, load_states
+
+_LAYOUT = "multimodel"
+
+
+class _BadName(UsageError, AssertionError):
+    """The original checked names with `assert`."""
+
+
+def _file_name(kind: str, name: str, suffix: str) -> str:
+    return f"{kind}_{name}_{suffix}.pth"
+
+
+def _suffix_of(holding: Holding) -> str:
+    return holding.name.partition("_")[0]
+
+
+def _check_suffix(suffix: object) -> None:
+    if not isinstance(suffix, str):
+        raise TypeError(f"a suffix must be a string such as 'e020Xs0.928', not {suffix!r}")
+    if not suffix or suffix.startswith(".") or any(c in suffix for c in "_/\0"):
+        raise _BadName(f"the suffix {suffix!r} must hold no '_' or '/', nor be empty or hidden")
+
+
+class Checkpoint:
+    """Keeps the last `max_n` checkpoints, or all if that is 0 or less.
+
+    Attributes:
+        models: By name, `{"model": ..., "opt": ...}`.
+        checkpoints: The tracked suffixes, oldest first. Only these are ever deleted.
+    """
+
+    def __init__(self, path: PathLike, max_n: int = 3) -> None:
+        self.path = path
+        self.max_n = to_integer(max_n, "max_n")
+        self.models: dict[str, dict[str, Any]] = {}
+        self.checkpoints: list[str] = []
+        self._given_path = path
+        self._catalog = Catalog(to_path(path, "path"), _LAYOUT, ranking=Best(1, "score", "max"))
+
+    def __len__(self) -> int:
+        return len(self.checkpoints)
+
+    def limit(self) -> int:
+        return self.max_n
+
+    def add_model(self, name: str, model: Any, opt: Any = None) -> None:
+        if name in self.models:
+            raise _BadName(f"the model {name!r} is already added; choose another name")
+        if "/" in str(name):
+            raise _BadName(f"the name {name!r} is part of a file name, and cannot hold '/'")
+        check_stateful(model, "model")
+        if opt is not None:
+            check_stateful(opt, "opt")
+        self.models[name] = {"model": model, "opt": opt}
+
+    def checkpoint(self, suffix: str) -> list[str]:
+        """Saves all as one, then retires the oldest beyond `max_n`, and returns their suffixes."""
+        _check_suffix(suffix)
+        if not self.models:
+            raise UsageError("there is nothing to save; call add_model first")
+        with self._folder().writing() as writer:
+            held = self._take_in(writer)
+            replaced = [each.name for each in self._own(held) if _suffix_of(each) == suffix]
+            name = replaced[0] if replaced else self._free_name(suffix, held)
+            writer.confine([name, *(each.name for each in self._tracked(held))])
+            notes = {"save": uuid.uuid4().hex}  # Tells the files apart even without the catalog.
+            with writer.transaction(self._draft(name, suffix)) as save:
+                for file, obj in self._parts(suffix):
+                    save.write(obj.state_dict(), file, notes)
+                retired = save.commit()
+            if replaced[1:]:
+                writer.remove(replaced[1:])
+            self._track(writer.holdings(), [suffix])
+        return [each.partition("_")[0] for each in retired]
+
+    @relaying
+    def load(
+        self, suffix: str | None, map_location: Any = "cpu", *, allow: Iterable[Any] = ()
+    ) -> bool:
+        """Loads all, or raises and changes nothing. False if there is no such checkpoint."""
+        if suffix is None:
+            return False
+        held = self._folder().holdings()
+        holding = self._lookup(held, suffix)
+        if holding is None:
+            return False
+        parts, saves = {}, set()
+        for file, obj in self._parts(suffix):
+            loader = self._open(holding, file)
+            saves.add(json.loads(loader.notes or "{}").get("save"))
+            how = Decoding(allowed_classes(allow), use_torch=has_torch(), map_location=map_location)
+            parts[file] = (obj, decode(loader, how))
+        where = f"the checkpoint {suffix!r} in {str(self._catalog.path)!r}"
+        if len(saves) > 1:
+            raise DamagedError(f"{where} has files of different saves; load another")
+        load_states(where, parts)
+        self._offer(held, suffix, force=False)
+        return True
+
+    def find(self, suffix: str, force: bool = False) -> tuple[bool, dict[str, dict[str, str]]]:
+        """Whether every model's file exists, and the paths. Tracks it if there is room."""
+        held = self._folder().holdings()
+        found = self._lookup(held, suffix) is not None
+        if found:
+            self._offer(held, suffix, force)
+        folder = os.path.expanduser(os.fsdecode(self.path))
+        return found, {
+            name: {kind: os.path.join(folder, _file_name(kind, name, suffix)) for kind in entry}
+            for name, entry in self.models.items()
+        }
+
+    def add_checkpoints(self, name: str | None = None) -> None:
+        """Tracks the newest `max_n` complete checkpoints. As in the original, `name` is unused."""
+        held = self._folder().holdings()
+        self._track(held, [_suffix_of(each) for each in held])
+        if self.max_n > 0:
+            del self.checkpoints[: -self.max_n]
+
+    def clean(self, n: int) -> list[str]:
+        """Deletes the oldest `n` that are tracked, and returns their suffixes."""
+        if to_integer(n, "n") <= 0 or not self.checkpoints:
+            return []
+        with self._folder().writing() as writer:
+            oldest = self._tracked(self._take_in(writer))[:n]
+            removed = writer.remove(each.name for each in oldest)
+            self._track(writer.holdings(), [])
+        return [each.partition("_")[0] for each in removed]
+
+    def _folder(self) -> Catalog:
+        """The catalog, as the public attributes now have it."""
+        if self.path != self._given_path:
+            self._catalog.path, self._given_path = to_path(self.path, "path").absolute(), self.path
+        self._catalog.keep = [Last(self.max_n)] if self.max_n > 0 else []
+        return self._catalog
+
+    def _parts(self, suffix: str) -> Iterator[tuple[str, Any]]:
+        for name, entry in self.models.items():
+            for kind, obj in entry.items():
+                if obj is not None:
+                    yield _file_name(kind, name, suffix), obj
+
+    def _own_files(self, holding: Holding) -> list[str]:
+        suffix = _suffix_of(holding)
+        names = (_file_name(k, name, suffix) for name in self.models for k in ("model", "opt"))
+        return [name for name in names if name in holding.files]
+
+    def _own(self, held: list[Holding]) -> list[Holding]:
+        """Another object may keep other models in the same folder, under the same suffixes."""
+        return [each for each in held if each.commit > 0 and self._own_files(each)]
+
+    def _free_name(self, suffix: str, held: list[Holding]) -> str:
+        taken = any(each.name == suffix and each.commit > 0 for each in held)
+        return f"{suffix}_{next(iter(self.models))}" if taken else suffix
+
+    def _has_models(self, holding: Holding) -> bool:
+        files = (_file_name("model", name, _suffix_of(holding)) for name in self.models)
+        return all(file in holding.files and self._exists(holding, file) for file in files)
+
+    @staticmethod
+    def _exists(holding: Holding, file: str) -> bool:
+        return holding.files[file].intact or holding.files[file].path.exists()
+
+    def _lookup(self, held: list[Holding], suffix: str) -> Holding | None:
+        _check_suffix(suffix)
+        return next((h for h in held if _suffix_of(h) == suffix and self._has_models(h)), None)
+
+    def _complete(self, held: list[Holding]) -> list[Holding]:
+        return [h for h in held if h.standing == Standing.CURRENT and self._has_models(h)]
+
+    def _tracked(self, held: list[Holding]) -> list[Holding]:
+        tracked = set(self.checkpoints)
+        return [each for each in self._own(held) if _suffix_of(each) in tracked]
+
+    def _track(self, held: list[Holding], suffixes: list[str]) -> None:
+        """Adds those that are complete, forgets what is gone, and puts all in order of age."""
+        new = {_suffix_of(each) for each in self._complete(held)}.intersection(suffixes)
+        wanted = new.union(self.checkpoints)
+        self.checkpoints[:] = dict.fromkeys(
+            _suffix_of(each)
+            for each in held
+            if _suffix_of(each) in wanted
+            and each.standing == Standing.CURRENT
+            and (self._own_files(each) or not self.models)
+        )
+
+    def _offer(self, held: list[Holding], suffix: str, force: bool) -> None:
+        if suffix not in self.checkpoints and (force or not 0 < self.max_n <= len(self)):
+            self._track(held, [suffix])
+            if self.max_n > 0:
+                self.max_n = max(self.max_n, len(self))
+
+    def _take_in(self, writer: Writer) -> list[Holding]:
+        """Takes in the untracked too, so that they keep their place in age."""
+        held = writer.holdings()
+        own = {_suffix_of(each) for each in self._own(held)}
+        old = [
+            each
+            for each in held
+            if each.awaits_taking_in
+            and each.name not in own
+            and (self._has_models(each) or each.name in self.checkpoints)
+            and self._own_files(each)
+        ]
+        writer.take_in(
+            (self._draft(self._free_name(each.name, held), each.name), self._own_files(each))
+            for each in old
+        )
+        return writer.holdings() if old else held
+
+    @staticmethod
+    def _draft(name: str, suffix: str) -> Draft:
+        step, metrics = _core.describe_name(_LAYOUT, suffix)
+        return Draft(name, Shape.GROUP, step, metrics, collision=Collision.REPLACE)
+
+    def _open(self, holding: Holding, file: str) -> _core.Loader:
+        path = str(self._catalog.path / file)
+        if file not in holding.files or not self._exists(holding, file):
+            problem = (
+                "the checkpoint lacks this file; to load without it, add the model with no opt"
+            )
+            raise FileNotFoundError(errno.ENOENT, problem, path)
+        if not holding.files[file].intact:
+            raise DamagedError(f"{path!r} is not the file that was saved; load another checkpoint")
+        return _core.Loader.from_path(holding.files[file].path, True)

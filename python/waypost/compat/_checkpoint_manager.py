@@ -1,0 +1,164 @@
+"""Checkpoints that are named and ranked by a score."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from waypost._arguments import PathLike, to_integer, to_metrics, to_path
+from waypost._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
+from waypost._errors import DamagedError, UsageError, warn
+from waypost._files import load
+from waypost._rules import Best, Rule
+from waypost.compat._companions import BlackHole
+
+_NO_LOGGER = BlackHole()
+
+
+def _scored(held: list[Holding]) -> list[Holding]:
+    """In the order in which they are taken in: an old file with no step is not the latest."""
+    scored = [
+        each
+        for each in held
+        if each.name.startswith("ckpt_")
+        and "score" in each.metrics
+        and each.standing != Standing.DAMAGED
+    ]
+    return sorted(scored, key=lambda h: 0 if h.commit > 0 else 1 if h.step is None else 2)
+
+
+def _step_key(ckpt: dict[str, Any]) -> int:
+    return -1 if ckpt["iteration"] is None else int(ckpt["iteration"])
+
+
+class CheckpointManager:
+    """Saves `ckpt_<score>_<step>.pt`, and finds the best and the latest.
+
+    Args:
+        mode: Whether a lower or a higher score is better.
+        keep: How many of the best to keep, or keep rules over the metric "score". The newest
+            always stays, and None keeps all.
+
+    Attributes:
+        ckpts: A `{"score", "file", "iteration"}` for each sound checkpoint.
+    """
+
+    def __init__(
+        self,
+        save_dir: PathLike,
+        logger: Any = _NO_LOGGER,
+        mode: Literal["min", "max"] = "min",
+        keep: int | Rule | Iterable[Rule] | None = None,
+    ) -> None:
+        if mode not in ("min", "max"):
+            raise UsageError(f"mode must be 'min' or 'max', not {mode!r}")
+        self.save_dir = save_dir
+        self.logger = logger
+        self.mode = mode
+        self.keep = keep
+        self.ckpts: list[dict[str, Any]] = []
+        self._catalog = Catalog(
+            to_path(save_dir, "save_dir"),
+            "scored",
+            self._rules(keep),
+            Best(1, "score", mode),
+            later_step_wins=True,
+        )
+        self._catalog.create()
+        held, earlier_mode = self._catalog.survey()
+        if keep is not None and earlier_mode not in (None, mode) and any(h.commit for h in held):
+            raise UsageError(
+                f"{str(self._catalog.path)!r} was kept with mode={earlier_mode!r}, so {mode!r} "
+                "would delete its best; pass that mode, or choose another folder"
+            )
+        self._list(held)
+
+    def save(
+        self, model: Any, args: Any, score: Any, others: Any = None, step: int | None = None
+    ) -> bool:
+        metrics = to_metrics({"score": score})
+        step = None if step is None else to_integer(step, "step")
+        if step is not None and step < 0:
+            raise UsageError(f"step cannot be negative, and is {step}")
+        with self._catalog.writing() as writer:
+            held = _scored(writer.holdings())
+            writer.take_in(
+                (Draft(old.name, Shape.FILE, old.step, old.metrics), [old.name])
+                for old in held
+                if old.awaits_taking_in
+            )
+            name = self._name_for(metrics["score"], step, held)
+            writer.confine([name, *(each.name for each in held)])
+            draft = Draft(name, Shape.FILE, step, metrics, collision=Collision.REPLACE)
+            with writer.transaction(draft) as save:
+                save.write({"args": args, "state_dict": model.state_dict(), "others": others})
+                save.commit()
+            self._list(writer.holdings())
+        return True
+
+    def get_best_ckpt_idx(self) -> int | None:
+        return self._highest(lambda ckpt: (*self._merit(ckpt), _step_key(ckpt)))
+
+    def get_worst_ckpt_idx(self) -> int | None:
+        return self._highest(lambda ckpt: (*(-x for x in self._merit(ckpt)), _step_key(ckpt)))
+
+    def get_latest_ckpt_idx(self) -> int | None:
+        return self._highest(_step_key)
+
+    def load_best(self, map_location: Any = None, **options: Any) -> Any:
+        """Takes the arguments of `waypost.load`. Passes over a damaged file, with a warning."""
+        return self._load_first(self.get_best_ckpt_idx, map_location, options)
+
+    def load_latest(self, map_location: Any = None, **options: Any) -> Any:
+        """Like `load_best`, by the highest step."""
+        return self._load_first(self.get_latest_ckpt_idx, map_location, options)
+
+    def load_selected(self, file: PathLike, map_location: Any = None, **options: Any) -> Any:
+        return load(self._catalog.path / to_path(file, "file"), map_location, **options)
+
+    def _rules(self, keep: int | Rule | Iterable[Rule] | None) -> list[Rule]:
+        if keep is None:
+            return []
+        rules = list(keep) if isinstance(keep, Iterable) else [keep]
+        return [
+            rule if isinstance(rule, Rule) else Best(to_integer(rule, "keep"), "score", self.mode)
+            for rule in rules
+        ]
+
+    def _list(self, held: list[Holding]) -> None:
+        self.ckpts[:] = (
+            {"score": each.metrics["score"], "file": each.name, "iteration": each.step}
+            for each in _scored(held)
+        )
+
+    def _name_for(self, score: float, step: int | None, held: list[Holding]) -> str:
+        """Adds decimals for as long as the name belongs to a different score."""
+        exact = {each.name: each.metrics["score"] for each in held if not each.old}
+        decimals = 6
+        while True:
+            name = f"ckpt_{score:.{decimals}f}_{'' if step is None else step}.pt"
+            free = not os.path.lexists(self._catalog.path / name)
+            if free or exact.get(name) == score or not math.isfinite(score):
+                return name
+            decimals += 1
+
+    def _merit(self, ckpt: dict[str, Any]) -> tuple[int, float]:
+        score = ckpt["score"]
+        return (0, 0.0) if math.isnan(score) else (1, -score if self.mode == "min" else score)
+
+    def _highest(self, key: Callable[[dict[str, Any]], Any]) -> int | None:
+        return max(range(len(self.ckpts)), key=lambda i: (key(self.ckpts[i]), i), default=None)
+
+    def _load_first(
+        self, choose: Callable[[], int | None], map_location: Any, options: dict[str, Any]
+    ) -> Any:
+        self._list(self._catalog.holdings())  # Another process may be saving here.
+        while (index := choose()) is not None:
+            try:
+                return self.load_selected(self.ckpts[index]["file"], map_location, **options)
+            except DamagedError as error:
+                del self.ckpts[index]
+                if not self.ckpts:
+                    raise
+                warn(f"{error}. The next in line is loaded instead")
+        raise OSError("No checkpoints found.")

@@ -1,0 +1,235 @@
+"""A JoeyNMT trainer's `_save_checkpoint` and `init_from_checkpoint`."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from waypost._arguments import PathLike, to_integer, to_metrics, to_path
+from waypost._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
+from waypost._errors import MismatchError, UsageError, some, warn
+from waypost._files import load
+from waypost._rules import Best
+from waypost.compat._states import load_states, unwrapped_state
+
+_NAME = re.compile(r"\d+(-\d+)?\.ckpt")
+# The score again if it was a new best, and otherwise NaN. Each new best beats the one before, so
+# the top of these are the last.
+_NEW_BEST = "new_best"
+
+
+def _ranked(held: list[Holding]) -> list[Holding]:
+    return [h for h in held if h.standing == Standing.CURRENT and _NAME.fullmatch(h.name)]
+
+
+def _score_of(holding: Holding) -> float:
+    return holding.metrics.get("score", math.nan)
+
+
+def _metrics(score: float, new_best: bool) -> dict[str, float]:
+    return {"score": score, _NEW_BEST: score if new_best else math.nan}
+
+
+def _state_of(obj: Any) -> Any:
+    return None if obj is None else obj.state_dict()
+
+
+class TrainCheckpoints:
+    """Saves `<steps>.ckpt`, with the links `best.ckpt` and `latest.ckpt`.
+
+    Args:
+        num_ckpts: How many to keep; 0 or less keeps all.
+        by_score: Keeps the top `num_ckpts`, and otherwise the last that were a new best.
+        save_latest: Also keeps the newest. Without it, one that would not be kept is not written.
+    """
+
+    def __init__(
+        self,
+        model_dir: PathLike,
+        num_ckpts: int = 5,
+        minimize_metric: bool = True,
+        by_score: bool = True,
+        save_latest: bool = True,
+    ) -> None:
+        self.model_dir = model_dir
+        self.num_ckpts = to_integer(num_ckpts, "num_ckpts")
+        self.minimize_metric = minimize_metric
+        self.by_score = by_score
+        self.save_latest = save_latest
+        mode: Literal["min", "max"] = "min" if minimize_metric else "max"
+        self._catalog = Catalog(
+            to_path(model_dir, "model_dir"),
+            "joeynmt",
+            [Best(num_ckpts, "score" if by_score else _NEW_BEST, mode)] if num_ckpts > 0 else [],
+            Best(1, "score", mode),
+            filename="{step}.ckpt",
+            best_link="best.ckpt",
+            latest_link="latest.ckpt",
+        )
+        self._catalog.create()
+        held, earlier_mode = self._catalog.survey()
+        self._known = [each.name for each in _ranked(held)]
+        self.best_ckpt_score, self.best_ckpt_iteration = self._best_of(_ranked(held))
+        self._afresh = False  # The next save leaves the earlier ones out of the ranking.
+        if earlier_mode not in (None, mode):
+            warn(
+                f"the checkpoints in {str(self._catalog.path)!r} were ranked the other way than "
+                f"minimize_metric={minimize_metric}. They stay, and the next save starts a new "
+                "ranking; if the metric has not changed, correct minimize_metric"
+            )
+            self._reset_best()
+
+    def is_best(self, score: Any) -> bool:
+        """Whether it is strictly better than `best_ckpt_score`. NaN never is."""
+        return self._beats(to_metrics({"score": score})["score"], self.best_ckpt_score)
+
+    def save(
+        self,
+        steps: int,
+        score: Any,
+        model: Any,
+        optimizer: Any,
+        scheduler: Any = None,
+        amp: Any = None,
+        train_iter: Any = None,
+        total_tokens: int = 0,
+    ) -> Path:
+        """Returns the path of `best.ckpt`, which exists once a score was not NaN."""
+        steps, score = to_integer(steps, "steps"), to_metrics({"score": score})["score"]
+        if steps < 0:
+            raise UsageError(f"steps cannot be negative, and is {steps}")
+        best = (self.best_ckpt_score, self.best_ckpt_iteration)
+        best = (score, steps) if self.is_best(score) else best
+        with self._catalog.writing() as writer:
+            held = writer.holdings()
+            self._warn_of_vanished(held)
+            writer.take_in(self._old_drafts(_ranked(held)))
+            name, replaces = self._name_for(steps, score, held)
+            rivals = [] if self._afresh else [h for h in _ranked(held) if h.name != name]
+            new_best = self._beats(score, self._best_of(rivals)[0])
+            metrics = _metrics(score, new_best)
+            writer.confine([name, *(each.name for each in rivals)])
+            if self.save_latest or new_best or replaces or writer.would_keep(metrics, steps):
+                draft = Draft(name, Shape.FILE, steps, metrics, collision=Collision.REPLACE)
+                with writer.transaction(draft, self._afresh) as save:
+                    save.write(
+                        {
+                            "steps": steps,
+                            "total_tokens": total_tokens,
+                            "best_ckpt_score": best[0],
+                            "best_ckpt_iteration": best[1],
+                            "model_state": unwrapped_state(model),
+                            "optimizer_state": _state_of(optimizer),
+                            "scheduler_state": _state_of(scheduler),
+                            "amp_state": _state_of(amp),
+                            "train_iter_state": _state_of(train_iter),
+                        }
+                    )
+                    save.commit()
+                self._afresh = False
+            self.best_ckpt_score, self.best_ckpt_iteration = best
+            self._known = [each.name for each in _ranked(writer.holdings())]
+        return self._catalog.path / "best.ckpt"
+
+    def restore(
+        self,
+        path: PathLike,
+        model: Any,
+        optimizer: Any = None,
+        scheduler: Any = None,
+        amp: Any = None,
+        train_iter: Any = None,
+        *,
+        reset_best_ckpt: bool = False,
+        reset_optimizer: bool = False,
+        reset_scheduler: bool = False,
+        reset_iter_state: bool = False,
+        map_location: Any = "cpu",
+        allow: Iterable[Any] = (),
+    ) -> dict[str, Any]:
+        """Loads all that is not reset, or raises and changes nothing. Returns the file's counters.
+
+        `best_ckpt_score` becomes the better of the file's and the folder's. After
+        `reset_best_ckpt`, the checkpoints so far stay, but leave the ranking.
+        """
+        saved, source = load(path, map_location, allow=allow), repr(os.fsdecode(path))
+        if not isinstance(saved, dict) or saved.get("model_state") is None:
+            raise MismatchError(f"{source} has no 'model_state', so no JoeyNMT trainer saved it")
+        score, iteration = saved.get("best_ckpt_score"), saved.get("best_ckpt_iteration")
+        score = None if score is None else float(score)
+        wanted = {
+            "model_state": model,
+            "optimizer_state": None if reset_optimizer else optimizer,
+            "scheduler_state": None if reset_scheduler else scheduler,
+            "amp_state": amp,
+            "train_iter_state": None if reset_iter_state else train_iter,
+        }
+        load_states(
+            source,
+            {
+                key: (obj, saved[key])
+                for key, obj in wanted.items()
+                if obj is not None and saved.get(key) is not None
+            },
+        )
+        if reset_best_ckpt:
+            self._reset_best()
+            score, iteration = self.best_ckpt_score, self.best_ckpt_iteration
+        elif score is not None and not self._afresh and self.is_best(score):
+            self.best_ckpt_score, self.best_ckpt_iteration = score, iteration or 0
+        return {
+            "steps": saved.get("steps"),
+            "total_tokens": saved.get("total_tokens"),
+            "best_ckpt_score": score,
+            "best_ckpt_iteration": iteration,
+            "train_iter_state": None if reset_iter_state else saved.get("train_iter_state"),
+        }
+
+    def _beats(self, score: float, other: float) -> bool:
+        return score < other if self.minimize_metric else score > other
+
+    def _best_of(self, held: list[Holding]) -> tuple[float, int]:
+        best = (math.inf if self.minimize_metric else -math.inf, 0)
+        for each in held:
+            if self._beats(_score_of(each), best[0]):
+                best = (_score_of(each), each.step or 0)
+        return best
+
+    def _reset_best(self) -> None:
+        self.best_ckpt_score, self.best_ckpt_iteration = self._best_of([])
+        self._afresh = True
+
+    def _old_drafts(self, ranked: list[Holding]) -> Iterator[tuple[Draft, list[str]]]:
+        for index, old in enumerate(ranked):
+            if old.awaits_taking_in:
+                score, told = _score_of(old), "score" in old.metrics
+                was_best = old.was_best or self._beats(score, self._best_of(ranked[:index])[0])
+                metrics = _metrics(score, was_best) if told else {}
+                yield Draft(old.name, Shape.FILE, old.step, metrics, pinned=not told), [old.name]
+
+    def _name_for(self, steps: int, score: float, held: list[Holding]) -> tuple[str, bool]:
+        """A step's file is replaced, unless it may be the better. Also returns whether it is."""
+        by_name = {each.name: each for each in held}
+        name, nth = f"{steps}.ckpt", 1
+        while os.path.lexists(self._catalog.path / name):
+            if (there := by_name.get(name)) is not None and self._gives_way(there, score):
+                return name, True
+            nth += 1
+            name = f"{steps}-{nth}.ckpt"
+        return name, False
+
+    def _gives_way(self, there: Holding, score: float) -> bool:
+        if there.standing == Standing.DAMAGED:
+            return True
+        if self._afresh or there.standing != Standing.CURRENT or "score" not in there.metrics:
+            return False
+        other = _score_of(there)
+        return math.isnan(other) or score == other or self._beats(score, other)
+
+    def _warn_of_vanished(self, held: list[Holding]) -> None:
+        gone = sorted(set(self._known).difference(each.name for each in held))
+        self._known = [name for name in self._known if name not in gone]
+        if gone:
+            warn(f"{some(gone)} is already gone from {str(self._catalog.path)!r}")

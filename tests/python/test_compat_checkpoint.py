@@ -1,0 +1,287 @@
+"""`waypost.compat.Checkpoint`: several models in each checkpoint."""
+
+import itertools
+import os
+import pickle
+import random
+import shutil
+
+import pytest
+import torch
+
+import waypost
+from compat_support import (
+    Deadly,
+    Stored,
+    assert_killed,
+    copy_sample,
+    exit_code,
+    fork,
+    kill_after,
+    net,
+    samples,
+    sgd,
+    truncate,
+    value_of,
+)
+from support import assert_same, cli, cli_json, damage, names
+from waypost.compat import Checkpoint
+
+
+def opened(folder, max_n=3, scan=True):
+    checkpoint, enc = Checkpoint(folder, max_n), net()
+    checkpoint.add_model("enc", enc, sgd(enc))
+    checkpoint.add_model("seg_head", net())
+    if scan:
+        checkpoint.add_checkpoints()
+    return checkpoint
+
+
+def save(checkpoint, suffix, value=0.0):
+    for entry in checkpoint.models.values():
+        torch.nn.init.constant_(entry["model"].weight, value)
+    return checkpoint.checkpoint(suffix)
+
+
+def values(checkpoint):
+    return [value_of(entry["model"]) for entry in checkpoint.models.values()]
+
+
+def files(*suffixes):
+    parts = ("model_enc", "opt_enc", "model_seg_head")
+    return sorted(f"{part}_{suffix}.pth" for part in parts for suffix in suffixes)
+
+
+def write_old(folder, *suffixes):
+    folder.mkdir(exist_ok=True)
+    for age, suffix in enumerate(suffixes):
+        for name in files(suffix):
+            torch.save((sgd(net()) if "opt" in name else net(age)).state_dict(), folder / name)
+            os.utime(folder / name, (1e9 + age, 1e9 + age))
+
+
+def test_files_are_bare_state_dicts_and_the_oldest_go(folder):
+    checkpoint = opened(folder, max_n=2)
+    assert [save(checkpoint, f"e00{n}Xs0.{9 - n}", n) for n in (1, 2, 3)] == [[], [], ["e001Xs0.8"]]
+    assert checkpoint.checkpoints == ["e002Xs0.7", "e003Xs0.6"]
+    assert (len(checkpoint), checkpoint.limit(), checkpoint.path) == (2, 2, folder)
+    assert names(folder) == files("e002Xs0.7", "e003Xs0.6")
+    enc = checkpoint.models["enc"]
+    assert_same(torch.load(folder / "model_enc_e003Xs0.6.pth"), enc["model"].state_dict())
+    assert_same(torch.load(folder / "opt_enc_e003Xs0.6.pth"), enc["opt"].state_dict())
+    listing = cli_json("ls", folder)
+    assert (listing["best"], listing["latest"]) == ("e002Xs0.7", "e003Xs0.6")
+    assert checkpoint.load("e002Xs0.7") and values(checkpoint) == [2, 2]
+    assert not checkpoint.load(None) and not checkpoint.load("e001Xs0.8")
+
+
+def test_bad_names_are_assertion_errors(folder):
+    checkpoint = opened(folder)
+    with pytest.raises(AssertionError, match="already added"):
+        checkpoint.add_model("enc", net())
+    for suffix in ("a_b", "", "../a"):
+        with pytest.raises(AssertionError, match="suffix"):
+            checkpoint.checkpoint(suffix)
+    with pytest.raises(ValueError, match="add_model"):
+        Checkpoint(folder).checkpoint("a")
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_restart_finds_every_suffix_and_retires_the_oldest(folder, old):
+    if old:
+        write_old(folder, "step", "epoch", "best")
+    for suffix in () if old else ("step", "epoch", "best"):
+        save(opened(folder), suffix)
+    checkpoint = opened(folder)
+    assert checkpoint.checkpoints == ["step", "epoch", "best"]
+    assert save(checkpoint, "a") == ["step"]
+    assert save(opened(folder), "b") == ["epoch"]
+    assert names(folder) == files("best", "a", "b")
+
+
+@pytest.mark.parametrize("max_n", [1, 3])
+def test_saving_a_suffix_again_replaces_it(folder, max_n):
+    write_old(folder, "best")
+    checkpoint = opened(folder, max_n)
+    for value in range(1, 6):
+        assert save(checkpoint, "best", value) == []
+        assert value_of(torch.load(folder / "model_enc_best.pth")) == value
+    assert checkpoint.checkpoints == ["best"] and names(folder) == files("best")
+
+
+def test_loading_does_not_make_a_checkpoint_the_next_to_go(folder):
+    write_old(folder, "a", "b", "c")
+    checkpoint = opened(folder, scan=False)
+    assert checkpoint.load("a") and checkpoint.load("b") and checkpoint.load("c")
+    assert not (folder / ".waypost").exists()
+    assert save(checkpoint, "d") == ["a"]
+
+
+def test_only_what_is_tracked_is_deleted(folder):
+    write_old(folder, "a", "b", "c", "d")
+    checkpoint = opened(folder, max_n=2)
+    found, paths = checkpoint.find("a")
+    assert found and checkpoint.checkpoints == ["c", "d"]
+    assert paths["enc"] == {kind: str(folder / f"{kind}_enc_a.pth") for kind in ("model", "opt")}
+    assert save(checkpoint, "e") == ["c"]
+    assert checkpoint.find("b", force=True)[0] and not checkpoint.find("z", force=True)[0]
+    assert (checkpoint.checkpoints, checkpoint.max_n) == (["b", "d", "e"], 3)
+    assert save(checkpoint, "f") == ["b"]
+    assert checkpoint.clean(2) == ["d", "e"] and checkpoint.clean(0) == []
+    assert checkpoint.clean(5) == ["f"] and len(checkpoint) == 0
+    assert names(folder) == files("a")
+
+
+@pytest.mark.parametrize("max_n", [0, -1])
+def test_no_limit_keeps_all(folder, max_n):
+    checkpoint = opened(folder, max_n)
+    assert [save(checkpoint, suffix) for suffix in "abcd"] == [[]] * 4
+    assert opened(folder, max_n).checkpoints == list("abcd")
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize(
+    ("file", "harm", "error"),
+    [
+        ("opt_enc_a.pth", os.remove, FileNotFoundError),
+        ("opt_enc_a.pth", truncate, waypost.DamagedError),
+        ("model_seg_head_a.pth", damage, waypost.DamagedError),
+    ],
+)
+def test_a_load_that_fails_changes_no_model(folder, old, file, harm, error):
+    write_old(folder, "z", "a") if old else save(opened(folder), "a", 1)
+    harm(folder / file)
+    checkpoint = opened(folder)
+    with pytest.raises(error, match=file):
+        checkpoint.load("a")
+    assert values(checkpoint) == [0, 0]
+
+
+def test_a_model_of_another_shape_changes_no_other(folder):
+    save(opened(folder), "a", 1)
+    checkpoint = opened(folder)
+    checkpoint.models["seg_head"]["model"] = torch.nn.Linear(3, 3)
+    with pytest.raises(waypost.MismatchError, match="shape"):
+        checkpoint.load("a")
+    assert values(checkpoint)[0] == 0
+
+
+def test_wrapped_models_load_what_they_saved(folder):
+    inner = net(1)
+    checkpoint = Checkpoint(folder)
+    checkpoint.add_model("outer", torch.nn.DataParallel(inner))
+    checkpoint.add_model("nested", torch.nn.Sequential(torch.nn.DataParallel(inner)))
+    checkpoint.checkpoint("a")
+    torch.nn.init.zeros_(inner.weight)
+    assert checkpoint.load("a") and value_of(inner) == 1
+
+
+@pytest.mark.parametrize("suffix", ["a", "b"])
+def test_a_failed_save_costs_nothing(folder, suffix):
+    checkpoint = opened(folder, max_n=1)
+    save(checkpoint, "a", 1)
+    checkpoint.models["seg_head"]["opt"] = Stored({"bad": lambda: 0})
+    with pytest.raises(TypeError, match="bad"):
+        save(checkpoint, suffix, 2)
+    assert checkpoint.checkpoints == ["a"] and names(folder) == files("a")
+    checkpoint.models["seg_head"]["opt"] = Stored({"bad": Deadly()})
+    assert_killed(lambda: save(checkpoint, suffix, 3))
+    again = opened(folder, max_n=1)
+    assert again.load("a") and values(again) == [1, 1]
+    assert save(again, "c") == ["a"] and names(folder) == files("c")
+
+
+def test_files_of_two_saves_never_load_as_one(folder, tmp_path):
+    checkpoint = opened(folder)
+    save(checkpoint, "a", 1)
+    shutil.copy(folder / "model_enc_a.pth", tmp_path)
+    save(checkpoint, "a", 2)
+    shutil.copy(tmp_path / "model_enc_a.pth", folder)
+    with pytest.raises(waypost.DamagedError, match="not the file that was saved"):
+        checkpoint.load("a")
+    shutil.rmtree(folder / ".waypost")
+    with pytest.raises(waypost.DamagedError, match="different saves"):
+        checkpoint.load("a")
+
+    save(checkpoint, "b")
+    fewer = Checkpoint(folder)
+    fewer.add_model("enc", net())
+    save(fewer, "b", 3)
+    assert not checkpoint.load("b")
+
+
+def test_a_kill_at_any_moment_leaves_whole_checkpoints(tmp_path):
+    delays = random.Random(0)
+    for trial in range(12):
+        folder = tmp_path / str(trial)
+        write_old(folder, "a", "b")
+        checkpoint, (ready, tell) = opened(folder, max_n=2), os.pipe()
+
+        def keep_saving(checkpoint=checkpoint, tell=tell):
+            os.write(tell, b"!")
+            for value in itertools.count(2):
+                save(checkpoint, "bcc"[value % 3], value)
+
+        kill_after(fork(keep_saving), ready, delays.uniform(0, 0.12))
+        os.close(ready), os.close(tell)
+        again = opened(folder, max_n=2)
+        assert len(again) == 2
+        for suffix in again.checkpoints:
+            assert again.load(suffix) and len(set(values(again))) == 1
+        save(again, "d")
+        cli("verify", folder)
+
+
+def test_two_objects_share_a_folder_and_its_suffixes(folder):
+    pair = [Checkpoint(folder, 1), Checkpoint(folder, 1)]
+    for checkpoint, name in zip(pair, "GD", strict=True):
+        checkpoint.add_model(name, net())
+    for suffix in "ab":
+        assert [save(each, suffix, n) for n, each in enumerate(pair)] == [
+            ["a"] * (suffix > "a")
+        ] * 2
+    assert names(folder) == ["model_D_b.pth", "model_G_b.pth"]
+    assert pair[1].load("b") and values(pair[1]) == [1]
+
+
+def test_processes_that_save_at_once_take_turns(folder):
+    checkpoint = opened(folder, max_n=0)
+    save(checkpoint, "first")
+    checkpoint = pickle.loads(pickle.dumps(checkpoint))
+    children = [fork(lambda p=p: [save(checkpoint, f"{p}{n}") for n in range(4)]) for p in "xy"]
+    assert [exit_code(pid) for pid in children] == [0, 0]
+    assert len(opened(folder, max_n=0)) == 9
+
+
+def test_a_folder_of_a_run_is_refused(run, folder):
+    with pytest.raises(ValueError, match="folder of a Waypost run"):
+        save(opened(folder), "a")
+
+
+def test_prune_retires_the_untracked_too(folder):
+    write_old(folder, "a", "b", "c")
+    save(opened(folder, max_n=2), "d")
+    cli("prune", folder)
+    assert names(folder) == files("c", "d")
+
+
+@samples("multimodel")
+def test_an_original_folder_reopens_and_goes_on(sample, folder):
+    expected = copy_sample(sample, folder)
+    ids = [each["id"] for each in expected["checkpoints"]]
+    checkpoint = Checkpoint(folder, len(ids))
+    checkpoint.add_model("enc", Stored(), Stored())
+    checkpoint.add_model("seg_head", Stored())
+    checkpoint.add_checkpoints()
+    assert checkpoint.checkpoints == ids and ids[-1] == expected["latest"]
+    assert not any(map(checkpoint.load, expected.get("incomplete", [])))
+    assert checkpoint.load(expected["best"])
+    want = torch.load(folder / f"model_enc_{expected['best']}.pth")
+    assert_same(checkpoint.models["enc"]["model"].state, want)
+
+    assert checkpoint.checkpoint("e020Xs0.950") == ids[:1]
+    assert names(folder) == sorted(files(*ids[1:], "e020Xs0.950") + expected["other_files"])
+    listing = cli_json("ls", folder)
+    assert listing["best"] == listing["latest"] == "e020Xs0.950"
+    cli("verify", folder, status=1 if expected.get("incomplete") else 0)
