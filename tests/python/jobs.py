@@ -65,7 +65,8 @@ class RunJob:
         newest = listed[-1].step if listed else 0
         assert self.kept(newest) <= {each.step for each in listed}
         # So not even a reader who goes by the names finds a partial file.
-        assert set(folder.glob("step-*")) == {each.path for each in listed}
+        unlisted = set(folder.glob("step-*")) - {each.path for each in listed}
+        assert not unlisted, (newest, {path.name: waypost.verify(path) for path in unlisted})
         for path in [*listed, *({"best.pt", "latest.pt"} & set(os.listdir(folder)))]:
             saved = load(folder / path)
             assert_exact(saved["state"]["weights"], saved["step"])
