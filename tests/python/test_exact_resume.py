@@ -1,5 +1,6 @@
 """A stopped and resumed run equals an uninterrupted one, bit for bit."""
 
+import functools
 import gc
 import json
 import signal
@@ -12,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainer
 import waypost
+from faults import in_child
 from support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital'")
@@ -107,3 +109,11 @@ def test_a_loader_that_cannot_resume_exactly_says_so(run, folder):
         again.track(loader=StatefulDataLoader(range(8), 4))
         with pytest.raises(waypost.MismatchError, match="batch_size was 2 and is now 4"):
             again.resume()
+
+
+def test_a_new_process_for_every_step(tmp_path):
+    torch.optim.SGD([torch.ones(1)], 0.1)  # Its slow imports are then done once, before the forks.
+    in_child(trainer.train, tmp_path / "straight")
+    for step in range(1, trainer.STEPS + 1):
+        in_child(functools.partial(trainer.train, tmp_path / "stopped", stop_after=step))
+    assert_same(final_state(tmp_path / "stopped"), final_state(tmp_path / "straight"))
