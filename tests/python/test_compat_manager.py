@@ -14,7 +14,17 @@ import pytest
 import torch
 
 import waypost
-from compat_support import Deadly, assert_killed, copy_sample, net, samples, truncate, value_of
+from compat_support import (
+    Deadly,
+    assert_killed,
+    copy_sample,
+    exit_code,
+    fork,
+    net,
+    samples,
+    truncate,
+    value_of,
+)
 from support import assert_same, cli, cli_json, damage, names
 from waypost import compat
 from waypost.compat import CheckpointManager
@@ -100,6 +110,15 @@ def test_keep_retires_old_files_and_new_alike(folder):
         CheckpointManager(folder, mode="max", keep=2)
     filled(folder, [(0.9, 6)], keep=waypost.Last(1))
     assert names(folder) == ["ckpt_0.900000_6.pt"]
+
+
+def test_a_reader_always_finds_a_latest_beside_a_writer_that_retires(folder):
+    reader = filled(folder, [(1, 0)], keep=waypost.Last(2))
+    writer = fork(lambda: [reader.save(net(n), ARGS, 1, step=n) for n in range(1, 31)])
+    seen = [0]
+    while seen[-1] < 30 and not os.waitid(os.P_PID, writer, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        seen.append(value_of(reader.load_latest()["state_dict"]))
+    assert exit_code(writer) == 0 and seen == sorted(seen)
 
 
 def test_a_read_only_folder_loads(folder, mount):

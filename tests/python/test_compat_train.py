@@ -107,6 +107,12 @@ def test_a_file_that_is_already_gone_only_warns(folder):
     assert kept(folder) == [2, 3]
 
 
+def test_the_best_that_is_left_stays_though_it_never_was_a_new_best(folder):
+    filled(folder, [5, 1, 2], num_ckpts=2, by_score=False)
+    (folder / "2.ckpt").unlink()
+    assert weights(save(TrainCheckpoints(folder, 2, by_score=False), 4, 3)) == 3
+
+
 def test_the_wrong_direction_warns_and_deletes_nothing(folder):
     filled(folder, [1, 2], num_ckpts=2)
     with pytest.warns(UserWarning, match="ranked the other way"):

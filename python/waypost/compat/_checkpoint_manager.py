@@ -156,6 +156,8 @@ class CheckpointManager:
         while (index := choose()) is not None:
             try:
                 return self.load_selected(self.ckpts[index]["file"], map_location, **options)
+            except FileNotFoundError:  # That process has just retired it.
+                self._list(self._catalog.holdings())
             except DamagedError as error:
                 del self.ckpts[index]
                 if not self.ckpts:

@@ -59,11 +59,17 @@ class TrainCheckpoints:
         self.by_score = by_score
         self.save_latest = save_latest
         mode: Literal["min", "max"] = "min" if minimize_metric else "max"
+        best = Best(1, "score", mode)
+        keep = []
+        if num_ckpts > 0 and by_score:
+            keep = [Best(num_ckpts, "score", mode)]
+        elif num_ckpts > 0:  # After a loss, the best may be one that never was a new best.
+            keep = [Best(num_ckpts, _NEW_BEST, mode), best]
         self._catalog = Catalog(
             to_path(model_dir, "model_dir"),
             "joeynmt",
-            [Best(num_ckpts, "score" if by_score else _NEW_BEST, mode)] if num_ckpts > 0 else [],
-            Best(1, "score", mode),
+            keep,
+            best,
             filename="{step}.ckpt",
             best_link="best.ckpt",
             latest_link="latest.ckpt",
