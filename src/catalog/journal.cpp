@@ -26,7 +26,9 @@ void Journal::refresh() {
       open_source(folder_.fs, folder_.journal())->read_string(read_bytes_, info.size);
   std::string_view rest = text;
   while (const std::size_t length = rest.find('\n') + 1) {  // A line with no end is left for later.
-    if (auto event = decode_event(checked_json(rest.substr(0, length)))) {
+    std::string_view line = rest.substr(0, length);
+    line.remove_prefix(line.rfind('\0') + 1);  // Lines that a failed sync lost leave a hole.
+    if (auto event = decode_event(checked_json(line))) {
       take_in(std::move(*event));
     }
     rest.remove_prefix(length);

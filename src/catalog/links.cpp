@@ -34,10 +34,19 @@ bool try_symlink(FileSystem& fs, const std::string& target, const Path& link) {
   }
   fs.rename(staged.path(), link, Overwrite::Yes);
   staged.release();
+  fs.sync_directory(link.parent_path());
   return true;
 }
 
-// False if the name holds something that must not be replaced.
+// Whether a file is a copy of a checkpoint that is still here and sound, or of one that it
+// replaced.
+bool is_spare_copy(const Record& copied, const Entry* original) {
+  return original != nullptr && original->is_sound() && original->record.run_id == copied.run_id &&
+         original->record.commit >= copied.commit;
+}
+
+// False if the name holds something that must not be replaced. A change is durable on return, so
+// that a power cut leaves no link to a checkpoint that is retired next.
 bool update_link(const Inventory& inventory, const std::string& name, const Entry* target,
                  bool may_copy) {
   const Folder& folder = inventory.folder();
@@ -47,16 +56,15 @@ bool update_link(const Inventory& inventory, const std::string& name, const Entr
   if (info && info->type == FileType::Symlink) {
     up_to_date = target != nullptr && folder.fs.read_link(link) == target->name;
   } else if (info) {
-    // A file may go only if it is a copy of a checkpoint that is still here, and sound.
     const auto copied = info->type == FileType::Regular
                             ? embedded_record(*open_source(folder.fs, link))
                             : std::nullopt;
     const Entry* original = copied ? inventory.find(copied->name) : nullptr;
-    if (original == nullptr || !original->is_sound() || original->record.commit != copied->commit ||
-        original->record.run_id != copied->run_id) {
+    if (!copied || !is_spare_copy(*copied, original)) {
       return target == nullptr;
     }
-    up_to_date = original == target && info->size == target->size && may_copy;
+    up_to_date = original == target && copied->commit == target->record.commit &&
+                 info->size == target->size && may_copy;
   }
   if (up_to_date) {
     return true;
@@ -69,6 +77,7 @@ bool update_link(const Inventory& inventory, const std::string& name, const Entr
     copy_file(folder, *target, link);
   } else if (info) {
     folder.fs.remove(link);
+    folder.fs.sync_directory(folder.path);
   }
   return true;
 }

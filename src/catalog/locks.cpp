@@ -95,6 +95,9 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
     warn(compose("file locks do not work in {}; see to it that only one job writes there",
                  quote_path(folder_.path)));
   }
+  // The last writer may have been killed before it synced its rules, which this one takes as
+  // stored.
+  folder_.fs.sync_directory(folder_.state());
   try {
     const std::string line = compose("{} {} {}\n", self.pid, host_name(), self.machine);
     folder_.fs.remove(folder_.writer());

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "catalog/removal.hpp"
 #include "io/durable.hpp"
 
 namespace waypost {
@@ -28,6 +29,7 @@ std::map<std::uint64_t, bool> read_pins(const Folder& folder) {
 }
 
 void write_pin(const Folder& folder, std::uint64_t commit, bool pinned) {
+  sync_commits(folder);
   make_directories(folder.fs, folder.pins());
   folder.fs.open(marker(folder, commit, pinned), OpenMode::Update);
   folder.fs.remove(marker(folder, commit, !pinned));

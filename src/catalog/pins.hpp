@@ -10,7 +10,7 @@ namespace waypost {
 // By commit number. A checkpoint that is absent is as its record says.
 std::map<std::uint64_t, bool> read_pins(const Folder& folder);
 
-// Durable on return. The caller holds the short lock.
+// Durable on return, and so is the checkpoint. The caller holds the short lock.
 void write_pin(const Folder& folder, std::uint64_t commit, bool pinned);
 
 }  // namespace waypost

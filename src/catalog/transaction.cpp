@@ -7,6 +7,18 @@
 #include "value/messages.hpp"
 
 namespace waypost {
+namespace {
+
+// For use after the rename, when a failure to look must not decide anything.
+std::optional<FileInfo> stat_if_possible(FileSystem& fs, const Path& path) {
+  try {
+    return fs.stat(path, Follow::Yes);
+  } catch (const IoError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
 
 const Path& Transaction::staged(const std::string& name) {
   auto found = staged_.find(name);
@@ -66,7 +78,7 @@ Entry Transaction::publish() {
   }
   Entry entry{record_.name, shape_, record_, {}, 0, {}};
   entry.info =
-      folder_.fs.stat(anchor_path(folder_, record_.name, shape_), Follow::Yes).value_or(FileInfo());
+      stat_if_possible(folder_.fs, anchor_path(folder_, record_.name, shape_)).value_or(FileInfo());
   entry.size = shape_ == Shape::File ? entry.info.size : 0;
   for (const Member& member : record_.members) {
     entry.size += member.size;
@@ -88,11 +100,22 @@ void Transaction::publish_by_rename() {
   } catch (const IoError&) {
     // A second sync could succeed without writing anything, so the save has failed: take it back.
     if (overwrite_ == Overwrite::No) {
-      fs.rename(path(), from, Overwrite::No);
+      take_back();
     }
     throw;
   }
   staged_.at(record_.name).release();
+}
+
+void Transaction::take_back() {
+  ScratchGuard& guard = staged_.at(record_.name);
+  guard.release();
+  folder_.fs.rename(path(), guard.path(), Overwrite::No);
+  if (shape_ == Shape::Directory) {
+    // Otherwise a power cut could bring the name back with members missing.
+    folder_.fs.sync_directory(folder_.path);
+  }
+  remove_tree(folder_.fs, guard.path());
 }
 
 // The manifest names the staged files, so its rename commits them all at once. They get their own
@@ -109,12 +132,48 @@ void Transaction::publish_group() {
   fs.sync_directory(folder_.path);
   const ScratchGuard draft(fs, scratch_path(manifest, Scratch::Catalog));
   write_new_file(fs, draft.path(), text_producer(checksummed_line(encode(record_))));
-  fs.rename(draft.path(), manifest, overwrite_);
-  for (const Member& member : record_.members) {
-    staged_.at(member.name).release();
+  const std::optional<Path> dropped = note_dropped_members(manifest);
+  const auto release_members = [&] {
+    for (const Member& member : record_.members) {
+      staged_.at(member.name).release();
+    }
+  };
+  try {
+    fs.rename(draft.path(), manifest, overwrite_);
+  } catch (const IoError&) {
+    if (!stat_if_possible(fs, draft.path())) {  // On a network, it may have happened all the same.
+      release_members();
+    }
+    throw;
   }
-  fs.sync_directory(folder_.groups());
+  release_members();
   settle_group(folder_, record_);
+  if (dropped) {
+    try {
+      Inventory inventory(folder_);
+      inventory.rescan();
+      destroy(inventory, *dropped);
+    } catch (const Error& error) {
+      warn(compose("freeing space is put off until the folder is next opened: {}", error.what()));
+    }
+  }
+}
+
+std::optional<Path> Transaction::note_dropped_members(const Path& manifest) const {
+  if (overwrite_ == Overwrite::No) {
+    return std::nullopt;
+  }
+  Record dropped = record_;
+  dropped.members = members_in(folder_, manifest);
+  std::erase_if(dropped.members, [&](const Member& old) { return staged_.contains(old.name); });
+  if (dropped.members.empty()) {
+    return std::nullopt;
+  }
+  // Harmless if the commit never comes, since the old group then still uses them.
+  Path note = retired_manifest_path(folder_);
+  write_new_file(folder_.fs, note, text_producer(checksummed_line(encode(dropped))));
+  folder_.fs.sync_directory(folder_.groups());
+  return note;
 }
 
 }  // namespace waypost

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "catalog/entry.hpp"
@@ -39,7 +40,10 @@ class Transaction {
   // Durable on return.
   Entry publish();
   void publish_by_rename();
+  void take_back();
   void publish_group();
+  // Lists the files of the group being replaced that the new one lacks, for `destroy`.
+  std::optional<Path> note_dropped_members(const Path& manifest) const;
   const Path& staged(const std::string& name);
   void enrol(const std::string& member);
 

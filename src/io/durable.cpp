@@ -1,9 +1,13 @@
 #include "io/durable.hpp"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cerrno>
 #include <charconv>
 #include <chrono>
+#include <mutex>
+#include <unordered_map>
 
 #include "io/process.hpp"
 #include "io/source.hpp"
@@ -16,6 +20,67 @@ std::string_view suffix_of(Scratch kind) {
   return kind == Scratch::File ? ".waypost-tmp" : ".waypost-txn";
 }
 
+// The folders whose names this process has synced, so that a save seldom pays for that.
+class SyncedFolders {
+ public:
+  static SyncedFolders& get() {
+    static SyncedFolders* instance = nullptr;
+    static std::once_flag once;
+    std::call_once(once, [] {
+      instance = new SyncedFolders;
+      pthread_atfork(nullptr, nullptr, [] { instance = new SyncedFolders; });
+    });
+    return *instance;
+  }
+
+  bool has(const Path& path, const FileInfo& info) {
+    const std::lock_guard lock(mutex_);
+    const auto found = inodes_.find(path.native());
+    return found != inodes_.end() && found->second == info.inode;
+  }
+
+  // With nothing, forgets the path.
+  void set(const Path& path, const std::optional<FileInfo>& info) {
+    const std::lock_guard lock(mutex_);
+    if (inodes_.size() >= kMostFolders) {
+      inodes_.clear();
+    }
+    if (info) {
+      inodes_[path.native()] = info->inode;
+    } else {
+      inodes_.erase(path.native());
+    }
+  }
+
+ private:
+  static constexpr std::size_t kMostFolders = 4096;
+
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::uint64_t> inodes_;
+};
+
+// A folder that is there may still be new: the caller has just made it, or a process that was
+// killed before its sync.
+void sync_old_folder(FileSystem& fs, const Path& path, const FileInfo& info) {
+  const Path parent = path.has_parent_path() ? path.parent_path() : ".";
+  if (parent == path || SyncedFolders::get().has(path, info)) {
+    return;
+  }
+  const auto above = fs.stat(parent, Follow::Yes);
+  if (above && above->device == info.device) {  // Otherwise it is a mount point.
+    sync_old_folder(fs, parent, *above);
+    try {
+      fs.sync_directory(parent);
+    } catch (const IoError& error) {
+      // Such a parent is somebody else's, and no reason to refuse a save.
+      if (error.code() != EACCES && error.code() != EROFS && !means_unsupported(error.code())) {
+        throw;
+      }
+    }
+  }
+  SyncedFolders::get().set(path, info);
+}
+
 }  // namespace
 
 void make_directories(FileSystem& fs, const Path& path) {
@@ -23,8 +88,10 @@ void make_directories(FileSystem& fs, const Path& path) {
     if (info->type != FileType::Directory) {
       throw IoError(ENOTDIR, path, "expected a folder");
     }
+    sync_old_folder(fs, path, *info);
     return;
   }
+  SyncedFolders::get().set(path, {});  // A new folder often gets the inode of the last one.
   const Path parent = path.has_parent_path() ? path.parent_path() : ".";
   make_directories(fs, parent);
   try {
@@ -35,6 +102,7 @@ void make_directories(FileSystem& fs, const Path& path) {
     }
   }
   fs.sync_directory(parent);
+  SyncedFolders::get().set(path, fs.stat(path, Follow::Yes));
 }
 
 void remove_tree(FileSystem& fs, const Path& path) {

@@ -8,7 +8,8 @@
 
 namespace waypost {
 
-// Creates missing folders, and syncs each into its parent.
+// Creates missing folders. Syncs each folder of the path into its parent, whoever made it, unless
+// this process has done so before.
 void make_directories(FileSystem& fs, const Path& path);
 
 // Removes a file, or a folder with all that it holds. Follows no link.

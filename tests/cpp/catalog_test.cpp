@@ -62,6 +62,7 @@ class EachShape : public FolderTest, public testing::WithParamInterface<Shape> {
   bool try_with_failure(int failing, bool dies, Collision collision) {
     const Path path = root_ / (std::to_string(failing) + (dies ? "-killed" : "-failed"));
     HookedFileSystem fs;
+    fs.drops_sync = [](const Path& /*path*/) { return true; };  // Only a power cut would tell.
     int calls = 0;
     bool acknowledged = false;
     {
@@ -83,7 +84,8 @@ class EachShape : public FolderTest, public testing::WithParamInterface<Shape> {
     const Names tags = tags_in(path);
     EXPECT_TRUE(!tags.empty() && (tags.back() == "new" || !acknowledged)) << failing;
 
-    Catalog reopened(real_file_system(), path, keep_one(collision));
+    fs.hook = {};
+    Catalog reopened(fs, path, keep_one(collision));
     EXPECT_EQ(tags_in(path), tags) << failing;
     commit(reopened, draft_of(3, GetParam()), "next");
     const Names expected =
@@ -150,8 +152,8 @@ TEST_F(CatalogTest, ACommitSyncsRenamesSyncsLinksAndOnlyThenRetires) {
     }
   };
   commit(catalog, draft_of(2), "new");
-  EXPECT_EQ(calls, (Names{"sync .s2", "rename s2", "syncdir folder", "rename latest", "rename .s1",
-                          "remove .s1"}));
+  EXPECT_EQ(calls, (Names{"sync .s2", "rename s2", "syncdir folder", "rename latest",
+                          "syncdir folder", "rename .s1", "remove .s1"}));
 }
 
 TEST_F(CatalogTest, AMemberOfAnotherSaveIsDamage) {

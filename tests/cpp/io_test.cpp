@@ -80,6 +80,7 @@ using Durable = FolderTest;
 
 TEST_F(Durable, NewFoldersAreSyncedIntoTheirParents) {
   HookedFileSystem fs;
+  make_directories(fs, root_);
   std::vector<Path> synced;
   fs.hook = [&](const std::string& call, const Path& path) {
     if (call == "syncdir") {
@@ -88,6 +89,24 @@ TEST_F(Durable, NewFoldersAreSyncedIntoTheirParents) {
   };
   make_directories(fs, root_ / "a" / "b");
   EXPECT_EQ(synced, (std::vector<Path>{root_, root_ / "a"}));
+
+  synced.clear();
+  std::filesystem::create_directories(root_ / "c" / "d");
+  for (int round = 0; round < 2; ++round) {
+    make_directories(fs, root_ / "c" / "d");
+    EXPECT_EQ(synced, (std::vector<Path>{root_, root_ / "c"}));
+  }
+}
+
+TEST_F(Durable, AFolderInAParentThatCannotBeReadIsStillUsable) {
+  HookedFileSystem fs;
+  fs.hook = [&](const std::string& call, const Path& path) {
+    if (call == "syncdir" && path != root_) {
+      throw IoError(EACCES, path, call);
+    }
+  };
+  make_directories(fs, root_ / "a");
+  EXPECT_EQ(names_in(root_), Names{"a"});
 }
 
 }  // namespace
