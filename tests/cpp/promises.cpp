@@ -20,9 +20,9 @@ void require(bool holds, const char* promise, const std::string& subject = {}) {
 // Reads every byte.
 std::size_t tag_in(FileSystem& fs, const Path& path) {
   const Value loaded = Reader(fs, path, Check::WholeFile).load();
-  const auto tag = static_cast<std::size_t>(loaded.at("tag").as_int());
-  const Value saved = state_of(tag);
   const auto found = loaded.at("weights").as<Tensor>().elements<float>();
+  const auto tag = static_cast<std::size_t>(found[0]);
+  const Value saved = state_of(tag);
   const auto expected = saved.at("weights").as<Tensor>().elements<float>();
   require(found.size() == expected.size() &&
               std::memcmp(found.data(), expected.data(), found.size_bytes()) == 0,
@@ -65,6 +65,7 @@ class Audit {
     if (ledger_.rules_acknowledged && !listed_.empty()) {  // A prune would go by them.
       require(inventory.settings().rules == ledger_.rules(), "the folder has the last rules");
     }
+    check_old_files();
     check_links(!ledger_.interrupted && !ledger_.failed);
   }
 
@@ -154,6 +155,16 @@ class Audit {
             "files of two saves never mix", entry.name);
   }
 
+  void check_old_files() const {
+    for (std::size_t tag = 0; tag < ledger_.attempts.size(); ++tag) {
+      const Attempt& each = ledger_.attempts[tag];
+      if (each.old_file_synced && listed_.upper_bound(tag) == listed_.end()) {
+        require(tag_in(fs_, folder_ / each.old_file) == tag,
+                "another program's file stays until there is a newer checkpoint");
+      }
+    }
+  }
+
   // Each leads to a whole checkpoint; and to the right one, if the work was finished.
   void check_links(bool finished) const {
     const auto check = [&](const char* name, std::optional<std::size_t> expected) {
@@ -171,6 +182,11 @@ class Audit {
 
   void check_tidy(const Inventory& inventory) const {
     std::set<std::string> expected = {".waypost", "best.pt", "latest.pt"};
+    for (const Attempt& each : ledger_.attempts) {
+      if (!each.acknowledged) {
+        expected.insert(each.old_file);
+      }
+    }
     for (const Entry& entry : inventory.entries()) {
       expected.insert(entry.name);
       for (const Member& member : entry.record.members) {

@@ -5,6 +5,7 @@ namespace waypost {
 
 const std::vector<Story>& stories() {
   using act::give_up, act::make_folder, act::open, act::pin, act::prune, act::report, act::save;
+  using act::leave_old_file, act::reopen, act::take_in;
   const Setting file{Setting::Kind::File, Shape::File, Collision::Replace};
   const Setting run;
   const Setting replacing{Setting::Kind::Catalog, Shape::File, Collision::Replace, false};
@@ -46,6 +47,16 @@ const std::vector<Story>& stories() {
        {open(1)},
        {open(), save(1, 9, 1), save(2)},
        {{open()}, {prune()}}},
+      {"TakingInFiles",
+       replacing,
+       {make_folder(), leave_old_file(true)},
+       {leave_old_file(false), open(2), take_in(), reopen(), save(1)},
+       {{open(), take_in()}}},
+      {"TakingInGroups",
+       group,
+       {make_folder(), leave_old_file(true)},
+       {leave_old_file(false), open(2), take_in(), save(1, 9, 1)},
+       {{open()}}},
   };
   return all;
 }

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "catalog/codec.hpp"
+#include "format/safetensors_writer.hpp"
 #include "io/parallel_write.hpp"
 #include "run/files.hpp"
 
@@ -76,7 +77,7 @@ Value state_of(std::size_t tag) {
   Tensor weights = Tensor::zeros(DType::Float32, {static_cast<std::int64_t>(64 * (tag + 1))});
   std::iota(weights.elements<float>().begin(), weights.elements<float>().end(),
             static_cast<float>(tag));
-  return Dict{{"tag", static_cast<std::int64_t>(tag)}, {"weights", weights}};
+  return Dict{{"weights", weights}};
 }
 
 std::string text_of(std::size_t tag) { return "notes on " + std::string(tag + 1, '#'); }
@@ -98,6 +99,7 @@ std::string Ledger::outline() const {
                      (failed ? ", failed" : "");
   for (const Attempt& each : attempts) {
     text.append("; ").append(each.name).append(each.acknowledged ? " saved" : " saved?");
+    text += each.old_file_whole ? " old" : "";
     text += each.counted_on ? " counted on" : "";
     text += !each.pinned ? " pinned?" : *each.pinned ? " pinned" : "";
     text += !each.late_loss ? "" : each.late_loss_acknowledged ? " reported" : " reported?";
@@ -169,6 +171,53 @@ Action act::report(const Selector& which, double loss) {
                                   view.report(chosen, {{"loss", loss}});
                                   attempt.late_loss_acknowledged = true;
                                 });
+          }};
+}
+
+Action act::leave_old_file(bool synced) {
+  return {"leave", [=](Process& process) {
+            const std::size_t tag = process.ledger.attempts.size();
+            Attempt& attempt = process.ledger.attempts.emplace_back();
+            attempt.members = 1;
+            attempt.old_file = "old" + std::to_string(tag);
+            HookedFileSystem careless(process.fs);
+            careless.drops_sync = [=](const Path& /*path*/) { return !synced; };
+            Plan plan = plan_safetensors(state_of(tag));
+            write_new_file(careless, process.folder / attempt.old_file,
+                           [&](Sink& sink) { stream(plan, sink, nullptr); });
+            attempt.old_file_whole = true;
+            attempt.old_file_synced = synced;
+          }};
+}
+
+Action act::take_in() {
+  return {"take in", [](Process& process) {
+            become_writer(process);
+            const Shape shape = process.setting.shape;
+            for (std::size_t tag = 0; tag < process.ledger.attempts.size(); ++tag) {
+              Attempt& attempt = process.ledger.attempts[tag];
+              const std::string name = attempt.old_file + (shape == Shape::Group ? "s" : "");
+              if (attempt.old_file_whole && !attempt.acknowledged &&
+                  process.catalog.value().inventory().find(name) == nullptr) {
+                const Metrics metrics = {{"loss", attempt.loss}, {"tag", static_cast<double>(tag)}};
+                process.catalog.value().take_in({0, metrics, false, {}, shape, name},
+                                                {&attempt.old_file, 1});
+                attempt.acknowledged = true;
+              }
+            }
+          }};
+}
+
+Action act::reopen() {
+  return {"open", [](Process& process) {
+            become_writer(process);
+            try {
+              process.catalog.value().release();
+              process.catalog.value().reacquire();
+            } catch (const Error&) {
+              process.catalog.reset();
+              throw;
+            }
           }};
 }
 

@@ -20,6 +20,10 @@ struct Attempt {
   std::optional<double> late_loss{};
   bool late_loss_acknowledged = false;
   std::size_t members = 0;
+  // If another program wrote it: its file, and whether that was written in full, and synced.
+  std::string old_file{};
+  bool old_file_whole = false;
+  bool old_file_synced = false;
 };
 
 // All that was asked for, and which of it was acknowledged. It outlives every crash.
@@ -76,6 +80,11 @@ Action save(std::int64_t step, double loss = 9, std::size_t members = 2);
 Action pin(const Selector& which, bool pinned = true);
 Action report(const Selector& which, double loss);
 Action prune();
+// Another program writes a checkpoint, which `take_in` makes the catalog's.
+Action leave_old_file(bool synced);
+Action take_in();
+// Lets go of the folder and takes it again, as the compat classes do between saves.
+Action reopen();
 // As a script would, without a sync.
 Action make_folder();
 // Makes a killed writer look like one that closed the folder after a failure.
