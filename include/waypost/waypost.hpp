@@ -8,4 +8,5 @@
 #include "waypost/keep.hpp"
 #include "waypost/pending.hpp"
 #include "waypost/run.hpp"
+#include "waypost/store.hpp"
 #include "waypost/value.hpp"

@@ -73,4 +73,5 @@ NB_MODULE(_core, module) {
   bind_loading(module);
   bind_runs(module);
   bind_catalogs(module);
+  bind_stores(module);
 }

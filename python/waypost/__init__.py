@@ -15,6 +15,7 @@ from waypost._opaque import Opaque
 from waypost._pending import Pending
 from waypost._rules import Best, Every, Last
 from waypost._run import Run
+from waypost._store import SharedStore
 from waypost._tracking import Trainable
 from waypost._view import RunView, open
 
@@ -35,6 +36,7 @@ __all__ = [
     "Report",
     "Run",
     "RunView",
+    "SharedStore",
     "Trainable",
     "UnsafeError",
     "average",

@@ -141,7 +141,7 @@ def _warn_of_unsafe_classes(snapshot: _core.Snapshot) -> None:
 
 
 @contextlib.contextmanager
-def encoded(value: Any) -> Iterator[_core.Snapshot]:
+def encoded(value: Any, *, vet: bool = True) -> Iterator[_core.Snapshot]:
     """Copies no tensor: the snapshot points into them, and is valid only inside the block."""
     file = io.BytesIO()
     pickler = _Pickler(file)
@@ -153,7 +153,8 @@ def encoded(value: Any) -> Iterator[_core.Snapshot]:
             f"cannot save {where!r}: {error}. Leave it out, or save plain data in its place"
         ) from error
     snapshot = _core.Snapshot(file.getvalue(), pickler.rows, pickler.devices.feed)
-    _warn_of_unsafe_classes(snapshot)
+    if vet:
+        _warn_of_unsafe_classes(snapshot)
     try:
         yield snapshot
     finally:

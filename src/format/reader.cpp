@@ -1,7 +1,6 @@
 #include "format/reader.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -11,6 +10,7 @@
 #include "format/shards.hpp"
 #include "format/torch_legacy.hpp"
 #include "format/torch_zip.hpp"
+#include "io/parallel_copy.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"
 #include "value/walk.hpp"
@@ -67,6 +67,11 @@ Reader::Reader(const std::shared_ptr<const Source>& source, std::string name, Ch
           name_, [&] { return index_source(source, check != Check::Nothing, fs, folder); })),
       selected_(index_.root) {}
 
+Reader::Reader(Value resident, std::string name)
+    : name_(std::move(name)), check_(Check::Nothing), selected_(resident), resident_(true) {
+  index_.root = std::move(resident);
+}
+
 void Reader::select(std::span<const std::string> keys) {
   const auto* all = index_.root.get_if<Dict>();
   if (all == nullptr) {
@@ -108,12 +113,14 @@ std::vector<std::shared_ptr<Storage>> Reader::storages() const {
 void Reader::read_into(std::span<const Destination> destinations) const {
   std::unordered_map<const Storage*, std::byte*> wanted;
   wanted.reserve(destinations.size());
+  std::vector<Copy> copies;
   for (const auto& [storage, into] : destinations) {
     wanted.emplace(storage, into);
     if (into != nullptr && storage->data != nullptr && into != storage->data) {
-      std::memcpy(into, storage->data, storage->size_bytes);  // It came inside the pickle.
+      copies.push_back({{into, storage->size_bytes}, storage->data});  // No blob holds it.
     }
   }
+  parallel_copy(copies);
   std::vector<BlobRead> reads;
   for (const Blob& blob : index_.blobs) {
     const auto found = wanted.find(blob.storage.get());
@@ -147,7 +154,9 @@ std::vector<std::shared_ptr<std::byte>> Reader::map(
   std::unordered_map<const Source*, std::shared_ptr<std::byte>> files;
   std::vector<std::shared_ptr<std::byte>> starts(storages.size());
   for (std::size_t i = 0; i < storages.size(); ++i) {
-    if (const auto found = blobs.find(storages[i]); found != blobs.end()) {
+    if (resident_ && storages[i]->size_bytes > 0) {
+      starts[i] = {storages[i]->owner, storages[i]->data};
+    } else if (const auto found = blobs.find(storages[i]); found != blobs.end()) {
       const Blob& blob = *found->second;
       auto& file = files[blob.source.get()];
       file = file ? file : blob.source->map();
@@ -168,6 +177,10 @@ Value Reader::load() && {
     }
   }
   read_into(destinations);
+  return std::move(*this).take();
+}
+
+Value Reader::take() && {
   index_.root = Value();
   return std::move(index_.cycles).attach_to(std::move(selected_));
 }

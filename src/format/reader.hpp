@@ -40,6 +40,8 @@ class Reader {
   // `name` stands for the bytes in messages. Shards are looked for in `folder` of `fs`.
   Reader(const std::shared_ptr<const Source>& source, std::string name, Check check,
          FileSystem* fs = nullptr, const Path& folder = {});
+  // For a value whose tensors are in host memory already. `map` shares that memory.
+  Reader(Value resident, std::string name);
 
   const std::string& name() const { return name_; }
   const Index& index() const { return index_; }
@@ -60,6 +62,8 @@ class Reader {
 
   // Reads the storages under `root` into memory that the result owns.
   Value load() &&;
+  // Gives up `root` as it is.
+  Value take() &&;
 
   // Reads and checks every byte.
   Report verify() const;
@@ -71,6 +75,7 @@ class Reader {
   Check check_;
   Index index_;
   Value selected_;
+  bool resident_ = false;
 };
 
 // Reports damage to the structure as a problem too. Throws IoError if the file cannot be read.

@@ -41,13 +41,15 @@ OpenDescriptors& open_descriptors() {
 
 // The mutex is not held across open and close, where a stalled disk would stall every fork. A child
 // forked in those instants keeps its copy, so locks are taken after opening and undone explicitly.
-Descriptor::Descriptor(const Path& path, int flags)
-    : number_(retrying([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {
+Descriptor::Descriptor(int folder, const Path& path, int flags)
+    : number_(retrying([&] { return ::openat(folder, path.c_str(), flags | O_CLOEXEC, 0666); })) {
   if (valid()) {
     const std::lock_guard lock(open_descriptors().mutex);
     open_descriptors().numbers.insert(number_);
   }
 }
+
+Descriptor::Descriptor(const Path& path, int flags) : Descriptor(AT_FDCWD, path, flags) {}
 
 Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
 

@@ -23,6 +23,8 @@ class Descriptor {
  public:
   // On failure the result is not valid, and errno says why.
   Descriptor(const Path& path, int flags);
+  // `path` is relative to the open `folder`.
+  Descriptor(int folder, const Path& path, int flags);
   Descriptor(Descriptor&& other) noexcept;
   Descriptor& operator=(Descriptor&&) = delete;
   ~Descriptor();

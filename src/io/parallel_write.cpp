@@ -195,11 +195,21 @@ class Pipeline {
   std::vector<std::uint32_t> crcs_;  // Belongs to the chunk whose turn it is.
 };
 
-}  // namespace
+class MemorySink final : public Sink {
+ public:
+  explicit MemorySink(std::span<std::byte> file) : file_(file) {}
 
-void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder) {
-  const auto file = staging->bytes().first(plan.size);
-  feed_window(plan, 0, file, staging, feeder);
+  bool is_concurrent() const override { return true; }
+  void prepare(std::uint64_t /*total_bytes*/) override {}
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    streaming_copy(file_.subspan(offset, bytes.size()), bytes.data());
+  }
+
+ private:
+  std::span<std::byte> file_;
+};
+
+void copy_host_parts(const Plan& plan, std::span<std::byte> file) {
   const std::size_t tasks = (plan.size + kCopyTaskBytes - 1) / kCopyTaskBytes;
   std::uint64_t host_bytes = 0;
   for (const Part& part : plan.parts) {
@@ -221,6 +231,14 @@ void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder) {
       }
     });
   });
+}
+
+}  // namespace
+
+void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder) {
+  const auto file = staging->bytes().first(plan.size);
+  feed_window(plan, 0, file, staging, feeder);
+  copy_host_parts(plan, file);
   for (Part& part : plan.parts) {
     part.source = Tensor();
   }
@@ -241,6 +259,15 @@ void stream(Plan& plan, Sink& sink, Feeder* feeder) {
   if (feeder != nullptr) {
     feeder->finish();
   }
+}
+
+void write_unchecked(Plan& plan, std::span<std::byte> file, Feeder* feeder) {
+  if (std::ranges::any_of(plan.parts, is_fed)) {  // Devices feed only buffers that they can pin.
+    MemorySink sink(file);
+    return stream(plan, sink, feeder);
+  }
+  copy_host_parts(plan, file);
+  plan.framing->write(0, file, std::vector<std::uint32_t>(plan.parts.size()));
 }
 
 }  // namespace waypost

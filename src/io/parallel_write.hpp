@@ -16,4 +16,7 @@ void seal(Plan& plan, const Buffer& staging, Sink& sink);
 // Does both, through a few small buffers.
 void stream(Plan& plan, Sink& sink, Feeder* feeder);
 
+// Writes the file to memory that nothing can damage, so its checksums may be left wrong.
+void write_unchecked(Plan& plan, std::span<std::byte> file, Feeder* feeder);
+
 }  // namespace waypost

@@ -28,9 +28,11 @@ Warnings& warnings() {
   return *instance;
 }
 
-std::string describe_failure(int code, const std::string& action) {
+std::string describe_failure(int code, const Path& path, const std::string& action) {
   std::string text = action + ": " + std::generic_category().message(code);
-  if (code == ENOSPC || code == EDQUOT) {
+  if (code == ENOSPC && path.native().starts_with("/dev/shm/waypost-")) {
+    text += " (delete some keys, or enlarge /dev/shm; in Docker, with --shm-size)";
+  } else if (code == ENOSPC || code == EDQUOT) {
     text += " (free some space, or keep fewer checkpoints)";
   } else if (code == EACCES || code == EROFS) {
     text += " (check the permissions, or choose another folder)";
@@ -50,12 +52,12 @@ std::string compose_from(fmt::string_view format, fmt::format_args args) {
 }
 
 IoError::IoError(int code, Path path, std::string action)
-    : Error(describe_failure(code, action) + ": " + quote_path(path)),
+    : Error(describe_failure(code, path, action) + ": " + quote_path(path)),
       code_(code),
       path_(std::move(path)),
       action_(std::move(action)) {}
 
-std::string IoError::reason() const { return describe_failure(code_, action_); }
+std::string IoError::reason() const { return describe_failure(code_, path_, action_); }
 
 void set_warning_handler(std::function<void(const std::string&)> handler) {
   const std::lock_guard lock(warnings().mutex);

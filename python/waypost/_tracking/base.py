@@ -2,6 +2,7 @@
 
 import abc
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
@@ -67,7 +68,9 @@ class Selection:
         if not self.is_divided(path) or not isinstance(saved, Mapping):
             return saved
         current = current if isinstance(current, Mapping) else {}
-        merged = {}
+        merged: Any = OrderedDict() if hasattr(saved, "_metadata") else {}
+        if hasattr(saved, "_metadata"):
+            merged._metadata = saved._metadata
         for key in {**saved, **current}:
             if not self.wants(f"{path}.{key}"):
                 if key in current:
@@ -107,6 +110,7 @@ class Restoring:
     parameter_names: Callable[[], Mapping[int, str]]
     notes: Mapping[str, Any]
     origins: Mapping[int, str]
+    pulling: bool = False  # From a store, which has no options and replaces no array.
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     restored: list["Tracked"] = field(default_factory=list)
@@ -116,13 +120,16 @@ class Restoring:
         tracked.prepare(saved, self)
         self.restored.append(tracked)
 
-    def refuse(self, path: str, problem: str) -> NoReturn:
-        raise mismatch(self.file, path, problem)
+    def refuse(self, path: str, problem: str, option: str = "") -> NoReturn:
+        """`option` says which argument of `resume` gets past the problem."""
+        if self.pulling:
+            raise mismatch(self.file, path, problem.replace("the file", "the store"))
+        raise mismatch(self.file, path, f"{problem}; {option}" if option else problem)
 
     def object_to(self, path: str, problem: str) -> None:
         """Refuses, or under `strict=False` warns."""
         if self.strict:
-            self.refuse(path, f"{problem}; to go on regardless, use skip=[...] or strict=False")
+            self.refuse(path, problem, "to go on regardless, use skip=[...] or strict=False")
         self.warnings.append(f"the resume of {path!r} is not exact: {problem}")
 
     def expect_mapping(self, path: str, saved: Any) -> Mapping[Any, Any]:

@@ -226,8 +226,9 @@ class TrackedModule(Tracked):
             if saved.shape != live.shape and not may_resize:
                 restoring.refuse(
                     self.path,
-                    f"{key!r} has shape {tuple(saved.shape)} in the file and {tuple(live.shape)} "
-                    f"here; to leave it as it is, pass skip=['{self.path}.{key}']",
+                    f"{key!r} has shape {tuple(saved.shape)} in the file and "
+                    f"{tuple(live.shape)} here",
+                    f"to leave it as it is, pass skip=['{self.path}.{key}']",
                 )
             if saved.dtype != live.dtype:
                 converted.append(key)

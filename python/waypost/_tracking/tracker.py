@@ -280,6 +280,21 @@ class Tracker:
                 )
 
 
+def copy_into(obj: Any, path: str, saved: Any, source: str) -> None:
+    """Restores one object, wholly or not at all. `path` and `source` are for messages."""
+    restoring = Restoring(source, Selection(None, []), True, dict, {}, {}, pulling=True)
+    restoring.add(adapt(path, obj), saved)
+    undos: list[Undo] = []
+    try:
+        for change in sorted(restoring.changes, key=lambda each: each.back_up is None):
+            if change.back_up is not None:
+                undos.append(change.back_up())
+            change.apply()
+    except BaseException:
+        _undo(undos)
+        raise
+
+
 def _undo(undos: list[Undo]) -> None:
     for undo in reversed(undos):
         try:

@@ -1,0 +1,51 @@
+// The order of all writes, kept without a lock: a writer puts its record in space of its own and
+// then swaps the head to it. So a process that dies or stops at any point blocks nobody.
+// When a log is full, any writer starts the next one with a snapshot of the table.
+#pragma once
+
+#include <vector>
+
+#include "store/control.hpp"
+#include "store/table.hpp"
+
+namespace waypost::shm {
+
+// One thread at a time.
+class Log {
+ public:
+  Log(const Home& home, const Control& control) : home_(home), control_(control) {}
+
+  // Gives a new store its first log.
+  void start() { replace(0); }
+
+  // With every write that has returned, in any process.
+  const Table& current();
+  // Of the table that `current` last gave.
+  Position position() const { return applied_; }
+
+  // `erasing` commands may use a reserve, so that a store can be emptied when memory is full.
+  // Throws IoError with nothing changed.
+  Effects commit(const Commands& commands, bool erasing);
+
+  // Lets go of the memory.
+  void forget();
+
+  static std::string file_name(std::uint32_t id);
+
+ private:
+  bool switch_to(std::uint32_t id);
+  Effects replay_to(Position target);
+  // The offset, or 0 if there is no room.
+  std::uint64_t reserve(std::uint64_t size_bytes, bool erasing) const;
+  void shrink_after(const Effects& effects);
+  void replace(std::uint64_t wanted_bytes);
+
+  const Home& home_;
+  const Control& control_;
+  std::shared_ptr<Mapping> mapping_;
+  Position applied_;
+  Table table_;
+  std::vector<std::uint32_t> unapplied_;
+};
+
+}  // namespace waypost::shm

@@ -1,0 +1,66 @@
+// A handle to a store: what both languages' SharedStore stand on. waypost/store.hpp gives the
+// rules.
+#pragma once
+
+#include <mutex>
+
+#include "io/plan.hpp"
+#include "store/blocks.hpp"
+
+namespace waypost::shm {
+
+// Under this key a state dict holds the series.
+inline constexpr std::string_view kSeriesKey = "__series__";
+
+// Safe from any thread, and in a forked child.
+class Store {
+ public:
+  // What a write gives, or a read finds, for one key. Tensors that were read are views.
+  struct Field {
+    std::string key;
+    std::optional<Value> value{};
+    std::vector<std::pair<Value, Value>> points{};
+    std::uint64_t version = 0;  // For a write, the least that the new version may be.
+  };
+  enum class Parts : std::uint8_t { Values, Points, Both };
+
+  static std::shared_ptr<Store> create(const std::optional<std::string>& name);
+  static std::shared_ptr<Store> join(const std::string& name);
+  Store(std::string name, Home home);
+
+  const std::string& name() const { return name_; }
+
+  // One atomic write. `feeder` may be null if every tensor is in host memory.
+  void write(std::span<const Field> fields, Feeder* feeder, bool clearing = false);
+  Value increment(const std::string& key, const Value& delta);
+  bool erase(const std::string& key);
+
+  // One consistent read, of the keys that have such parts. Null `keys` means all.
+  std::vector<Field> read(const std::vector<std::string>* keys, Parts parts);
+  // Quicker than `read` for a scalar.
+  std::optional<Value> view(const std::string& key);
+  bool contains(const std::string& key);
+  std::vector<std::string> keys(Parts parts);
+  std::uint64_t version(const std::string& key);
+  std::uint64_t wait(const std::string& key, std::uint64_t newer_than,
+                     std::optional<Seconds> timeout);
+
+  void close();
+
+ private:
+  // Throws UsageError once closed.
+  std::unique_lock<std::mutex> lock() const;
+  template <class Work>
+  auto making_room(const Work& work);
+  Draft draft(const std::string& key, std::uint64_t size_bytes);
+  Effects commit(const Commands& commands, bool erasing = false);
+
+  const std::string name_;
+  Home home_;
+  const Control control_;
+  Log log_;
+  Blocks blocks_;
+  bool closed_ = false;
+};
+
+}  // namespace waypost::shm
