@@ -14,6 +14,7 @@ void Journal::refresh() {
     inode_ = info.inode;
     read_bytes_ = 0;
     name_synced_ = false;
+    unsynced_line_.clear();
     saves_.clear();
     commits_by_name_.clear();
     damage_.clear();
@@ -58,12 +59,25 @@ void Journal::append(const Event& event) {
   const auto file = folder_.fs.open(folder_.journal(), OpenMode::Update);
   const std::uint64_t end = file->size();
   const std::string torn_line_end = end > read_bytes_ ? "\n" : "";
-  write_all(*file, end, bytes_of(torn_line_end + checksummed_line(encode(event))), Cache::Use);
+  std::string line = torn_line_end + checksummed_line(encode(event));
+  write_all(*file, end, bytes_of(line), Cache::Use);
   refresh();
+  unsynced_line_ = std::move(line);
+  unsynced_offset_ = end;
 }
 
 void Journal::sync() {
-  folder_.fs.open(folder_.journal(), OpenMode::Update)->sync();
+  refresh();  // Forgets the last line if the file was replaced.
+  const auto file = folder_.fs.open(folder_.journal(), OpenMode::Update);
+  try {
+    file->sync();
+  } catch (const IoError&) {
+    // The line can still be read, so others may be retired on its word. But no later sync would
+    // write it, unless it is written again.
+    write_all(*file, unsynced_offset_, bytes_of(unsynced_line_), Cache::Use);
+    throw;
+  }
+  unsynced_line_.clear();
   if (!name_synced_) {
     folder_.fs.sync_directory(folder_.state());
     name_synced_ = true;

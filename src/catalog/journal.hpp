@@ -18,7 +18,7 @@ class Journal {
   void refresh();
   // The caller holds the short lock.
   void append(const Event& event);
-  // Makes what was appended durable.
+  // Makes what was appended durable. The caller holds the short lock.
   void sync();
 
   // By commit number.
@@ -38,6 +38,8 @@ class Journal {
   std::uint64_t inode_ = 0;
   std::uint64_t read_bytes_ = 0;
   bool name_synced_ = false;
+  std::string unsynced_line_;  // The last that was appended here.
+  std::uint64_t unsynced_offset_ = 0;
   std::map<std::uint64_t, Event> saves_;
   std::unordered_map<std::string, std::uint64_t> commits_by_name_;
   std::unordered_map<std::string, Event> damage_;

@@ -1,8 +1,16 @@
 include(GoogleTest)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+# The crash tests spend their time in these, which use no GoogleTest and so are worth optimizing.
+set(simulation explorer hooked_file_system promises simulated_crash simulated_disk stories story)
+list(TRANSFORM simulation REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/\\0.cpp")
+list(REMOVE_ITEM sources ${simulation})
+add_library(waypost_simulation OBJECT ${simulation})
+waypost_internal(waypost_simulation)
+target_link_libraries(waypost_simulation PRIVATE waypost)
+
 add_executable(waypost_tests ${sources})
 waypost_internal(waypost_tests)
-target_link_libraries(waypost_tests PRIVATE waypost ZLIB::ZLIB GTest::gtest_main)
+target_link_libraries(waypost_tests PRIVATE waypost_simulation waypost ZLIB::ZLIB GTest::gtest_main)
 # Optimizing GoogleTest's macros takes much longer than running the tests does.
 target_compile_options(waypost_tests PRIVATE -O0)
 gtest_discover_tests(waypost_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

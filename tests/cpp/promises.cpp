@@ -108,10 +108,8 @@ class Audit {
     const Tags all = standing(ledger_, listed_);
     std::int64_t newer = std::ssize(all);
     for (const std::size_t tag : all) {
-      // A report that was never acknowledged may have counted for a while, and then been lost.
       const bool kept = ledger_.last == 0 || --newer < ledger_.last ||
-                        ledger_.attempts[tag].pinned.value_or(false) ||
-                        (tag == best_of(all) && tag == best_of(all, true));
+                        ledger_.attempts[tag].pinned.value_or(false) || tag == best_of(all);
       require(!kept || listed_.contains(tag),
               "an acknowledged checkpoint that the rules keep stays",
               "save " + std::to_string(tag));
@@ -127,13 +125,9 @@ class Audit {
             "the history has the retired checkpoints");
   }
 
-  std::optional<std::size_t> best_of(const Tags& tags, bool with_every_report = false) const {
+  std::optional<std::size_t> best_of(const Tags& tags) const {
     const auto loss = [&](std::size_t tag) {
-      const Attempt& attempt = ledger_.attempts[tag];
-      if (with_every_report) {
-        return attempt.late_loss.value_or(attempt.loss);
-      }
-      return losses_.contains(tag) ? losses_.at(tag) : attempt.loss;
+      return losses_.contains(tag) ? losses_.at(tag) : ledger_.attempts[tag].loss;
     };
     const auto best = std::min_element(tags.begin(), tags.end(),
                                        [&](auto a, auto b) { return loss(a) < loss(b); });
