@@ -101,7 +101,7 @@ class _Context(multiprocessing.context.BaseContext):
         exiting = self.supervision.exiting
         multiprocessing.util.Finalize(None, setattr, (exiting, "value", 1), exitpriority=100)
 
-    def get_context(self, method: str | None = None) -> Any:  # type: ignore[override]
+    def get_context(self, method: str | None = None) -> Any:
         if method is not None:
             return multiprocessing.get_context(method)
         context = self._theirs or multiprocessing.get_context()
@@ -110,7 +110,7 @@ class _Context(multiprocessing.context.BaseContext):
             return multiprocessing.get_context("spawn")
         return context
 
-    def get_start_method(self, allow_none: bool = False) -> Any:  # type: ignore[override]
+    def get_start_method(self, allow_none: bool = False) -> Any:
         return self.get_context().get_start_method()
 
     def Queue(self, maxsize: int = 0) -> Any:
