@@ -11,6 +11,7 @@ from waypost.compat._companions import (
     seed_all,
 )
 from waypost.compat._model_saver import ModelSaver
+from waypost.compat._shared_storage import SharedStorage
 from waypost.compat._train_checkpoints import TrainCheckpoints
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointManager",
     "ModelSaver",
+    "SharedStorage",
     "TrainCheckpoints",
     "count_parameters",
     "get_new_log_dir",
