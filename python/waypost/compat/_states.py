@@ -11,8 +11,8 @@ from waypost._tracking.stateful import TrackedStateful
 
 
 class _Restoring(Restoring):
-    def refuse(self, path: str, problem: str) -> NoReturn:
-        super().refuse(path, problem.partition("; to ")[0])  # That advice is for `Run.resume`.
+    def refuse(self, path: str, problem: str, option: str = "") -> NoReturn:
+        super().refuse(path, problem)  # The options are those of `Run.resume`.
 
 
 def check_stateful(obj: Any, what: str) -> None:
