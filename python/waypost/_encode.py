@@ -5,6 +5,8 @@ address, or for a device `(storage number, offset, storage size, device)`.
 """
 
 import contextlib
+import functools
+import gc
 import io
 import pickle
 import sys
@@ -22,18 +24,29 @@ from waypost._slots import Role
 _warned: set[str] = set()
 
 
+@functools.cache
+def _real_codes() -> dict[Any, int]:
+    """For the dtypes whose tensors are never quantized or conjugated."""
+    return {
+        dtype: code
+        for dtype, code in torch_codes().items()
+        if not dtype.is_complex and not _core.DTYPE_NAMES[code].startswith("q")
+    }
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=4)
         self.rows: list[tuple[Any, ...]] = []
         self.devices = DeviceTensors()
-        self._alive: list[object] = []
+        self.alive: list[object] = []
         # A framework that is not imported has made none of the values.
         self._torch: Any = sys.modules.get("torch")
         self._numpy: Any = sys.modules.get("numpy")
         self._roles: dict[type, int] = {}
         if self._torch is not None:
             self._codes = torch_codes()
+            self._real_codes = _real_codes()
             self._strided = self._torch.strided
             self._roles[self._torch.Tensor] = int(Role.PLAIN)
             self._roles[self._torch.nn.Parameter] = int(Role.PARAMETER)
@@ -41,7 +54,15 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         role = self._roles.get(type(obj))
         if role is not None:
-            return self._reduce_tensor(obj, role)
+            # The usual case is spelled out here, since its cost per tensor is most of a short save.
+            code = self._real_codes.get(obj.dtype)
+            usual = code is not None and obj.is_cpu and obj.layout is self._strided
+            if not usual or obj.is_nested or obj.is_neg() or obj.__dict__:
+                return self._reduce_tensor(obj, role)
+            rows = self.rows
+            self.alive.append(obj)
+            rows.append((obj.data_ptr(), code, obj.shape, obj.stride(), role, obj.requires_grad))
+            return _slots.tensor, (len(rows) - 1,)
         if isinstance(obj, Opaque):
             return _reduce_opaque(obj)
         if isinstance(obj, _slots.StandIn):
@@ -57,7 +78,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _slot(self, owner: object, row: tuple[Any, ...]) -> Any:
-        self._alive.append(owner)
+        self.alive.append(owner)
         self.rows.append(row)
         return _slots.tensor, (len(self.rows) - 1,)
 
@@ -140,9 +161,8 @@ def _warn_of_unsafe_classes(snapshot: _core.Snapshot) -> None:
             )
 
 
-@contextlib.contextmanager
-def encoded(value: Any, *, vet: bool = True) -> Iterator[_core.Snapshot]:
-    """Copies no tensor: the snapshot points into them, and is valid only inside the block."""
+def _encode(value: Any) -> tuple[_core.Snapshot, list[object]]:
+    """Also returns what owns the memory that the snapshot points into."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -152,7 +172,20 @@ def encoded(value: Any, *, vet: bool = True) -> Iterator[_core.Snapshot]:
         raise TypeError(
             f"cannot save {where!r}: {error}. Leave it out, or save plain data in its place"
         ) from error
-    snapshot = _core.Snapshot(file.getvalue(), pickler.rows, pickler.devices.feed)
+    return _core.Snapshot(file.getvalue(), pickler.rows, pickler.devices.feed), pickler.alive
+
+
+@contextlib.contextmanager
+def encoded(value: Any, *, vet: bool = True) -> Iterator[_core.Snapshot]:
+    """Copies no tensor: the snapshot points into them, and is valid only inside the block."""
+    # The rows are no garbage, but their number would set off collections of the whole heap.
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        snapshot, _owners = _encode(value)
+    finally:
+        if collecting:
+            gc.enable()
     if vet:
         _warn_of_unsafe_classes(snapshot)
     try:
