@@ -345,6 +345,7 @@ def test_a_fork_or_an_exit_in_the_middle_of_a_copy_loses_nothing(folder):
     code = """
         import atexit, os, sys, threading, torch, waypost
 
+        torch.set_num_threads(1)  # OpenMP hangs in a child once the parent has used its threads.
         make, go = waypost._core.LateCopy.run, threading.Event()
         waypost._core.LateCopy.run = lambda native: (go.wait(), make(native))
         weight = torch.nn.Parameter(torch.ones(100_000))
