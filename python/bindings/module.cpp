@@ -74,4 +74,5 @@ NB_MODULE(_core, module) {
   bind_runs(module);
   bind_catalogs(module);
   bind_stores(module);
+  bind_mirror(module);
 }

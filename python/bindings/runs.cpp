@@ -164,6 +164,19 @@ void bind_runs(nb::module_& module) {
       .def("stopping", &Engine::stopping)
       .def("step", &Engine::step)
       .def("is_best", &Engine::is_best, WithoutGil())
+      .def(
+          "drain",
+          [](Engine& engine, std::optional<double> timeout_s) {
+            engine.drain(to_seconds(timeout_s));
+          },
+          "timeout_s"_a = nb::none(), WithoutGil())
+      .def("tidy", &Engine::tidy, WithoutGil())
+      .def(
+          "avoid_names",
+          [](Engine& engine, const std::vector<Path>& names) {
+            engine.avoid_names({names.begin(), names.end()});
+          },
+          WithoutGil())
       .def("expect_state", &Engine::expect_state, WithoutGil())
       .def(
           "wait",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from waypost._errors import UsageError
+from waypost._urls import Url
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -15,10 +16,10 @@ def to_path(value: PathLike, what: str) -> Path:
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{what} must be a path, not {type(value).__name__}")
     text = os.fsdecode(value)
+    if "://" in text:
+        raise UsageError(f"{what} must be a path on this machine, not the URL {Url(text)!r}")
     if not text or "\0" in text:
         raise UsageError(f"{what} must be a path, and {text!r} is none")
-    if "://" in text:
-        raise UsageError(f"{what} must be a path on this machine, not the URL {text!r}")
     return Path(text).expanduser()
 
 

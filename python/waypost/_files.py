@@ -13,6 +13,7 @@ from waypost._encode import encoded
 from waypost._errors import UsageError, relaying
 from waypost._pending import Pending
 from waypost._safety import allowed_classes
+from waypost._urls import Url, is_url
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ def save_async(obj: Any, path: PathLike) -> Pending[Path]:
 
 
 def _open(f: Any, verify: bool) -> _core.Loader:
+    if not hasattr(f, "read") and is_url(f):
+        from waypost._mirror import download
+
+        return download(Url(f), verify)
     if not hasattr(f, "read"):
         return _core.Loader.from_path(to_path(f, "the file to load"), verify)
     _check_binary(f)
@@ -102,7 +107,7 @@ def load(
     """Stands in for `torch.load`. Checks checksums, and runs none of the file's code.
 
     Args:
-        f: A path, or a binary file object, which is read to its end.
+        f: A path, an fsspec URL, or a binary file object, which is read to its end.
         map_location: As in `torch.load`. A device that this machine lacks gives way to the CPU.
         weights_only: False builds any class, and so runs whatever the file says.
         mmap: Maps the tensors instead of reading them. Changing them does not change the file.

@@ -3,10 +3,13 @@
 import functools
 import os
 import signal
+import sys
+import time
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from waypost import _core
 from waypost._arguments import PathLike, to_integer, to_metrics, to_names, to_path, to_timeout
@@ -19,7 +22,11 @@ from waypost._pending import Pending
 from waypost._rules import Interval, Rule, to_interval
 from waypost._safety import allowed_classes
 from waypost._tracking import ResumeOptions, Tracker
+from waypost._urls import Url, is_url
 from waypost._view import RunView
+
+if TYPE_CHECKING:
+    from waypost._mirror import Mirror
 
 
 def _listed(value: Any) -> list[Any]:
@@ -48,6 +55,22 @@ def _to_signal(value: int | str) -> int:
     return number
 
 
+def _to_mirror(folder: Path, url: PathLike | None) -> "Mirror | None":
+    if url is None:
+        return None
+    from waypost._mirror import Mirror
+
+    return Mirror(folder, url)
+
+
+def _open_init(init: Path | Url) -> _core.Loader:
+    if isinstance(init, Path):
+        return _core.Loader.from_path(init, True)
+    from waypost._mirror import download
+
+    return download(init, True)
+
+
 class Run(RunView):
     """Saves, keeps and resumes the checkpoints in one folder, as its only writer.
 
@@ -61,6 +84,8 @@ class Run(RunView):
             Until `wait`, only `optimizer.step()` may then change them.
         max_staging_bytes: Bounds the memory for background saves. By default there is room for
             one copy of the state. A larger state is written while `save` waits.
+        mirror: An fsspec URL. Commits are uploaded there in the background, and `resume` fetches
+            what the folder lacks.
 
     Raises:
         BusyError: Another process has the run open. An earlier `Run` in this one is closed.
@@ -77,7 +102,14 @@ class Run(RunView):
         stop_on: int | Iterable[int] = (),
         overlap: bool = False,
         max_staging_bytes: int | None = None,
+        mirror: PathLike | None = None,
     ) -> None:
+        if is_url(path):
+            raise UsageError(
+                "a run's folder must be a path on this machine; to keep a copy at a URL, pass "
+                f"mirror={Url(path)!r}"
+            )
+        folder = to_path(path, "the run's folder")
         if not isinstance(filename, str):
             raise TypeError(f"filename must be a string, not {filename!r}")
         if max_staging_bytes is not None:
@@ -85,8 +117,9 @@ class Run(RunView):
             if max_staging_bytes < 0:
                 raise UsageError("max_staging_bytes cannot be negative; 0 makes every save wait")
         self._stop_on = [_to_signal(each) for each in _listed(stop_on)]
+        self._mirror = _to_mirror(folder, mirror)
         self._engine = _core.Engine.open(
-            to_path(path, "the run's folder"),
+            folder,
             _to_rules(keep),
             [to_interval(each, "every") for each in _listed(every)],
             os.fsencode(filename),
@@ -94,6 +127,8 @@ class Run(RunView):
             max_staging_bytes,
         )
         super().__init__(self._engine.view())
+        if (mirrors := sys.modules.get("waypost._mirror")) is not None:
+            mirrors.Mirror.take_over(folder, self._mirror)
         self._tracker = Tracker()
         self._overlap = Overlap(self._tracker) if overlap else None
         self._staging_prepared = False
@@ -150,14 +185,14 @@ class Run(RunView):
 
         Args:
             source: "latest", "best", a step, a `Checkpoint` or a path.
-            init: A file with starting weights, which is ignored once the run has checkpoints.
+            init: A file or URL with starting weights; ignored once the run has checkpoints.
             only: Restores just these: tracked names, "rng", or dotted paths inside them.
             skip: Leaves these alone, as in ["rng", "model.head"].
             strict: False turns names that only one side has from errors into warnings.
             allow: More classes that may be built, as in `waypost.load`.
         """
         selector = to_selector(source)
-        start = None if init is None else to_path(init, "init")
+        start = None if init is None else Url(init) if is_url(init) else to_path(init, "init")
         options = ResumeOptions(
             None if only is None else to_names(only, "only"),
             to_names(skip, "skip"),
@@ -166,14 +201,18 @@ class Run(RunView):
         )
         self._tracker.check_options(options)
         finish_copies()
+        if self._mirror is not None:
+            self._engine.drain()
+            self._mirror.fetch(selector)
         notices: list[str] = []
         native = self._engine.resume(
             selector, lambda loader: notices.extend(self._tracker.restore(loader, options))
         )
         if native is None and start is not None:
-            notices = self._tracker.initialize(_core.Loader.from_path(start, True), options)
+            notices = self._tracker.initialize(_open_init(start), options)
         elif native is None:
             notices = self._tracker.unknown_skips(options)
+        self._update_mirror()
         for notice in notices:
             warn(notice)
         return None if native is None else from_native(native)
@@ -219,17 +258,27 @@ class Run(RunView):
         self._engine.check_save(step)
         self._tracker.check_restored()
         entries, notes = self._tracker.capture(state or {})
+        if self._mirror is not None:
+            self._engine.avoid_names(self._mirror.names)
         with encoded(entries) as snapshot:
             save = functools.partial(
                 self._engine.save, step, numbers, snapshot, notes, bool(pin), bool(wait)
             )
             native = save() if wait or self._overlap is None else self._overlap.save(snapshot, save)
+        if self._mirror is not None:
+            self._mirror.notify(native.done)
         return Pending(native, from_native)
+
+    def _update_mirror(self) -> None:
+        if self._mirror is not None:
+            self._mirror.notify()
 
     def pin(self, checkpoint: Selector) -> Checkpoint:
         """Waits for the saves under way, so that "latest" is the last one made, and pins."""
         self.wait()
-        return super().pin(checkpoint)
+        pinned = super().pin(checkpoint)
+        self._update_mirror()
+        return pinned
 
     def unpin(self, checkpoint: Selector) -> Checkpoint:
         self.wait()
@@ -248,14 +297,25 @@ class Run(RunView):
 
     @relaying
     def close(self, timeout: float | None = None) -> None:
-        """Waits likewise, and gives up the writer's lock. After a timeout the run is still open."""
+        """Waits likewise, for the mirror too, and gives up the writer's lock.
+
+        After a timeout the run is still open. Raises `OSError` if the mirror lacks a checkpoint.
+        """
+        timeout_s, started_s = to_timeout(timeout), time.monotonic()
         finish_copies()
         if self._overlap is not None:
             self._overlap.close()
+        if self._mirror is not None and self._mirror.is_open:
+            self._engine.drain(timeout_s)
+            waited_s = time.monotonic() - started_s
+            self._mirror.drain(None if timeout_s is None else max(0, timeout_s - waited_s))
+            self._engine.tidy()
         try:
-            self._engine.close(to_timeout(timeout))
+            self._engine.close(timeout_s)
         finally:
             unpin_released()
+            if self._mirror is not None:
+                self._mirror.close()
 
     def __enter__(self) -> "Run":
         return self

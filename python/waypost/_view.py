@@ -11,6 +11,7 @@ from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._errors import relaying
 from waypost._plot import plot_history
 from waypost._table import html_table
+from waypost._urls import Url, is_url
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -124,5 +125,9 @@ class RunView:
 
 
 def open(path: PathLike) -> RunView:
-    """Opens a run for a notebook or an evaluator. Takes no writer's lock."""
+    """Opens a run for a notebook or an evaluator. Takes no writer's lock. A URL is read-only."""
+    if is_url(path):
+        from waypost._mirror import RemoteView
+
+        return RemoteView(Url(path))
     return RunView(_core.View.open(to_path(path, "the run's folder")))

@@ -84,7 +84,8 @@ void Catalog::probe() const {
     const bool weak = means_unsupported(error.code()) || error.code() == EXDEV;
     throw IoError(error.code(), folder_.path,
                   weak ? "this folder cannot sync and rename files, so saves could be torn; choose "
-                         "one on a local or POSIX network file system"
+                         "one on a local or POSIX network file system, and name this one as its "
+                         "mirror"
                        : "cannot write checkpoints to this folder");
   }
 }

@@ -116,8 +116,9 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
                                  std::shared_ptr<LateCopy> late) {
   const auto turn = enter();
   position_.check(step);
-  auto transaction =
-      catalog_->begin({step, metrics, pin, position_.lineage_for(step, catalog_->last_commit())});
+  Draft draft{step, metrics, pin, position_.lineage_for(step, catalog_->last_commit())};
+  draft.name = name_in_place_of(catalog_->naming().name(step, metrics));
+  auto transaction = catalog_->begin(std::move(draft));
   const Record record = transaction->record();
   const auto result = std::make_shared<Checkpoint>();
   SaveJob job{compose("step {}", step), transaction->path(),
@@ -138,6 +139,37 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
   unfinished_.push_back({record.commit, metrics, outcome});
   warn_of_missing_metrics(metrics);
   return {outcome, result};
+}
+
+std::optional<std::string> Engine::name_in_place_of(const std::string& plain) {
+  const Folder& folder = viewer_->folder();
+  std::string name = plain;
+  for (std::size_t nth = 2; !avoided_names_.empty(); ++nth) {
+    if (!avoided_names_.contains(name) && !folder.fs.stat(folder.path / name, Follow::No)) {
+      return name;
+    }
+    name = catalog_->naming().with_suffix(plain, nth);
+  }
+  return std::nullopt;
+}
+
+void Engine::avoid_names(std::set<std::string> names) {
+  const auto turn = enter();
+  avoided_names_ = std::move(names);
+}
+
+void Engine::drain(std::optional<Seconds> timeout) {
+  if (pid_ == ::getpid()) {
+    writer_.drain(timeout);
+  }
+}
+
+void Engine::tidy() {
+  const std::lock_guard turn(turn_);
+  if (pid_ == ::getpid() && catalog_ && !unfinished_.empty()) {
+    writer_.drain();
+    catalog_->keeper().tidy();
+  }
 }
 
 void Engine::warn_of_missing_metrics(const Metrics& metrics) {

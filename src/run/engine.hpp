@@ -50,12 +50,20 @@ class Engine {
   // Gets staging memory ready for a state of about this size.
   void expect_state(std::uint64_t size_bytes);
 
+  // Later saves get a suffix in place of these names, which are taken elsewhere.
+  void avoid_names(std::set<std::string> names);
+  // Waits for the saves, and leaves a failure for `wait` or `close` to throw.
+  void drain(std::optional<Seconds> timeout);
+  // Waits, and retires what a hold kept the last save from retiring.
+  void tidy();
+
   void wait(std::optional<Seconds> timeout);
   void close(std::optional<Seconds> timeout);
 
  private:
   std::unique_lock<Turn> enter();
   void shut(std::optional<Seconds> timeout);
+  std::optional<std::string> name_in_place_of(const std::string& plain);
   void warn_of_missing_metrics(const Metrics& metrics);
   std::optional<Checkpoint> resume_own(const Selector& source, const Restore& restore);
   Checkpoint resume_file(const Path& path, const Restore& restore);
@@ -71,6 +79,7 @@ class Engine {
   std::atomic<bool> stopping_ = false;
   std::chrono::steady_clock::time_point last_save_ = std::chrono::steady_clock::now();
   std::set<std::string> missing_metrics_;
+  std::set<std::string> avoided_names_;
   struct Unfinished {
     std::uint64_t commit;
     Metrics metrics;

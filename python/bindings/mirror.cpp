@@ -1,0 +1,140 @@
+// What the Python side of a mirror asks of the core. Keys cross as the file system's names do.
+#include "run/mirror.hpp"
+
+#include "loading.hpp"
+#include "run/outcome.hpp"
+#include "run/viewer.hpp"
+#include "value/messages.hpp"
+
+namespace waypost::bindings {
+namespace {
+
+nb::object key_text(const std::string& key) {
+  return nb::steal(PyUnicode_DecodeFSDefault(key.c_str()));
+}
+
+template <class Keys>
+nb::list key_texts(const Keys& keys) {
+  nb::list texts;
+  for (const std::string& key : keys) {
+    texts.append(key_text(key));
+  }
+  return texts;
+}
+
+nb::bytes bytes_from(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const Unlocked unlocked;
+  return work();
+}
+
+nb::list range_rows(const std::vector<ListedFiles::Range>& ranges) {
+  nb::list rows;
+  for (const auto& range : ranges) {
+    rows.append(nb::make_tuple(key_text(range.key), range.start, range.end));
+  }
+  return rows;
+}
+
+RunView view_of(ListedFiles& files) {
+  return RunView(std::make_shared<detail::Viewer>(Folder{files, files.root()}));
+}
+
+void bind_listed_files(nb::module_& module) {
+  using Rows = std::vector<std::pair<Path, std::pair<std::uint64_t, std::int64_t>>>;
+  nb::class_<ListedFiles>(module, "ListedFiles")
+      .def(nb::init<Path>())
+      .def("replace",
+           [](ListedFiles& files, const Rows& rows) {
+             std::map<std::string, ListedFiles::Listed> listing;
+             for (const auto& [key, listed] : rows) {
+               listing[key] = {listed.first, listed.second};
+             }
+             files.replace(listing);
+           })
+      .def("supply",
+           [](ListedFiles& files, const Path& key, std::uint64_t start, const nb::bytes& bytes) {
+             files.supply(key, start, {bytes.c_str(), bytes.size()});
+           })
+      .def("scan",
+           [](ListedFiles& files, std::uint64_t margin_bytes) {
+             without_gil([&] { return view_of(files).latest(); });
+             return range_rows(files.take_wanted(margin_bytes));
+           })
+      .def("view", view_of, nb::keep_alive<0, 1>());
+}
+
+void bind_parcel(nb::module_& module) {
+  nb::class_<Parcel>(module, "Parcel")
+      .def_prop_ro("name", [](const Parcel& parcel) { return key_text(parcel.name); })
+      .def_ro("commit", &Parcel::commit)
+      .def_prop_ro("keys", [](const Parcel& parcel) { return key_texts(parcel.keys); })
+      .def_prop_ro("marker_key", [](const Parcel& parcel) { return key_text(parcel.marker_key); })
+      .def_prop_ro("marker", [](const Parcel& parcel) { return bytes_from(parcel.marker); })
+      .def_ro("blocked", &Parcel::blocked);
+}
+
+nb::tuple chore_rows(Mirror& mirror) {
+  const Chores chores = without_gil([&] { return mirror.chores(); });
+  nb::list writes;
+  for (const auto& [key, bytes] : chores.writes) {
+    writes.append(nb::make_tuple(key_text(key), bytes_from(bytes)));
+  }
+  return nb::make_tuple(writes, key_texts(chores.removals));
+}
+
+// The file may be unlinked as soon as this returns.
+Loader open_download(const Path& path, const std::string& name, bool verify) {
+  return Loader(without_gil([&] {
+    return Reader(open_source(real_file_system(), path), name,
+                  verify ? Check::WhatIsRead : Check::Nothing);
+  }));
+}
+
+}  // namespace
+
+void bind_mirror(nb::module_& module) {
+  bind_listed_files(module);
+  bind_parcel(module);
+  nb::class_<Mirror>(module, "Mirror")
+      .def("__init__",
+           [](Mirror* self, const Path& folder, const Path& label) {
+             new (self) Mirror(real_file_system(), folder, label);
+           })
+      .def("files", &Mirror::files, nb::rv_policy::reference_internal)
+      .def("scan",
+           [](Mirror& mirror, std::uint64_t margin_bytes) {
+             return range_rows(without_gil([&] { return mirror.scan(margin_bytes); }));
+           })
+      .def("reconcile", &Mirror::reconcile, "resuming"_a, WithoutGil())
+      .def("chores", chore_rows)
+      .def("missing", &Mirror::missing, WithoutGil())
+      .def("is_fit_to_send", &Mirror::is_fit_to_send, WithoutGil())
+      .def("confirm", &Mirror::confirm, WithoutGil())
+      .def(
+          "retirement",
+          [](const Mirror& mirror) {
+            Retirement retirement = mirror.retirement();
+            return std::pair(std::move(retirement.unwanted), std::move(retirement.doubted));
+          },
+          WithoutGil())
+      .def("to_fetch", &Mirror::to_fetch, WithoutGil())
+      .def("new_staging", &Mirror::new_staging)
+      .def("check",
+           [](Mirror& mirror, const Parcel& parcel, const Path& staging) {
+             const auto problem = without_gil([&] { return mirror.check(parcel, staging); });
+             return problem ? nb::object(to_text(*problem)) : nb::none();
+           })
+      .def("adopt", &Mirror::adopt, WithoutGil())
+      .def("names", [](const Mirror& mirror) { return key_texts(mirror.names()); })
+      .def("has_best", &Mirror::has_best);
+  module.def("open_download", open_download);
+  module.def("queue_warning", [](const std::string& message) { warn(message); });
+  module.def("fail_at_exit", [] {
+    detail::Outcome("an upload").finish(std::make_exception_ptr(Error("an upload failed")));
+  });
+}
+
+}  // namespace waypost::bindings

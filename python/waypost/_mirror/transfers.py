@@ -1,0 +1,169 @@
+"""Carries out what the core decides for a mirror. For one thread at a time."""
+
+import contextlib
+import errno
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from waypost import _core
+from waypost._errors import Error, UsageError
+from waypost._mirror.bucket import INCOMING, Bucket, Listing
+from waypost._mirror.reading import read_folder
+
+_PROBE = ".waypost/mirror"
+
+
+class Transfers:
+    def __init__(self, folder: Path, bucket: Bucket) -> None:
+        self._folder = folder
+        self._bucket = bucket
+        self._plan = _core.Mirror(folder, str(bucket.url))
+        self._listing: Listing = {}
+        self._has_sent = False
+        self.names: list[str] = []  # Taken in the mirror, when it was last seen.
+
+    def _look(self) -> None:
+        try:
+            self._listing = read_folder(self._bucket, self._plan.files(), self._plan.scan)
+        except FileNotFoundError:
+            # A wrong bucket looks the same as an empty mirror, until something is written to it.
+            self._bucket.write(_PROBE, b"")
+            self._listing = read_folder(self._bucket, self._plan.files(), self._plan.scan)
+        self.names = self._plan.names()
+
+    def _has_checkpoints(self) -> bool:
+        return _core.View.open(self._folder).latest() is not None
+
+    def missing(self) -> list[str]:
+        """What the rules keep, and the mirror lacked when it was last seen."""
+        return [parcel.name for parcel in self._plan.missing()]
+
+    def send(self) -> None:
+        """Brings the mirror up to date with the folder, newest first."""
+        if not self._has_checkpoints():
+            return
+        try:
+            self._send()
+        except OSError:
+            self._bucket.disconnect()
+            raise
+
+    def _send(self) -> None:
+        self._look()
+        if not self._plan.reconcile(resuming=False):
+            return
+        self._bucket.abort_unfinished()
+        self._do_chores()
+        blocked = []
+        for parcel in self._plan.missing():
+            if parcel.blocked:
+                blocked.append(parcel.name)
+            elif self._upload(parcel):
+                self._has_sent = True
+                self._retire()
+        if self._has_sent:  # Opening a run deletes nothing, here as in the folder.
+            self._retire()
+        if blocked:
+            reason = f"something else is named {blocked[0]!r} there, and is never overwritten"
+            raise OSError(errno.EEXIST, reason, str(self._bucket.url))
+
+    def _do_chores(self) -> None:
+        writes, removals = self._plan.chores()
+        removals += [key for key in self._listing if key.startswith(INCOMING)]
+        for key, data in writes:
+            self._bucket.write(key, data)
+        for key in removals:
+            self._bucket.remove(key)
+        if writes or removals:
+            self._look()
+
+    def _upload(self, parcel: _core.Parcel) -> bool:
+        try:
+            hold = _core.View.open(self._folder).hold(self._folder / parcel.name)
+        except UsageError:
+            return False  # Retired meanwhile.
+        try:
+            if hold.checkpoint().commit != parcel.commit or not self._plan.is_fit_to_send(parcel):
+                return False
+            with self._marked(parcel):
+                for key in parcel.keys:
+                    self._bucket.put(self._folder / key, key, self._listing.get(key))
+        finally:
+            hold.release()
+        self._look()
+        if not self._plan.confirm(parcel):
+            reason = f"{parcel.name!r} was uploaded, but does not read back"
+            raise OSError(errno.EIO, reason, str(self._bucket.url))
+        return True
+
+    @contextlib.contextmanager
+    def _marked(self, parcel: _core.Parcel) -> Iterator[None]:
+        """After a failure the marker stays, so that members without a record can be cleared up."""
+        if parcel.marker_key:
+            self._bucket.write(parcel.marker_key, parcel.marker)
+        yield
+        if parcel.marker_key:
+            self._bucket.remove(parcel.marker_key)
+
+    def _retire(self) -> None:
+        if not self._plan.reconcile(resuming=False):
+            return
+        self._do_chores()  # Pins and late metrics may have come during the upload.
+        unwanted, doubted = self._plan.retirement()
+        while doubted is not None:
+            with self._downloaded(doubted) as staging:
+                if problem := self._plan.check(doubted, staging):
+                    _core.queue_warning(
+                        f"{doubted.name!r} in the mirror {self._bucket.url!r} is damaged: "
+                        f"{problem}. It no longer counts"
+                    )
+            unwanted, doubted = self._plan.retirement()
+        for parcel in unwanted:
+            with self._marked(parcel):
+                for key in reversed(parcel.keys):
+                    self._bucket.remove(key)
+        if unwanted:
+            self._look()
+
+    @contextlib.contextmanager
+    def _downloaded(self, parcel: _core.Parcel) -> Iterator[Path]:
+        staging = self._plan.new_staging()
+        try:
+            for key in parcel.keys:
+                (staging / key).parent.mkdir(parents=True, exist_ok=True)
+                # A member that is gone is damage, for `check` to name.
+                if key in self._listing:
+                    self._bucket.get(key, staging / key)
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def fetch(self, source: "_core.Which | int | Path") -> None:
+        """Sees to it that the folder has the first sound checkpoint that `source` means."""
+        try:
+            self._look()
+        except OSError as error:
+            if not self._has_checkpoints():
+                reason = (
+                    "cannot tell whether the mirror holds a run to resume, so none is started: "
+                    f"{error.strerror}. Check the URL, the credentials and the network"
+                )
+                raise OSError(error.errno, reason, error.filename) from None
+            _core.queue_warning(f"resuming without the mirror, which may be ahead: {error}")
+            return
+        self._plan.reconcile(resuming=True)
+        if self._fetch(source) and self._plan.has_best():
+            try:
+                self._fetch(_core.Which.BEST)  # For `best` and `is_best` to go on as they would.
+            except (OSError, Error) as error:
+                _core.queue_warning(f"the best checkpoint is only in the mirror: {error}")
+
+    def _fetch(self, source: "_core.Which | int | Path") -> bool:
+        fetched = False
+        while (parcel := self._plan.to_fetch(source)) is not None:
+            with self._downloaded(parcel) as staging:
+                if self._plan.check(parcel, staging) is None:
+                    self._plan.adopt(parcel, staging)
+                    fetched = True
+        return fetched

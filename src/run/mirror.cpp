@@ -1,0 +1,222 @@
+// Reading a mirror, and deciding what to send to it and to retire there.
+#include "run/mirror.hpp"
+
+#include <algorithm>
+
+#include "catalog/codec.hpp"
+#include "catalog/retention.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+Path markers_in(const Folder& folder) { return folder.state() / "unsettled"; }
+
+// As a writer judges its folder: what was saved under other rules stays.
+Verdict judge_as_a_writer(const Inventory& inventory) {
+  const auto& rules = inventory.settings().rules;
+  Verdict verdict = judge(inventory.current(), rules, inventory.settings().convention);
+  std::erase_if(verdict.unwanted, [&](const Entry* entry) {
+    return entry->shape == Shape::Group || !are_same_rules(entry->record.rules, rules);
+  });
+  return verdict;
+}
+
+}  // namespace
+
+Mirror::Mirror(FileSystem& fs, const Path& folder, const std::string& label)
+    : files_(label),
+      local_(Folder{fs, folder}),
+      remote_(std::make_unique<Inventory>(Folder{files_, label})) {}
+
+void Mirror::apply(const Findings& findings, Inventory& inventory) {
+  for (const Entry& entry : inventory.entries()) {
+    const auto found = findings.find(entry.name);
+    if (found != findings.end() && found->second.first == entry.info && entry.problem.empty()) {
+      inventory.set_verified(entry.name, found->second.second);
+    }
+  }
+}
+
+void Mirror::note(Findings& findings, Inventory& inventory, const Entry& entry,
+                  const std::string& problem) {
+  std::erase_if(findings, [&](const auto& each) { return inventory.find(each.first) == nullptr; });
+  findings[entry.name] = {entry.info, problem};
+  inventory.set_verified(entry.name, problem);
+}
+
+void Mirror::warn_once(const std::string& message) {
+  if (warned_.insert(message).second) {
+    warn(message);
+  }
+}
+
+void Mirror::scan_folder() {
+  local_.rescan();
+  apply(found_here_, local_);
+}
+
+std::vector<ListedFiles::Range> Mirror::scan(std::uint64_t margin_bytes) {
+  scan_folder();
+  auto remote = std::make_unique<Inventory>(remote_->folder(), local_.settings());
+  remote->rescan();
+  auto leftovers = find_leftovers(*remote);
+  auto wanted = files_.take_wanted(margin_bytes);
+  if (wanted.empty()) {
+    apply(found_there_, *remote);
+    remote_ = std::move(remote);
+    leftovers_ = std::move(leftovers);
+    const auto names = files_.list(files_.root());
+    names_ = {names.begin(), names.end()};
+  }
+  return wanted;
+}
+
+std::vector<std::string> Mirror::find_leftovers(const Inventory& remote) {
+  const Folder& folder = remote.folder();
+  std::vector<std::string> keys;
+  for (const std::string& name : folder.list_if_present(markers_in(folder))) {
+    const Path marker = markers_in(folder) / name;
+    const auto record = decode_record(checked_json(read_file(files_, marker).value_or("")));
+    if (record && remote.find(name) == nullptr) {
+      for (const Member& member : record->members) {
+        keys.push_back(name + "/" + member.name);
+      }
+    }
+    keys.push_back(files_.key_of(marker));
+  }
+  return keys;
+}
+
+Parcel Mirror::parcel_of(const Entry& entry) const {
+  const Folder& folder = remote_->folder();
+  Parcel parcel{entry.name, entry.record.commit, {}};
+  if (entry.shape == Shape::Directory) {
+    for (const Member& member : entry.record.members) {
+      parcel.keys.push_back(files_.key_of(member_path(folder, entry, member)));
+    }
+    parcel.marker_key = files_.key_of(markers_in(folder) / entry.name);
+    parcel.marker = checksummed_line(encode(entry.record));
+  }
+  parcel.keys.push_back(files_.key_of(anchor_path(folder, entry.name, entry.shape)));
+  return parcel;
+}
+
+Chores Mirror::chores() {
+  const Folder& here = local_.folder();
+  const Folder& there = remote_->folder();
+  Chores chores{{}, leftovers_};
+  const auto copy = [&](const Path& from, const Path& to) {
+    auto bytes = read_file(here.fs, from);
+    if (bytes && bytes != read_file(files_, to)) {
+      chores.writes.emplace_back(files_.key_of(to), std::move(*bytes));
+    }
+  };
+  copy(here.settings(), there.settings());
+  copy(here.journal(), there.journal());
+  for (const std::string& name : here.list_if_present(here.pins())) {
+    copy(here.pins() / name, there.pins() / name);
+  }
+  for (const std::string& name : there.list_if_present(there.pins())) {
+    if (!here.fs.stat(here.pins() / name, Follow::No)) {
+      chores.removals.push_back(files_.key_of(there.pins() / name));
+    }
+  }
+  return chores;
+}
+
+// The run as it would be with the checkpoints of both sides in one folder.
+Inventory Mirror::merged() const {
+  std::vector<Entry> entries = local_.entries();
+  if (!conflicts()) {
+    entries.insert(entries.end(), remote_->entries().begin(), remote_->entries().end());
+  }
+  Inventory both = local_.head() == nullptr && remote_->head() != nullptr ? *remote_ : local_;
+  std::vector<std::string> names;
+  names.reserve(entries.size());
+  for (const Entry& entry : entries) {
+    names.push_back(entry.name);
+  }
+  both.erase(names);
+  // Of two with one name the later stays, so a sound one wins over a damaged.
+  std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+    return std::pair(a.record.commit, a.is_sound()) < std::pair(b.record.commit, b.is_sound());
+  });
+  for (Entry& entry : entries) {
+    if (entry.standing != Standing::Copy && entry.shape != Shape::Group) {
+      both.add(std::move(entry));
+    }
+  }
+  return both;
+}
+
+std::vector<Parcel> Mirror::missing() {
+  scan_folder();
+  const bool conflict = conflicts();
+  if (is_ahead() && !conflict) {
+    return {};
+  }
+  const Inventory both = merged();
+  const auto unwanted = judge_as_a_writer(both).unwanted;
+  std::vector<Parcel> parcels;
+  for (auto entry = local_.entries().rbegin(); entry != local_.entries().rend(); ++entry) {
+    const Entry* judged = both.find(entry->name);
+    const Entry* theirs = remote_->find(entry->name);
+    const bool same = theirs != nullptr && is_same_save(theirs->record, entry->record);
+    if (entry->is_sound() && judged != nullptr && !(same && theirs->is_sound()) &&
+        (judged->standing == Standing::Current || judged->pinned) &&
+        std::find(unwanted.begin(), unwanted.end(), judged) == unwanted.end()) {
+      parcels.push_back(parcel_of(*entry));
+      parcels.back().blocked = !same && names_.contains(entry->name);
+    }
+  }
+  return parcels;
+}
+
+bool Mirror::verify_here(const Entry& entry) {
+  if (!entry.verified) {
+    const Report report = verify_entry(local_.folder(), entry);
+    note(found_here_, local_, entry, report.ok() ? "" : report.problems.front());
+  }
+  return entry.problem.empty();
+}
+
+bool Mirror::is_fit_to_send(const Parcel& parcel) {
+  const Entry* entry = local_.find(parcel.name);
+  if (entry != nullptr && !verify_here(*entry)) {
+    warn_once(compose("{} is damaged: {}. It is not uploaded",
+                      quote_path(local_.folder().path / entry->name), entry->problem));
+    return false;
+  }
+  return entry != nullptr;
+}
+
+bool Mirror::confirm(const Parcel& parcel) {
+  found_there_.erase(parcel.name);  // It may have been a repair.
+  remote_ = std::make_unique<Inventory>(remote_->folder(), local_.settings());
+  remote_->rescan();
+  apply(found_there_, *remote_);
+  const Entry* theirs = remote_->find(parcel.name);
+  if (theirs == nullptr || !theirs->is_sound() || theirs->record.commit != parcel.commit) {
+    return false;
+  }
+  note(found_there_, *remote_, *theirs, "");
+  return true;
+}
+
+Retirement Mirror::retirement() const {
+  const Verdict verdict = judge_as_a_writer(*remote_);
+  Retirement retirement;
+  for (const Entry* successor : verdict.successors) {
+    if (!successor->verified && !verdict.unwanted.empty()) {
+      retirement.doubted = parcel_of(*successor);
+      return retirement;
+    }
+  }
+  for (const Entry* entry : verdict.unwanted) {
+    retirement.unwanted.push_back(parcel_of(*entry));
+  }
+  return retirement;
+}
+
+}  // namespace waypost
