@@ -241,12 +241,23 @@ void Keeper::retire(std::span<const Entry* const> entries) {
     or_warn("retiring a checkpoint", [&] {
       remains_.push_back(withdraw(inventory_.folder(), *entry));
       names.push_back(entry->name);
+      withdrawals_unsynced_ = withdrawals_unsynced_ || entry->shape == Shape::File;
     });
   }
   inventory_.erase(names);
 }
 
 void Keeper::destroy_remains() {
+  if (withdrawals_unsynced_) {
+    // Freed blocks can be reused at once, so a name that a power cut brought back would be damaged.
+    or_warn("freeing space", [&] {
+      inventory_.folder().fs.sync_directory(inventory_.folder().path);
+      withdrawals_unsynced_ = false;
+    });
+    if (withdrawals_unsynced_) {
+      return;
+    }
+  }
   std::erase_if(remains_, [&](const Path& remains) {
     bool gone = false;
     or_warn("freeing space", [&] {

@@ -70,6 +70,7 @@ class Keeper {
   std::optional<std::set<std::string>> scope_;
   bool pruning_ = false;
   bool dry_run_ = false;
+  bool withdrawals_unsynced_ = false;
   std::vector<Path> remains_;
   std::uint64_t recorded_through_ = 0;
   std::set<std::string> warned_;

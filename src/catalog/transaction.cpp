@@ -111,9 +111,13 @@ void Transaction::take_back() {
   ScratchGuard& guard = staged_.at(record_.name);
   guard.release();
   folder_.fs.rename(path(), guard.path(), Overwrite::No);
-  if (shape_ == Shape::Directory) {
-    // Otherwise a power cut could bring the name back with members missing.
+  try {
+    // Otherwise a power cut could bring the name back with members missing, or its blocks reused.
     folder_.fs.sync_directory(folder_.path);
+  } catch (const IoError&) {
+    if (shape_ == Shape::Directory) {  // A file goes all the same, or each try would fill the disk.
+      throw;
+    }
   }
   remove_tree(folder_.fs, guard.path());
 }

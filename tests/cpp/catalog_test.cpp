@@ -153,7 +153,7 @@ TEST_F(CatalogTest, ACommitSyncsRenamesSyncsLinksAndOnlyThenRetires) {
   };
   commit(catalog, draft_of(2), "new");
   EXPECT_EQ(calls, (Names{"sync .s2", "rename s2", "syncdir folder", "rename latest",
-                          "syncdir folder", "rename .s1", "remove .s1"}));
+                          "syncdir folder", "rename .s1", "syncdir folder", "remove .s1"}));
 }
 
 TEST_F(CatalogTest, AMemberOfAnotherSaveIsDamage) {

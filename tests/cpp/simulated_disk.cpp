@@ -1,6 +1,7 @@
 // The calls of a disk that is running. What a crash does to it is in simulated_crash.cpp.
 #include "simulated_disk.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -174,8 +175,17 @@ void SimulatedDisk::remove(const Path& path) {
   if (!nodes_[place.inode]->names.empty()) {
     throw IoError(ENOTEMPTY, path, "could not remove");
   }
-  if (place.inode != kNone) {
-    change({place.folder, {{place.name, kNone}}});
+  if (place.inode == kNone) {
+    return;
+  }
+  change({place.folder, {{place.name, kNone}}});
+  const auto& names = nodes_[place.folder]->durable_names;
+  if (nodes_[place.inode]->type == FileType::Regular &&
+      std::any_of(names.begin(), names.end(), [&](const auto& each) {
+        return each.second == place.inode && each.first != place.name;
+      })) {
+    const std::string reused(nodes_[place.inode]->bytes.size(), '\xEE');
+    unsynced_.push_back(std::make_shared<const Change>(Change{place.inode, {}, 0, reused}));
   }
 }
 

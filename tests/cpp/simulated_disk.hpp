@@ -3,6 +3,7 @@
 //   torn, whatever becomes of the others. A sync that fails may lose them for good.
 // - A name lasts only once its folder is synced. Until then each change of a name may be dropped,
 //   whatever becomes of the others. A rename is atomic, and stays within one folder.
+// - A file that is renamed and removed may come back under its old name, with its blocks reused.
 #pragma once
 
 #include <functional>

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import mmap
 import multiprocessing
 import os
 import platform
@@ -147,6 +148,16 @@ class Ext4Image:
             fcntl.ioctl(descriptor, shutdown, struct.pack("I", without_journal_flush))
         finally:
             os.close(descriptor)
+
+    def overwrite_free_blocks(self, name, spare_mib):
+        """With no sync. Running out of them would force the journal to commit."""
+        free = os.statvfs(self.root)
+        filler = os.open(self.root / name, os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
+        try:
+            for _ in range((free.f_bavail * free.f_frsize >> 20) - spare_mib):
+                os.write(filler, mmap.mmap(-1, 1 << 20))
+        finally:
+            os.close(filler)
 
     def reboot(self):
         subprocess.run(["umount", self.root], check=True)

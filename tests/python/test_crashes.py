@@ -13,8 +13,10 @@ import shutil
 import signal
 import time
 
+import numpy as np
 import pytest
 
+import waypost
 from faults import Ext4Image, child, in_child, weaken
 from jobs import JOBS, advance, assert_tidy, check, leftovers
 
@@ -135,6 +137,20 @@ def test_a_save_outlasts_a_power_cut_right_after_it(image, job):
         image.cut_power()
         image.reboot()
         assert check(job, folder, step) == step
+
+
+def test_a_retired_checkpoint_does_not_come_back_with_its_blocks_reused(image):
+    """In writeback mode, ext4 hands out a removed file's blocks before the removal is durable."""
+    folder = image.root / "run"
+    with waypost.Run(folder, keep=[waypost.Last(1)]) as run:
+        run.track(array=np.ones(32 << 20, np.uint8))
+        run.save(1).wait()
+        image.overwrite_free_blocks("before", spare_mib=40)
+        run.save(2).wait()
+    image.overwrite_free_blocks("after", spare_mib=8)
+    image.cut_power()
+    image.reboot()
+    assert [file.name for file in folder.glob("step-*") if not waypost.verify(file).ok] == []
 
 
 def test_a_power_cut_does_lose_what_was_not_synced(image):
