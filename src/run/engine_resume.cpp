@@ -42,6 +42,21 @@ void warn_of_rewritten(const Inventory& inventory, std::uint64_t resumed_commit)
   }
 }
 
+// Nor is one that was renamed.
+void warn_of_renamed(const Inventory& inventory, std::uint64_t resumed_commit) {
+  for (const Entry& entry : inventory.entries()) {
+    const Entry* original = inventory.find(entry.record.name);
+    if (entry.standing == Standing::Copy && entry.record.run_id == inventory.settings().run_id &&
+        entry.record.commit > resumed_commit &&
+        (original == nullptr || original->standing == Standing::Copy)) {
+      warn(
+          compose("passing over {}, which is newer, but was saved as {}; to go on from it, pass "
+                  "its path to resume",
+                  quote_path(inventory.folder().path / entry.name), quote(entry.record.name)));
+    }
+  }
+}
+
 // A file from elsewhere may have no record, but often has a step.
 Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size_bytes,
                              const Value& root) {
@@ -111,6 +126,7 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Resto
     if (const auto* which = std::get_if<Which>(&source);
         which != nullptr && *which == Which::Latest) {
       warn_of_rewritten(inventory, checkpoint.commit);
+      warn_of_renamed(inventory, checkpoint.commit);
     }
     if (!passed_over.empty()) {
       warn(compose("resumed from step {} in {}, passing over damaged checkpoints:{}",

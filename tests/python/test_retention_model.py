@@ -118,7 +118,7 @@ class Retention(RuleBasedStateMachine):
         self.exits, self.holds = contextlib.ExitStack(), contextlib.ExitStack()
         self.folder = Path(self.exits.enter_context(tempfile.TemporaryDirectory()))
         self.exits.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "(?s).*(damaged|none is retired)")
+        warnings.filterwarnings("ignore", "(?s).*(damaged|none is retired|was saved as)")
         self.model, self.number, self.run = Model(), np.zeros(4, np.int64), None
         self.foreign = {}
 

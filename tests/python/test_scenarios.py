@@ -76,6 +76,18 @@ def test_no_zeroed_or_swapped_block_reaches_the_live_model(run):
             assert_same(model.state_dict(), live)
 
 
+def test_checkpoints_that_have_swapped_names_are_not_taken_for_each_other(folder):
+    with Run(folder) as run:
+        one, two, three = (run.save(step).wait().path for step in (1, 2, 3))
+    two.rename(folder / "aside")
+    three.rename(two)
+    (folder / "aside").rename(three)
+    with Run(folder) as run, pytest.warns(UserWarning, match="newer, but was saved as") as seen:
+        assert run.resume().path == one
+    assert len(seen) == 2
+    assert two.exists() and three.exists()
+
+
 @pytest.mark.parametrize("filename", ["{step}.pt", "{loss}.pt"])
 def test_the_newest_is_not_told_by_the_order_of_names(folder, filename):
     with Run(folder, keep=[Last(1)], filename=filename) as run:
