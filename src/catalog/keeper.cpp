@@ -4,6 +4,7 @@
 
 #include "catalog/links.hpp"
 #include "catalog/locks.hpp"
+#include "catalog/naming.hpp"
 #include "catalog/old_links.hpp"
 #include "catalog/removal.hpp"
 #include "value/messages.hpp"
@@ -37,6 +38,14 @@ void Keeper::recover(bool alone) {
     }
   }
   remains_ = find_leftovers(folder, alone);
+  for (const Path& leftover : remains_) {
+    const std::string name = leftover.stem().stem().native().substr(1);  // ".<name>.<id>.<kind>"
+    // One that was being retired is in the journal.
+    if (Naming(inventory_.settings().filename).match(name) &&
+        inventory_.journal().last_save_as(name) == nullptr) {
+      unfinished_.push_back(name);
+    }
+  }
   destroy_remains();
   or_warn("recording the history", [&] { record_history(); });
   move_links();

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <set>
+#include <utility>
 
 #include "catalog/inventory.hpp"
 #include "catalog/retention.hpp"
@@ -24,6 +25,9 @@ class Keeper {
 
   // For a writer that has just opened the folder. Deletes no checkpoint.
   void recover(bool alone);
+
+  // The checkpoints that `recover` found begun and never committed. Each is given once.
+  std::vector<std::string> take_unfinished() { return std::exchange(unfinished_, {}); }
 
   // For after a commit. Trouble here cannot undo the save, so it warns, and is tried again next
   // time.
@@ -72,6 +76,7 @@ class Keeper {
   bool dry_run_ = false;
   bool withdrawals_unsynced_ = false;
   std::vector<Path> remains_;
+  std::vector<std::string> unfinished_;
   std::uint64_t recorded_through_ = 0;
   std::set<std::string> warned_;
 };

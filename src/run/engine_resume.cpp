@@ -74,6 +74,10 @@ std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& 
   const auto turn = enter();
   writer_.drain();
   catalog_->rescan();
+  if (const auto names = catalog_->keeper().take_unfinished(); !names.empty()) {
+    warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
+                 quote_path(catalog_->inventory().folder().path), quote_some(names)));
+  }
   const auto path = named_path(source);
   auto checkpoint = path ? resume_file(*path, restore) : resume_own(source, restore);
   step_ = position_.step();

@@ -7,6 +7,7 @@ A job has `open(folder)`, which gives the step that it resumed and a function th
 import contextlib
 import os
 import random
+import warnings
 
 import numpy as np
 
@@ -55,6 +56,7 @@ class RunJob:
 
         with waypost.Run(folder, keep=[Last(2), Best(2, "loss", "min")]) as run:
             run.track(state=state)
+            warnings.filterwarnings("ignore", ".*ended before it had saved")
             if run.resume(skip=["rng"]):
                 assert_exact(state["weights"], run.step)
             yield run.step, save

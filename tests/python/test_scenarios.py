@@ -53,7 +53,8 @@ def test_an_unfinished_save_is_never_resumed_and_total_damage_is_never_a_fresh_s
     array = np.zeros(9, np.int64)
     with Run(folder) as run:
         run.track(array=array)
-        checkpoint = run.resume(skip=["rng"])
+        with pytest.warns(UserWarning, match="ended before it had saved 'step-00000020.pt'"):
+            checkpoint = run.resume(skip=["rng"])
     assert checkpoint.step == 10 and (array == 10).all() and not leftovers(folder)
     os.truncate(checkpoint.path, 700)
     with Run(folder) as run, pytest.raises(DamagedError, match="step-00000010"):
