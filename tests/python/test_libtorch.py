@@ -160,6 +160,7 @@ def test_python_goes_on_with_a_run_that_cpp_began(programs, folder, tmp_path, ki
 
 @every_optimizer
 @pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.filterwarnings("ignore:the scheduler of 'optimizer' is not tracked")
 def test_each_crossing_is_exact(programs, folder, kind, steps):
     trainer = ProbeTrainer(kind)
     torch.optim.lr_scheduler.StepLR(trainer.optimizer, 10)  # Adds a key to each group.

@@ -214,6 +214,20 @@ def test_forgetting_to_track_something_is_reported(folder):
     resumed(folder, {"model": make_model()}, only=["model"])
 
 
+def test_a_scheduler_that_is_in_no_entry_is_reported_at_the_first_save(folder, tmp_path):
+    objects = trained()
+    scheduler = objects.pop("scheduler")
+    with Run(folder) as run:
+        run.track(objects)
+        with pytest.warns(UserWarning, match="scheduler of 'optimizer' is not tracked"):
+            run.save(1)
+        run.save(2)
+    saved(tmp_path / "wrapped", **objects, box=Box(inner=[scheduler.state_dict()]))
+    with Run(tmp_path / "extra") as run:
+        run.track(objects)
+        run.save(1, state={"schedule": scheduler.state_dict()})
+
+
 def test_optimizer_state_never_goes_to_another_parameter(folder):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     saved(folder, model=model, optimizer=torch.optim.Adam(model.parameters()))

@@ -23,6 +23,11 @@ class TrackedOptimizer(Tracked):
         steps = (getattr(type(each), "step", None) for each in (self.obj, inner))
         return any(getattr(step, "hooked", False) for step in steps)
 
+    def has_scheduler(self) -> bool:
+        """All of torch's but `ReduceLROnPlateau` leave this mark, by its old name or its new."""
+        step = getattr(self.obj, "step", None)
+        return hasattr(step, "_wrapped_by_lr_sched") or hasattr(step, "_with_counter")
+
     def _describe(self, names: Mapping[int, str]) -> list[list[Any]]:
         return [
             [

@@ -36,11 +36,22 @@ def _is_module(tracked: Tracked) -> bool:
     return is_a(tracked.obj, "torch.nn", "Module")
 
 
+def _holds_a_schedule(tree: Any, depth: int = 0) -> bool:
+    """Whether a scheduler's state is in it, however it is wrapped."""
+    if depth > 4 or not isinstance(tree, Mapping | list | tuple):
+        return False
+    if isinstance(tree, Mapping) and "last_epoch" in tree:
+        return True
+    values = tree.values() if isinstance(tree, Mapping) else tree
+    return any(_holds_a_schedule(each, depth + 1) for each in values)
+
+
 class Tracker:
     def __init__(self) -> None:
         self._tracked: dict[str, Tracked] = {}
         self._unrestored: set[str] = set()  # In the file last resumed, and not tracked then.
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
+        self._schedules_checked = False
 
     def _all(self) -> list[Tracked]:
         return [each for tracked in self._tracked.values() for each in _descend(tracked)]
@@ -113,7 +124,20 @@ class Tracker:
         entries.update(extra)
         entries["rng"] = global_states()  # Last, as capturing a loader can draw from them.
         self._warn_of_stale_jax_state(entries)
+        if not self._schedules_checked:
+            self._warn_of_unsaved_schedules(entries)
+            self._schedules_checked = True
         return entries, json.dumps({"tracked": list(self._tracked), "paths": capturing.notes})
+
+    def _warn_of_unsaved_schedules(self, entries: Mapping[str, Any]) -> None:
+        everything: list[Any] = self._all()
+        optimizers = [each for each in everything if is_a(each.obj, "torch.optim", "Optimizer")]
+        scheduled = [each.path for each in optimizers if each.has_scheduler()]
+        if scheduled and not _holds_a_schedule(entries):
+            warn(
+                f"the scheduler of {some(scheduled)} is not tracked, so a resume would start its "
+                "schedule over. Add it, as in track(scheduler=scheduler)"
+            )
 
     def _warn_of_stale_jax_state(self, entries: Mapping[str, Any]) -> None:
         jax = sys.modules.get("jax")
