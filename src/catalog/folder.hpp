@@ -19,7 +19,6 @@ struct Folder {
   Path pins() const { return state() / "pins"; }
   Path followers() const { return state() / "followers"; }
   Path groups() const { return state() / "groups"; }
-  Path retiring() const { return state() / "retiring"; }
 
   // Empty if `directory` is missing.
   std::vector<std::string> list_if_present(const Path& directory) const {
