@@ -1,4 +1,4 @@
-"""Measures Waypost beside its peers, and prints the table in docs/benchmarks.md."""
+"""Measures Waypost beside its peers, for the tables and the chart in docs/benchmarks.md."""
 
 import argparse
 import os
@@ -10,15 +10,22 @@ import torch
 
 import commands
 import memory
+import report
 import resuming
 import saving
-from harness import Setting, print_table
+import scaling
+import store
+import training
+from harness import Setting
 
 SECTIONS = {
     "stall": saving.stall,
     "durable": saving.durable,
-    "cost": saving.cost,
+    "cost": training.cost,
     "resume": resuming.resume,
+    "small": scaling.small,
+    "growth": scaling.growth,
+    "store": store.store,
     "memory": memory.memory,
     "commands": commands.commands,
 }
@@ -30,6 +37,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build"), help="on the disk to measure")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--saves", type=int, default=200, help="for the memory section")
+    parser.add_argument("--write", action="store_true", help="put the results in the docs")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(unknown)}")
@@ -39,12 +47,16 @@ def main() -> None:
     cpus = len(os.sched_getaffinity(0))
     print(f"{cpus} CPUs, torch {torch.__version__}, safetensors {safetensors.__version__}")
     args.folder.mkdir(parents=True, exist_ok=True)
-    rows = []
+    results = {}
     for name in args.sections or SECTIONS:
         print(name, flush=True)
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            rows += SECTIONS[name](Setting(Path(folder), args.rounds, args.saves))
-    print_table(rows)
+            results[name] = SECTIONS[name](Setting(Path(folder), args.rounds, args.saves))
+        print(f"\n{report.table(results[name])}\n", flush=True)
+        if args.write:
+            report.write_table(name, results[name])
+    if args.write and results.keys() >= set(report.CHARTED):
+        report.write_chart(results)
 
 
 if __name__ == "__main__":

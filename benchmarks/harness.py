@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+CLAIM_BYTES = 3 << 30
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -20,11 +22,18 @@ class Setting:
 
 
 @dataclass(frozen=True)
+class Chart:
+    title: str
+    seconds: Mapping[str, float]  # By peer.
+
+
+@dataclass(frozen=True)
 class Row:
     measure: str
     result: str
     target: str = ""
     met: bool | None = None
+    chart: Chart | None = None
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -40,25 +49,27 @@ def settle() -> None:
     os.sync()
 
 
-def claim_memory() -> None:
+def claim_memory(size_bytes: int = CLAIM_BYTES) -> None:
     """Touches memory and frees it again.
 
     A virtual machine may have given its free pages back to the host. Whichever peer took them
     next would then pay for that, many times what it pays on real hardware.
     """
-    with mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+    with mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 
 
-def medians(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def medians(
+    peers: Mapping[str, Callable[[], float]], rounds: int, claim_bytes: int = CLAIM_BYTES
+) -> dict[str, float]:
     """Interleaves the peers, in an order that rotates, after one round of warming up."""
     samples: dict[str, list[float]] = {name: [] for name in peers}
     names = list(peers)
     for index in range(rounds + 1):
         for name in names[index % len(names) :] + names[: index % len(names)]:
             settle()
-            claim_memory()
+            claim_memory(claim_bytes)
             samples[name].append(peers[name]())
     for name, times in samples.items():
         del times[0]
@@ -67,14 +78,17 @@ def medians(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, 
 
 
 def ms(seconds: float) -> str:
+    if 0 < seconds < 0.001:
+        return f"{seconds * 1e6:.{0 if seconds >= 1e-5 else 2}f} µs"
     return f"{seconds * 1000:,.{0 if seconds >= 0.01 else 1}f} ms"
 
 
 def faster(measure: str, ours: float, peer: str, theirs: float, target: float | None) -> Row:
-    result = f"{ms(ours)} against {ms(theirs)} for {peer}: {theirs / ours:.2f}x"
+    ratio = theirs / ours
+    result = f"{ms(ours)} against {ms(theirs)} for {peer}: {ratio:,.{2 if ratio < 10 else 1}f}x"
     if target is None:
         return Row(measure, result)
-    return Row(measure, result, "faster" if target == 1 else f"{target:g}x", theirs / ours > target)
+    return Row(measure, result, "faster" if target == 1 else f"{target:g}x", ratio > target)
 
 
 def within(measure: str, ours: float, peer: str, theirs: float, target: float) -> Row:
@@ -83,7 +97,7 @@ def within(measure: str, ours: float, peer: str, theirs: float, target: float) -
 
 
 def sync_file(path: Path) -> None:
-    for name in (path, path.parent):
+    for name in (*(path.rglob("*") if path.is_dir() else ()), path, path.parent):
         descriptor = os.open(name, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
@@ -110,8 +124,10 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def print_table(rows: list[Row]) -> None:
-    print("\n| Measure | Result | Target | Met |\n| --- | --- | --- | --- |")
-    for row in rows:
-        verdict = {True: "yes", False: "**no**", None: ""}[row.met]
-        print(f"| {row.measure} | {row.result} | {row.target} | {verdict} |")
+def then_remove(path: Path, work: Callable[[], object]) -> Callable[[], float]:
+    def peer() -> float:
+        seconds = timed(work)
+        remove(path)
+        return seconds
+
+    return peer

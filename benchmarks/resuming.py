@@ -1,5 +1,6 @@
 """How long a new process takes to get the state back into a model and an optimizer."""
 
+import dataclasses
 import functools
 import multiprocessing
 from collections.abc import Callable
@@ -11,7 +12,18 @@ import safetensors.torch
 import torch
 
 import waypost
-from harness import Row, Setting, claim_memory, evict, faster, medians, read_file, settle, timed
+from harness import (
+    Chart,
+    Row,
+    Setting,
+    claim_memory,
+    evict,
+    faster,
+    medians,
+    read_file,
+    settle,
+    timed,
+)
 from workload import Workload, make_model
 
 Load = Callable[[Path, torch.nn.Module, torch.optim.Optimizer], None]
@@ -91,4 +103,6 @@ def resume(setting: Setting) -> list[Row]:
             faster(title, seconds, "`torch.load`", times["torch.load"], targets[0]),
             faster(title, seconds, "safetensors", times["safetensors"], targets[1]),
         ]
-    return rows
+    names = ("Waypost, checked", "torch.load, unchecked", "safetensors, unchecked")
+    chart = Chart("Resume from disk", dict(zip(names, times.values(), strict=True)))
+    return [*rows[:-1], dataclasses.replace(rows[-1], chart=chart)]

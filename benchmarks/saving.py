@@ -1,46 +1,35 @@
-"""How long a save holds training up, how soon it is durable, and what it costs in all."""
+"""How long a save holds training up, and how soon it is durable."""
 
+import dataclasses
 import itertools
 import mmap
 import os
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
-import torch.distributed.checkpoint
 
 import waypost
-from harness import Row, Setting, faster, medians, ms, remove, sync_file, timed, within
-from workload import WIDTH, Workload
+from harness import (
+    Chart,
+    Row,
+    Setting,
+    faster,
+    medians,
+    ms,
+    remove,
+    sync_file,
+    then_remove,
+    timed,
+    within,
+)
+from peers import Wait, start_dcp, start_lightning, start_orbax, torch_save_and_sync
+from workload import Workload
 
 _CHUNK = 8 << 20
-Wait = Callable[[], object]
-
-
-def _start_dcp(work: Workload, folder: Path) -> Wait:
-    dcp: Any = torch.distributed.checkpoint
-    warnings.filterwarnings("ignore", "torch.distributed is")
-    wait: Wait = dcp.async_save(work.state(), checkpoint_id=folder, no_dist=True).result
-    return wait
-
-
-def _torch_save_and_sync(work: Workload, path: Path) -> None:
-    torch.save(work.state(), path)
-    sync_file(path)
-
-
-def _then_remove(path: Path, work: Callable[[], object]) -> Callable[[], float]:
-    def peer() -> float:
-        seconds = timed(work)
-        remove(path)
-        return seconds
-
-    return peer
 
 
 def _stall(start: Callable[[], Wait], path: Path | None = None) -> float:
@@ -56,6 +45,8 @@ def stall(setting: Setting) -> list[Row]:
     work, steps, target = Workload(), itertools.count(1), setting.folder / "peer"
     run = waypost.Run(setting.folder / "run", keep=[waypost.Last(1)])
     run.track(work.tracked())
+    overlapping = waypost.Run(setting.folder / "overlap", keep=[waypost.Last(1)], overlap=True)
+    overlapping.track(work.tracked())
 
     def first(after_due: bool) -> float:
         with waypost.Run(target) as fresh:
@@ -70,18 +61,36 @@ def stall(setting: Setting) -> list[Row]:
     times = medians(
         {
             "run.save": lambda: _stall(lambda: run.save(next(steps)).wait),
+            "overlap": lambda: _stall(lambda: overlapping.save(next(steps)).wait),
+            "Orbax": lambda: _stall(lambda: start_orbax(work, target), target),
+            "Lightning": lambda: _stall(lambda: start_lightning(work.state(), target), target),
             "first, after due": lambda: first(True),
             "first, without due": lambda: first(False),
-            "torch.save": _then_remove(target, lambda: torch.save(work.state(), target)),
-            "DCP async_save": lambda: _stall(lambda: _start_dcp(work, target), target),
+            "torch.save": then_remove(target, lambda: torch.save(work.state(), target)),
+            "DCP async_save": lambda: _stall(lambda: start_dcp(work.state(), target), target),
         },
         setting.rounds,
     )
     run.close()
-    measure, ours = "`run.save` blocks, steady state", times["run.save"]
+    overlapping.close()
+    chart = {
+        "Waypost, overlap=True": times["overlap"],
+        "Waypost": times["run.save"],
+        "Orbax, asynchronous": times["Orbax"],
+        "Lightning, asynchronous": times["Lightning"],
+        "DCP async_save": times["DCP async_save"],
+        "torch.save": times["torch.save"],
+    }
+    measure, ours = "`run.save` blocks", times["run.save"]
     return [
-        faster(measure, ours, "`torch.save`", times["torch.save"], 10),
+        dataclasses.replace(
+            faster(measure, ours, "`torch.save`", times["torch.save"], 10),
+            chart=Chart("Training waits for a save of 1.49 GB", chart),
+        ),
         faster(measure, ours, "DCP's `async_save`", times["DCP async_save"], 8),
+        faster(measure, ours, "Orbax's `AsyncCheckpointer`", times["Orbax"], None),
+        faster(measure, ours, "Lightning's `AsyncCheckpointIO`", times["Lightning"], None),
+        faster("With `overlap=True`", times["overlap"], "`torch.save`", times["torch.save"], 100),
         Row("First save blocks, in a loop that calls `due`", ms(times["first, after due"])),
         Row("First save blocks, without `due`", ms(times["first, without due"])),
     ]
@@ -117,13 +126,24 @@ def durable(setting: Setting) -> list[Row]:
         safetensors.torch.save_file(work.flat_tensors(), target)
         sync_file(target)
 
+    def synced(start: Callable[[], Wait]) -> Callable[[], float]:
+        def save() -> None:
+            start()()
+            sync_file(target)
+
+        return then_remove(target, save)
+
     times = medians(
         {
+            "Orbax": synced(lambda: start_orbax(work, target)),
+            "Lightning": synced(lambda: start_lightning(work.state(), target)),
             "run.save + wait": run_save,
-            "waypost.save": _then_remove(target, lambda: waypost.save(work.state(), target)),
-            "torch.save + fsync": _then_remove(target, lambda: _torch_save_and_sync(work, target)),
-            "safetensors + fsync": _then_remove(target, safetensors_save),
-            "raw": _then_remove(target, lambda: _write_raw(memoryview(raw), target)),
+            "waypost.save": then_remove(target, lambda: waypost.save(work.state(), target)),
+            "torch.save + fsync": then_remove(
+                target, lambda: torch_save_and_sync(work.state(), target)
+            ),
+            "safetensors + fsync": then_remove(target, safetensors_save),
+            "raw": then_remove(target, lambda: _write_raw(memoryview(raw), target)),
         },
         setting.rounds,
     )
@@ -136,45 +156,16 @@ def durable(setting: Setting) -> list[Row]:
             faster(measure, ours, "safetensors + fsync", times["safetensors + fsync"], 1),
             within(measure, ours, "a raw direct write", times["raw"], 1.15),
         ]
-    return rows
-
-
-def cost(setting: Setting) -> list[Row]:
-    """Training keeps every core busy, so background work takes its time from it too."""
-    work, steps, target = Workload(), itertools.count(1), setting.folder / "peer"
-    run = waypost.Run(setting.folder / "run", keep=[waypost.Last(1)])
-    run.track(work.tracked())
-    block, batch = work.model.get_submodule("blocks.0"), torch.randn(2, 128, WIDTH)
-
-    def train(count: int) -> None:
-        for _ in range(count):
-            block(batch).square().mean().backward()
-
-    train(3)
-    count = round(5 / timed(lambda: train(5)) * 5)  # Five seconds, in which any save can finish.
-
-    def loop(start: Callable[[], Wait | None]) -> Callable[[], float]:
-        def save_and_train() -> None:
-            wait = start()
-            train(count)
-            if wait is not None:
-                wait()
-
-        return _then_remove(target, save_and_train)
-
-    times = medians(
-        {
-            "no save": loop(lambda: None),
-            "run.save": loop(lambda: run.save(next(steps)).wait),
-            "torch.save + fsync": loop(lambda: _torch_save_and_sync(work, target)),
-            "DCP async_save": loop(lambda: _start_dcp(work, target)),
-        },
-        setting.rounds,
-    )
-    run.close()
-    lost = {name: seconds - times["no save"] for name, seconds in times.items()}
-    measure = "Training time lost to one save, in all"
-    return [
-        faster(measure, lost["run.save"], "`torch.save` + fsync", lost["torch.save + fsync"], None),
-        faster(measure, lost["run.save"], "DCP's `async_save`", lost["DCP async_save"], None),
+    chart = {
+        "Waypost": times["run.save + wait"],
+        "Orbax + fsync": times["Orbax"],
+        "Lightning + fsync": times["Lightning"],
+        "safetensors + fsync": times["safetensors + fsync"],
+        "torch.save + fsync": times["torch.save + fsync"],
+    }
+    rows[0] = dataclasses.replace(rows[0], chart=Chart("Until the save is durable", chart))
+    rows[2:2] = [
+        faster(rows[0].measure, chart["Waypost"], name, chart[name], None)
+        for name in ("Orbax + fsync", "Lightning + fsync")
     ]
+    return rows

@@ -7,6 +7,7 @@ python=${PYTHON:-python3}
 declare -A system_packages=(
   [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
   [test]="libgtest-dev unzip e2fsprogs iproute2"
+  [bench]="iproute2"
   [fuzz]="clang libclang-rt-dev"
   [lint]="clang-format clang-tidy"
 )
@@ -14,7 +15,7 @@ declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy torchdata scikit-learn tqdm"
   [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml"
-  [bench]="torch numpy safetensors"
+  [bench]="torch numpy safetensors matplotlib transformers lightning orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy types-PyYAML"
 )
