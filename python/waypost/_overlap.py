@@ -126,10 +126,10 @@ class Overlap:
         global _hook
         _watchers.add(self)
         if _hook is None:
-            from torch.compiler import disable
             from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-            _hook = register_optimizer_step_pre_hook(disable(_before_step))
+            uncompiled = sys.modules["torch"].compiler.disable(_before_step)
+            _hook = register_optimizer_step_pre_hook(uncompiled)
 
     def save(self, snapshot: _core.Snapshot, save: Callable[[_core.LateCopy | None], _T]) -> _T:
         """Offers `save` what it may leave for later, and starts on that however it ends."""
