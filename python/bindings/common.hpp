@@ -70,5 +70,6 @@ void bind_runs(nb::module_& module);
 void bind_catalogs(nb::module_& module);
 void bind_stores(nb::module_& module);
 void bind_mirror(nb::module_& module);
+void bind_trainers(nb::module_& module);
 
 }  // namespace waypost::bindings

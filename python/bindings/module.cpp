@@ -75,4 +75,5 @@ NB_MODULE(_core, module) {
   bind_catalogs(module);
   bind_stores(module);
   bind_mirror(module);
+  bind_trainers(module);
 }

@@ -54,6 +54,10 @@ class Catalog {
   // leaves them taken in or not. Retires nothing, and leaves the links, since a better one may
   // follow.
   void take_in(Draft draft, std::span<const std::string> files);
+  // Commits the folder that the draft names, which another program has just written in place:
+  // syncs and checksums its files, and then writes its manifest, over any earlier one. Durable on
+  // return. Retires nothing.
+  void seal(Draft draft);
   // Warns if it cannot.
   void move_links();
 

@@ -134,7 +134,7 @@ const Entry* Keeper::retire_or_doubt() {
     const auto& rules = inventory_.settings().rules;
     Verdict verdict = judge(candidates(), rules, inventory_.settings().convention);
     std::erase_if(verdict.unwanted, [&](const Entry* entry) {
-      return !scope_ && !are_same_rules(entry->record.rules, rules);
+      return entry->name == spared_ || (!scope_ && !are_same_rules(entry->record.rules, rules));
     });
     spare_held(verdict.unwanted);
     if (verdict.unwanted.empty()) {

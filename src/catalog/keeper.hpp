@@ -35,6 +35,8 @@ class Keeper {
 
   // From now on `tidy` judges only these, whatever rules they were saved under.
   void confine(std::set<std::string> names) { scope_ = std::move(names); }
+  // From now on `tidy` leaves this one, even if no rule wants it.
+  void spare(std::string name) { spared_ = std::move(name); }
   // Whether a rule would want such a checkpoint if it were saved now.
   bool would_keep(const Metrics& metrics, std::int64_t step) const;
 
@@ -72,6 +74,7 @@ class Keeper {
 
   Inventory& inventory_;
   std::optional<std::set<std::string>> scope_;
+  std::string spared_;
   bool pruning_ = false;
   bool dry_run_ = false;
   bool withdrawals_unsynced_ = false;

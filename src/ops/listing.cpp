@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "catalog/retention.hpp"
+#include "catalog/unsealed.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -89,6 +90,29 @@ Listing list_survey(layouts::Survey survey) {
   return listing;
 }
 
+// A Trainer's folder may hold checkpoints from before sealing began, or one that was cut off.
+void add_unsealed(const Inventory& inventory, Listing& listing) {
+  layouts::Survey survey;
+  survey.checkpoints = find_unsealed(inventory);
+  if (survey.checkpoints.empty()) {
+    return;
+  }
+  for (const TrainerCandidate& each : trainer_candidates(inventory, survey.checkpoints)) {
+    if (each.entry != nullptr ? each.entry->problem.empty() : each.unsealed->is_sound()) {
+      listing.latest = each.name;
+      break;
+    }
+  }
+  Listing unsealed = list_survey(std::move(survey));
+  for (ListedCheckpoint& row : unsealed.checkpoints) {
+    row.kept_for = {"no seal"};
+    std::erase(listing.other_files, row.name);
+    listing.checkpoints.push_back(std::move(row));
+  }
+  std::stable_sort(listing.checkpoints.begin(), listing.checkpoints.end(),
+                   [](const auto& a, const auto& b) { return a.step < b.step; });
+}
+
 }  // namespace
 
 Listing list_run(const Inventory& inventory) {
@@ -164,6 +188,7 @@ Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
     return list_survey(layouts::survey_folder(folder, ranking));
   }
   Listing listing = list_run(inventory);
+  add_unsealed(inventory, listing);
   if (ranking) {
     const std::vector<const Entry*> ranked =
         rank(inventory.current(), *ranking, inventory.settings().convention);

@@ -5,6 +5,7 @@
 
 #include "catalog/inventory.hpp"
 #include "catalog/layouts/scan.hpp"
+#include "catalog/unsealed.hpp"
 #include "format/reader.hpp"
 #include "ops/listing.hpp"
 #include "run/viewer.hpp"
@@ -61,6 +62,13 @@ std::size_t report_incomplete(const Path& path, const std::vector<layouts::Found
 std::size_t verify_folder(FileSystem& fs, const Path& path,
                           const std::function<void(const Verification&)>& on_result) {
   Inventory inventory(existing_folder(fs, path));
+  if (const auto seal = fs.stat(path / kManifestName, Follow::Yes)) {  // It is one checkpoint.
+    on_result(attempt(path, [&](Verification& result) {
+      const Folder& own = inventory.folder();
+      result.report = verify_entry(own, read_entry(own, ".", Shape::Directory, *seal).value());
+    }));
+    return 1;
+  }
   inventory.rescan();
   std::size_t count = 0;
   const auto report = [&](const Verification& result) {
@@ -88,9 +96,10 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
       others.push_back(link);
     }
   }
-  const layouts::Survey survey =
-      holds_a_run(inventory) ? layouts::Survey() : layouts::survey_folder(inventory.folder());
-  for (const layouts::Found& found : survey.checkpoints) {
+  const std::vector<layouts::Found> surveyed =
+      holds_a_run(inventory) ? find_unsealed(inventory)
+                             : layouts::survey_folder(inventory.folder()).checkpoints;
+  for (const layouts::Found& found : surveyed) {
     std::copy_if(found.files.begin(), found.files.end(), std::back_inserter(others),
                  [](const std::string& file) { return Path(file).has_parent_path(); });
   }
@@ -119,7 +128,7 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
       }
     }
   }
-  return count + report_incomplete(path, survey.checkpoints, faulty, on_result);
+  return count + report_incomplete(path, surveyed, faulty, on_result);
 }
 
 }  // namespace

@@ -99,6 +99,34 @@ Pending<Path> save_file_async(FileSystem& fs, const Value& value, const Path& pa
   return {shared().writer.submit(std::move(job), feeder, false), std::move(result)};
 }
 
+void remove_after_saves(FileSystem& fs, const Path& path) {
+  const Path target = absolute_path(path);
+  const auto remove = [&fs, target](bool all_saved) {
+    if (!all_saved) {
+      warn(compose("{} is kept, because a save before its removal failed", quote_path(target)));
+      return;
+    }
+    try {
+      remove_tree(fs, target);
+    } catch (const IoError& error) {
+      warn(compose("{} could not be removed: {}", quote_path(target), error.what()));
+    }
+  };
+  const std::lock_guard turn(shared().turn);
+  shared().writer.after_saves("the removal of " + quote_path(target.filename()), target, remove);
+}
+
+void finish_file_saves() {
+  shared().writer.drain();
+  shared().writer.throw_failure();
+}
+
+void release_file_staging() {
+  const std::lock_guard turn(shared().turn);
+  shared().writer.drain();
+  shared().writer.release_memory();
+}
+
 void await_saves_to(const Path& path) {
   if (shared().writer.is_saving(absolute_path(path))) {
     shared().writer.drain();

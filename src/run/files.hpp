@@ -17,6 +17,15 @@ void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* fee
                Overwrite overwrite = Overwrite::Yes);
 Pending<Path> save_file_async(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder);
 
+// Removes a file or folder in the background, once the background saves so far are durable. If one
+// of them fails, or the removal does, it stays, with a warning. A missing name is no error.
+void remove_after_saves(FileSystem& fs, const Path& path);
+
+// Waits for the background saves and removals so far. Throws a failure that nobody was told of.
+void finish_file_saves();
+// Waits too, and frees the memory that they keep for the next.
+void release_file_staging();
+
 // Waits until no background save is writing `path`.
 void await_saves_to(const Path& path);
 

@@ -91,6 +91,11 @@ std::exception_ptr Outcome::take_failure() {
   return failure_;
 }
 
+bool Outcome::has_failed() const {
+  const std::lock_guard lock(mutex_);
+  return failure_ != nullptr;
+}
+
 bool Outcome::has_untold_failure() const {
   const std::lock_guard lock(mutex_);
   return failure_ && !told_;

@@ -25,6 +25,7 @@ class Outcome {
   bool await(std::optional<Seconds> timeout) const;
   // The failure, if there is one, which now counts as told.
   std::exception_ptr take_failure();
+  bool has_failed() const;
   bool has_untold_failure() const;
 
  private:

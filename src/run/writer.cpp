@@ -54,16 +54,7 @@ std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, boo
     }
     fill(job.plan, staging, feeder);
     const std::lock_guard lock(mutex_);
-    if (!working_) {
-      if (thread_.joinable()) {
-        thread_.join();
-      }
-      thread_ = start_thread([this] { work(); });
-      working_ = true;
-    }
-    auto outcome = std::make_shared<detail::Outcome>(job.label);
-    watched_.push_back({job.path, outcome});
-    queue_.emplace_back(Queued{std::move(job), staging}, outcome);
+    auto outcome = enqueue({std::move(job), staging});
     if (late) {
       late->aim(staging);
     }
@@ -72,6 +63,29 @@ std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, boo
     staging_.give_back(staging);
     throw;
   }
+}
+
+void Writer::after_saves(std::string label, const Path& path, std::function<void(bool)> action) {
+  const std::lock_guard lock(mutex_);
+  auto instead = [earlier = watched_, action = std::move(action)] {
+    action(std::none_of(earlier.begin(), earlier.end(),
+                        [](const Watched& each) { return each.outcome->has_failed(); }));
+  };
+  enqueue({{std::move(label), path, {}, {}}, nullptr, std::move(instead)});
+}
+
+std::shared_ptr<detail::Outcome> Writer::enqueue(Queued queued) {
+  if (!working_) {
+    if (thread_.joinable()) {
+      thread_.join();
+    }
+    thread_ = start_thread([this] { work(); });
+    working_ = true;
+  }
+  auto outcome = std::make_shared<detail::Outcome>(queued.job.label);
+  watched_.push_back({queued.job.path, outcome});
+  queue_.emplace_back(std::move(queued), outcome);
+  return outcome;
 }
 
 void Writer::work() {
@@ -95,6 +109,10 @@ std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unretur
   SaveJob job =
       std::move(queued.job);  // Gone, with what it wrote, before anyone hears of a failure.
   try {
+    if (queued.instead) {
+      queued.instead();
+      return nullptr;
+    }
     if (job.late) {
       job.late->await(job.label);
     }

@@ -42,6 +42,10 @@ class Writer {
   // nobody was told of.
   std::shared_ptr<detail::Outcome> submit(SaveJob job, Feeder* feeder, bool blocking);
 
+  // Runs `action` in its turn, after the saves so far, and tells it whether all that were
+  // unfinished or unreported became durable. It counts as a save to `path`, and must not throw.
+  void after_saves(std::string label, const Path& path, std::function<void(bool)> action);
+
   // Waits for the saves so far. Throws TimeoutError, but not their failures.
   void drain(std::optional<Seconds> timeout = {});
   bool is_saving(const Path& path);
@@ -56,12 +60,14 @@ class Writer {
   struct Queued {
     SaveJob job;
     std::shared_ptr<Buffer> staging;
+    std::function<void()> instead{};  // Of a save.
   };
   struct Watched {
     Path path;
     std::shared_ptr<detail::Outcome> outcome;
   };
 
+  std::shared_ptr<detail::Outcome> enqueue(Queued queued);  // The caller holds `mutex_`.
   void work();
   std::exception_ptr write(Queued queued, std::shared_ptr<Buffer>& unreturned);
 

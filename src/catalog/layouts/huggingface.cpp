@@ -91,6 +91,15 @@ void fill(Found& found, const Folder& folder, std::optional<TrainerState>& newes
   if (!weights) {
     throw DamagedError("its weights, or the index of their shards, are missing");
   }
+  const auto has = [&](const char* name) {
+    return folder.fs.stat(folder.path / found.id / name, Follow::Yes).has_value();
+  };
+  if (has("checkpoint-is-incomplete.txt")) {
+    throw DamagedError("the Trainer has marked it as incomplete");
+  }
+  if (own && own->awaits_seal && !has(kManifestName)) {
+    throw DamagedError("its seal is missing; was the save cut off, or copied without dot files?");
+  }
 }
 
 Survey read_huggingface(const Scan& scan) {

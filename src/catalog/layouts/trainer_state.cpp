@@ -99,6 +99,10 @@ TrainerState parse_trainer_state(std::string_view text) {
   }
   TrainerState state;
   state.step = step.as_int();
+  // With the step, since a Trainer without the callback carries the entry on after a resume.
+  const Value marked =
+      entry_of(entry_of(entry_of(json, "stateful_callbacks"), "SealCheckpoints"), "step");
+  state.awaits_seal = marked.kind() == Kind::Int && marked.as_int() == state.step;
   const Value log = entry_of(json, "log_history");
   if (const auto* lines = log.get_if<List>()) {
     for (const Value& line : lines->items) {

@@ -12,6 +12,7 @@ struct TrainerState {
   // Neither is stored. They follow from where the best value stands in the log.
   std::optional<std::string> metric;
   std::optional<Mode> mode;
+  bool awaits_seal = false;  // Waypost's callback was to seal this very save.
 };
 
 // Accepts the NaN and Infinity that Python writes. Throws DamagedError or LimitError.

@@ -1,0 +1,143 @@
+"""Sealed checkpoints for the Hugging Face Trainer.
+
+trainer = Trainer(..., callbacks=[SealCheckpoints()])
+trainer.train(resume_from_checkpoint=latest_checkpoint(args.output_dir))
+"""
+
+import numbers
+from pathlib import Path
+from typing import Any
+
+try:
+    from transformers import TrainerCallback, TrainerState, TrainingArguments
+except ModuleNotFoundError as error:
+    if error.name != "transformers":
+        raise
+    raise ModuleNotFoundError(
+        "waypost.transformers needs Transformers; run: pip install 'waypost[transformers]'",
+        name=error.name,
+    ) from None
+
+from waypost import _core
+from waypost._arguments import PathLike, to_path
+from waypost._errors import relaying, warn
+
+__all__ = ["SealCheckpoints", "latest_checkpoint"]
+
+# Where `save_total_limit` is kept during training. On the arguments, since they outlive this
+# callback when training fails and is tried again.
+_LIMIT = "_waypost_save_total_limit"
+_TIMINGS = ("_runtime", "_per_second", "_preparation_time")
+
+
+@relaying
+def latest_checkpoint(output_dir: PathLike) -> str | None:
+    """The newest sound `checkpoint-N`, for `resume_from_checkpoint`; None in a new run.
+
+    Reads every byte of it, changes nothing, and warns of newer ones that it passes over. Raises
+    `DamagedError` if there are checkpoints and none is sound.
+    """
+    found = _core.newest_sound_trainer_checkpoint(to_path(output_dir, "output_dir"))
+    return None if found is None else str(found)
+
+
+class SealCheckpoints(TrainerCallback):
+    """Syncs and checksums each `checkpoint-N`, and only then applies `save_total_limit`.
+
+    Folders without a seal are never deleted. List it after any callback that changes their files.
+    """
+
+    _active = False
+    _folder: _core.TrainerFolder | None = None  # Only on a rank that saves.
+
+    @relaying
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        self._active, self._folder = not state.is_hyper_param_search, None
+        if not self._active:
+            warn("the checkpoints of a hyperparameter search are not sealed")
+            return
+        if args.should_save:
+            self._folder = _core.TrainerFolder.open(_output_dir(args))
+            self._seen = _save_times(args)
+        # The Trainer would rotate before `on_save`, when the new folder is not yet durable.
+        if args.save_total_limit is not None:
+            setattr(args, _LIMIT, args.save_total_limit)
+            args.save_total_limit = None
+        self.on_step_end(args, state, control)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        """Leaves a mark in `trainer_state.json`, by which a missing seal means a cut-off save."""
+        if self._active:
+            states: Any = state.stateful_callbacks
+            states["SealCheckpoints"] = {"step": state.global_step}
+
+    @relaying
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        if self._active:
+            _wait_for_all_ranks(args)  # Each writes files of its own.
+            self._seal(args, state, {state.global_step})
+
+    @relaying
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        if not self._active:
+            return
+        _wait_for_all_ranks(args)
+        self._seal(args, state, set())
+        _wait_for_all_ranks(args)
+        args.save_total_limit = vars(args).pop(_LIMIT, None)
+        self._active, self._folder = False, None
+
+    def _seal(self, args: TrainingArguments, state: TrainerState, steps: set[int]) -> None:
+        if self._folder is None:
+            return
+        best = Path(state.best_model_checkpoint or "").name
+        limit = getattr(args, _LIMIT, 0)
+        # A save on SIGTERM, by `enable_jit_checkpoint`, comes with no `on_save`.
+        times = _save_times(args)
+        for step in sorted(steps | {step for step, _ in times.items() - self._seen.items()}):
+            self._folder.seal(step, _metrics_at(state, step), limit, best, _ranking(args))
+        self._seen = times
+
+
+def _output_dir(args: TrainingArguments) -> Path:
+    return to_path(args.output_dir or "", "output_dir")
+
+
+def _wait_for_all_ranks(args: TrainingArguments) -> None:
+    if args.world_size > 1:
+        ranks: Any = args.distributed_state
+        ranks.wait_for_everyone()
+
+
+def _save_times(args: TrainingArguments) -> dict[int, int]:
+    """When the Trainer last finished writing the folder of each step."""
+    return {
+        int(step): path.stat().st_mtime_ns
+        for path in _output_dir(args).glob("checkpoint-*/trainer_state.json")
+        if (step := path.parent.name.removeprefix("checkpoint-")).isdecimal()
+    }
+
+
+def _metrics_at(state: TrainerState, step: int) -> dict[str, float]:
+    return {
+        name: float(value)
+        for line in reversed(state.log_history)
+        if line.get("step") == step and "train_runtime" not in line
+        for name, value in line.items()
+        if isinstance(value, numbers.Real) and name != "step" and not name.endswith(_TIMINGS)
+    }
+
+
+def _ranking(args: TrainingArguments) -> _core.Best | None:
+    if args.metric_for_best_model is None:
+        return None
+    metric = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+    return _core.Best(1, metric, bool(args.greater_is_better))

@@ -1,0 +1,362 @@
+"""waypost.transformers under the real Trainer."""
+
+import errno
+import os
+import resource
+import runpy
+import shutil
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import waypost
+from faults import RENAMES, Ext4Image, child, in_child, refuse
+from support import ROOT, assert_same, cli, cli_json, damage, flip, names
+
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+pytest.importorskip("transformers")
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from waypost.transformers import SealCheckpoints, latest_checkpoint
+
+ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(32).reshape(8, 4) % 16]
+SCORES = {2: 5.0, 4: 1.0, 6: 4.0, 8: 3.0, 10: 2.0}
+RANKED = {
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "load_best_model_at_end": True,
+    "metric_for_best_model": "score",
+    "greater_is_better": False,
+}
+
+
+class On(TrainerCallback):
+    """Acts at one event of one step."""
+
+    def __init__(self, event, step, action):
+        setattr(self, event, lambda args, state, control, **_: self.act(state))
+        self.step, self.action = step, action
+
+    def act(self, state):
+        if state.global_step == self.step:
+            self.action()
+
+
+def make(folder, *callbacks, seal=True, **options):
+    torch.manual_seed(0)
+    config = GPT2Config(
+        vocab_size=16, n_positions=4, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    fixed = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "learning_rate": 0.01}
+    usual = {"max_steps": 10, "save_steps": 2, "per_device_train_batch_size": 2}
+    trainer = Trainer(
+        GPT2LMHeadModel(config),
+        TrainingArguments(str(folder), **{**fixed, **usual, **options}),
+        train_dataset=ROWS,
+        eval_dataset=ROWS[:1],
+        compute_metrics=lambda _: {"score": SCORES.get(trainer.state.global_step, 9.0)},
+        callbacks=[*callbacks, *([SealCheckpoints()] if seal else [])],
+    )
+    return trainer
+
+
+def train(folder, *callbacks, resume=None, **options):
+    trainer = make(folder, *callbacks, **options)
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    return trainer
+
+
+def steps(folder):
+    return sorted(int(name.removeprefix("checkpoint-")) for name in names(folder))
+
+
+def latest(folder):
+    return int(latest_checkpoint(folder).rpartition("-")[2])
+
+
+def rows(folder, status=0):
+    listing = cli_json("ls", folder, status=status)
+    return {row["step"]: row["status"] for row in listing["checkpoints"]}
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed(function, by=signal.SIGKILL):
+    with child(function) as process:
+        process.join(120)
+        assert process.exitcode == -by
+
+
+def die_in_the_optimizers_file():
+    """The weights are written first, and are smaller."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """As in a forked child, so that sums come out the same."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The weights after a training that nothing disturbed."""
+    return train(tmp_path_factory.mktemp("whole"), save_strategy="no").model.state_dict()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"save_total_limit": 1},
+        {"save_total_limit": 2, "save_strategy": "epoch"},
+        {"save_total_limit": 2, **RANKED},
+        {"save_total_limit": 3, **RANKED},
+        {"save_total_limit": 4, **RANKED},
+        {"save_total_limit": 2, **RANKED, "greater_is_better": True},
+        {"save_total_limit": 2, **RANKED, "load_best_model_at_end": False, "eval_steps": 3},
+    ],
+)
+def test_it_keeps_what_the_trainer_alone_would_keep(tmp_path, options):
+    ours = train(tmp_path / "ours", **options)
+    stock = train(tmp_path / "stock", seal=False, **options)
+    assert steps(tmp_path / "ours") == steps(tmp_path / "stock")
+    assert_same(ours.model.state_dict(), stock.model.state_dict())
+    assert ours.args.save_total_limit == options.get("save_total_limit")
+    assert latest(tmp_path / "ours") == 10
+
+
+def test_the_command_line_lists_checks_and_prunes_them(folder):
+    train(folder, save_total_limit=1, **RANKED)
+    listing = cli_json("ls", folder)
+    assert (listing["best"], listing["latest"]) == ("checkpoint-4", "checkpoint-10")
+    assert [row["metrics"]["eval_score"] for row in listing["checkpoints"]] == [1.0, 2.0]
+    cli("prune", folder)
+    assert steps(folder) == [4, 10]
+    cli("verify", folder)
+    GPT2LMHeadModel.from_pretrained(folder / "checkpoint-4")
+    weights = folder / "checkpoint-4" / "model.safetensors"
+    flip(weights, weights.stat().st_size - 1)
+    for checked in (folder, folder / "checkpoint-4"):
+        assert "model.safetensors" in cli("verify", checked, status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("event", "action", "by"),
+    [
+        ("on_step_end", die_in_the_optimizers_file, signal.SIGXFSZ),
+        ("on_save", die, signal.SIGKILL),
+    ],
+    ids=["while writing", "before the seal"],
+)
+def test_a_trainer_killed_in_mid_save_resumes_exactly(folder, whole, event, action, by):
+    killed(lambda: train(folder, On(event, 6, action), save_total_limit=1), by)
+    assert (folder / "checkpoint-6" / "model.safetensors").exists()
+    assert rows(folder, status=1) == {4: "ok", 6: "damaged"}
+    assert "checkpoint-6" in cli("verify", folder, status=1).stdout
+    with pytest.warns(UserWarning, match="passing over:\n  checkpoint-6"):
+        checkpoint = latest_checkpoint(folder)
+    assert Path(checkpoint).name == "checkpoint-4"
+    resumed = train(folder, resume=checkpoint, save_total_limit=1)
+    assert_same(resumed.model.state_dict(), whole)
+    assert rows(folder) == {10: "ok"}
+
+
+def test_a_kill_in_the_first_save_starts_over_with_a_warning(folder):
+    assert latest_checkpoint(folder) is None
+    killed(lambda: train(folder, On("on_save", 2, die)))
+    with pytest.warns(UserWarning, match="starting from the beginning"):
+        assert latest_checkpoint(folder) is None
+
+
+def test_a_power_cut_keeps_the_last_sealed_save(tmp_path):
+    disk = Ext4Image(tmp_path)
+    folder = disk.root / "run"
+    try:
+        cut = On("on_save", 6, lambda: (disk.cut_power(), die()))
+        killed(lambda: train(folder, cut, save_total_limit=1))
+        disk.reboot()
+        shutil.rmtree(folder / "checkpoint-6", ignore_errors=True)
+        assert latest(folder) == 4
+    finally:
+        disk.remove()
+
+
+def test_nothing_is_rotated_when_the_seal_fails(folder):
+    def job():
+        fail = On("on_save", 6, lambda: refuse(RENAMES, errno.EIO))
+        with pytest.raises(OSError, match="Input/output"):
+            train(folder, fail, save_total_limit=1)
+
+    in_child(job)
+    assert steps(folder) == [4, 6]
+
+
+def test_the_limit_outlives_a_failed_training(folder):
+    trainer = make(folder, crash := On("on_step_end", 5, lambda: 1 / 0), save_total_limit=2)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    trainer.remove_callback(crash)
+    trainer.args.restore_callback_states_from_checkpoint = True  # Makes a new callback.
+    trainer.train(resume_from_checkpoint=latest_checkpoint(folder))
+    assert (steps(folder), trainer.args.save_total_limit) == ([8, 10], 2)
+
+
+def test_damage_to_any_file_causes_a_fallback_and_never_a_fresh_start(folder):
+    train(folder, max_steps=4)
+    for file in sorted((folder / "checkpoint-4").glob("[!.]*")):
+        middle = file.stat().st_size // 2
+        flip(file, middle)
+        with pytest.warns(UserWarning, match="checkpoint-4"):
+            assert latest(folder) == 2
+        flip(file, middle)
+    assert latest(folder) == 4
+    for step in (2, 4):
+        (folder / f"checkpoint-{step}" / "optimizer.pt").unlink()
+    with pytest.raises(waypost.DamagedError, match="optimizer.pt"):
+        latest_checkpoint(folder)
+
+
+def test_a_damaged_survivor_fills_no_slot(folder):
+    train(folder, max_steps=4, save_total_limit=2)
+    weights = folder / "checkpoint-4" / "model.safetensors"
+    flip(weights, weights.stat().st_size - 4)
+    with pytest.warns(UserWarning, match="checkpoint-4' is damaged"):
+        train(folder, resume=folder / "checkpoint-4", save_total_limit=2, max_steps=6)
+    assert steps(folder) == [2, 4, 6]
+
+
+def test_folders_from_before_are_resumed_and_never_deleted(folder, whole):
+    killed(lambda: train(folder, On("on_step_end", 7, die), seal=False))
+    damage(folder / "checkpoint-6" / "optimizer.pt")
+    before = {path: path.read_bytes() for path in folder.glob("checkpoint-[24]/*")}
+    with pytest.warns(UserWarning) as caught:
+        checkpoint = latest_checkpoint(folder)
+    assert "checkpoint-6" in str(caught[0].message)
+    assert "checkpoint-4' has no seal" in str(caught[1].message)
+    resumed = train(folder, resume=checkpoint, save_total_limit=1)
+    assert_same(resumed.model.state_dict(), whole)
+    assert rows(folder) == {2: "ok", 4: "ok", 10: "ok"}
+    assert latest(folder) == 10
+    assert before and all(path.read_bytes() == data for path, data in before.items())
+
+
+def test_a_torn_folder_from_before_is_an_error(folder):
+    train(folder, max_steps=2, seal=False)
+    (folder / "checkpoint-2" / "trainer_state.json").unlink()
+    with pytest.raises(waypost.DamagedError, match="trainer_state.json"):
+        latest_checkpoint(folder)
+
+
+def test_progress_made_without_the_callback_counts(folder):
+    train(folder, max_steps=2)
+    train(folder, resume=latest_checkpoint(folder), max_steps=4, seal=False)
+    with pytest.warns(UserWarning, match="has no seal"):
+        assert latest(folder) == 4
+    assert cli_json("ls", folder)["latest"] == "checkpoint-4"
+
+
+def test_a_rewind_leaves_later_steps_behind_and_deletes_none(folder):
+    train(folder, save_total_limit=3)
+    train(folder, resume=folder / "checkpoint-6", max_steps=7, save_total_limit=1)
+    assert rows(folder) == {7: "ok", 8: "abandoned", 10: "abandoned"}
+    assert latest(folder) == 7
+
+
+def test_a_new_run_beside_older_folders_resumes_from_its_own(folder):
+    train(folder, save_total_limit=1, seal=False)
+    train(folder, max_steps=2)
+    with pytest.warns(UserWarning, match="checkpoint-10: it has no seal"):
+        assert latest(folder) == 2
+
+
+def test_subfolders_are_sealed_and_a_copy_resumes(tmp_path, folder):
+    def add_a_shard():
+        (folder / "checkpoint-2" / "shards").mkdir()
+        (folder / "checkpoint-2" / "shards" / ".metadata").write_text("index")
+
+    train(folder, On("on_save", 2, add_a_shard), max_steps=2)
+    copy = shutil.copytree(folder / "checkpoint-2", tmp_path / "new" / "checkpoint-2")
+    assert latest(copy.parent) == 2
+    flip(copy / "shards" / ".metadata", 0)
+    with pytest.raises(waypost.DamagedError, match="shards/.metadata"):
+        latest_checkpoint(copy.parent)
+
+
+@pytest.mark.parametrize("save_steps", [2, 100])
+def test_a_save_on_sigterm_is_sealed(folder, save_steps):
+    def job():
+        def preempt():
+            (jit,) = [each for each in trainer.callback_handler.callbacks if "JIT" in str(each)]
+            jit.jit_manager.kill_wait = 0
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not jit.jit_manager.is_checkpoint_requested:
+                time.sleep(0.01)
+
+        trainer = make(
+            folder, On("on_step_end", 3, preempt), enable_jit_checkpoint=True, save_steps=save_steps
+        )
+        trainer.train()
+
+    in_child(job)
+    listing = cli_json("ls", folder)["checkpoints"]
+    assert 3 in steps(folder) and all(row["kept_for"] != ["no seal"] for row in listing)
+    assert latest(folder) == steps(folder)[-1]
+
+
+def test_the_seal_waits_for_the_files_of_every_rank(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def rank(number):
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(RANK=str(number), LOCAL_RANK=str(number), OMP_NUM_THREADS="1")
+        os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        slow = On("on_step_end", 4, lambda: time.sleep(number * 0.5))
+        trainer = train(folder, slow, max_steps=4, save_total_limit=1, ddp_backend="gloo")
+        assert (trainer.args.world_size, latest(folder)) == (2, 4)
+
+    with child(rank, 0) as first, child(rank, 1) as second:
+        for process in (first, second):
+            process.join(120)
+            assert process.exitcode == 0
+    (row,) = cli_json("ls", folder)["checkpoints"]
+    assert {"checkpoint-4/rng_state_0.pth", "checkpoint-4/rng_state_1.pth"} < set(row["files"])
+
+
+def test_the_wrong_folder_is_refused(tmp_path, run, folder):
+    run.save(1).wait()
+    for use in (latest_checkpoint, train):
+        with pytest.raises(ValueError, match="Waypost"):
+            use(folder)
+    train(tmp_path / "out", max_steps=2)
+    with pytest.raises(ValueError, match="pass the output_dir"):
+        latest_checkpoint(tmp_path / "out" / "checkpoint-2")
+
+
+def test_the_example_resumes(folder, monkeypatch, capsys):
+    example = str(ROOT / "examples" / "train_with_transformers.py")
+    for count in (10, 30):
+        monkeypatch.setattr(sys, "argv", [example, str(folder), f"--steps={count}"])
+        runpy.run_path(example, run_name="__main__")
+    assert f"Resuming from {folder / 'checkpoint-10'}" in capsys.readouterr().out
+    assert steps(folder) == [20, 30]
