@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 
-.PHONY: setup demo test test-sanitizers fuzz bench lint format clean
+.PHONY: setup demo s3-server test test-sanitizers fuzz bench lint format clean
 
 setup:
 	@$(SETUP) build
@@ -16,6 +16,14 @@ setup:
 demo: setup
 	@$(SETUP) demo
 	python examples/demo.py
+
+# Without it, the S3 tests skip.
+s3-server:
+	@$(SETUP) build
+	@command -v weed > /dev/null || { \
+	  command -v micromamba > /dev/null || { echo "Install micromamba, or put SeaweedFS's weed on PATH." >&2; exit 1; }; \
+	  micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --override-channels --channel conda-forge seaweedfs && \
+	  ln -sf ../seaweedfs/bin/weed .venv/bin/weed; }
 
 test: setup
 	@$(SETUP) test

@@ -7,6 +7,7 @@ learns from those games, and checkpoints the store with its own state.
 import argparse
 import contextlib
 import multiprocessing
+import statistics
 from typing import Any
 
 import torch
@@ -72,10 +73,10 @@ def act(store: waypost.SharedStore, number: int) -> None:
 def train(folder: str, steps: int, actors: int) -> None:
     torch.set_num_threads(1)
     policy = make_policy()
-    optimizer = torch.optim.Adam(policy.parameters(), lr=3e-3)
+    optimizer = torch.optim.Adam(policy.parameters(), lr=5e-3)
     with (
         waypost.SharedStore() as store,
-        waypost.Run(folder, keep=[waypost.Last(2)], every=50) as run,
+        waypost.Run(folder, keep=[waypost.Last(2)], every=20) as run,
     ):
         run.track(policy=policy, optimizer=optimizer, store=store)
         if run.resume():
@@ -90,9 +91,9 @@ def train(folder: str, steps: int, actors: int) -> None:
 
         used = {f"moves_{number}": 0 for number in range(actors)}
         for step in range(run.step + 1, steps + 1):
-            key = f"moves_{step % actors}"
-            used[key] = store.wait(key, newer_than=used[key], timeout=60)
-            moves = store[key]
+            used = {key: store.wait(key, version, timeout=60) for key, version in used.items()}
+            batches = list(store.get_many(used).values())
+            moves = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
             chosen = choices(policy, moves["boards"])
             gain = chosen.log_prob(moves["cells"]) * moves["results"] + 0.05 * chosen.entropy()
             optimizer.zero_grad()
@@ -106,13 +107,14 @@ def train(folder: str, steps: int, actors: int) -> None:
         for worker in workers:
             worker.terminate()
         if rewards := [reward for _, reward in store.series("reward")]:
-            print(f"Reward against a random player: {rewards[0]:.2f}, then {rewards[-1]:.2f}.")
+            late = statistics.mean(rewards[-10:])
+            print(f"Reward against a random player: {rewards[0]:.2f}, then {late:.2f}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=160)
     parser.add_argument("--actors", type=int, default=3)
     args = parser.parse_args()
     train(args.folder, args.steps, args.actors)

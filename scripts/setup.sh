@@ -14,7 +14,7 @@ declare -A system_packages=(
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy torchdata scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs"
   [bench]="torch numpy safetensors matplotlib transformers lightning orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy types-PyYAML"

@@ -47,6 +47,11 @@ struct Memory {
 // Bytes that are not UTF-8 become escapes.
 nb::str to_text(std::string_view text);
 
+inline std::byte* to_pointer(std::uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): an address is the cheapest thing torch gives out.
+  return reinterpret_cast<std::byte*>(address);
+}
+
 inline std::optional<Seconds> to_seconds(std::optional<double> seconds) {
   return seconds ? std::optional(Seconds(*seconds)) : std::nullopt;
 }

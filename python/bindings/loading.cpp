@@ -99,8 +99,7 @@ void Loader::read_into(const std::vector<std::uintptr_t>& addresses) {
   std::vector<Destination> destinations;
   destinations.reserve(storages_.size());
   for (std::size_t i = 0; i < storages_.size(); ++i) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): an address is the cheapest thing torch gives out.
-    destinations.push_back({storages_[i], reinterpret_cast<std::byte*>(addresses.at(i))});
+    destinations.push_back({storages_[i], to_pointer(addresses.at(i))});
   }
   try {
     if (average_) {

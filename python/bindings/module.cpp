@@ -1,10 +1,12 @@
 // The extension `waypost._core`. It only translates; the types are in `_core.pyi`.
+#include <nanobind/stl/array.h>
 #include <unistd.h>
 
 #include <array>
 #include <exception>
 
 #include "common.hpp"
+#include "io/parallel_copy.hpp"
 #include "value/dtype_table.hpp"
 
 namespace waypost::bindings {
@@ -27,6 +29,17 @@ void bind_memory(nb::module_& module) {
       .def_prop_ro("size", [](const Memory& memory) { return memory.bytes.size(); })
       .def_prop_ro("is_last_reference",
                    [](const Memory& memory) { return memory.owner.use_count() == 1; });
+  module.def(
+      "copy_memory",
+      [](const std::vector<std::array<std::uintptr_t, 3>>& rows) {
+        std::vector<Copy> copies;
+        copies.reserve(rows.size());
+        for (const auto& [into, from, size_bytes] : rows) {
+          copies.push_back({{to_pointer(into), size_bytes}, to_pointer(from)});
+        }
+        parallel_copy(copies);
+      },
+      WithoutGil());
 }
 
 }  // namespace

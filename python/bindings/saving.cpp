@@ -56,8 +56,7 @@ Tensor Snapshot::to_tensor(const nb::tuple& row) {
   tensor.requires_grad = nb::cast<bool>(row[5]);
   if (!nb::isinstance<nb::tuple>(row[0])) {
     tensor.storage = std::make_shared<Storage>();
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): an address is the cheapest thing torch gives out.
-    tensor.storage->data = reinterpret_cast<std::byte*>(nb::cast<std::uintptr_t>(row[0]));
+    tensor.storage->data = to_pointer(nb::cast<std::uintptr_t>(row[0]));
     tensor.storage->size_bytes =
         tensor.role == Tensor::Role::Storage ? tensor.size_bytes() : span_bytes(tensor);
     return tensor;

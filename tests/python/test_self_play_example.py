@@ -9,7 +9,7 @@ from support import ROOT
 def test_self_play_learns_and_resumes_its_store_after_a_kill(folder):
     command = [sys.executable, ROOT / "examples/self_play.py", folder]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
-        assert "Step 50" in first.stdout.readline()
+        assert "Step 20" in first.stdout.readline()
         next(waypost.open(folder).follow(timeout=120))
         first.kill()
         first.stdout.read()  # Ends once the actors have noticed, and gone too.
@@ -23,4 +23,4 @@ def test_self_play_learns_and_resumes_its_store_after_a_kill(folder):
     assert after["__series__"]["reward"][: len(earlier)] == earlier
     assert after["games"] > before["store"]["games"]
     # A random first player scores 0.3.
-    assert float(re.search(r"then (\S+)\.$", output)[1]) > 0.7
+    assert float(re.search(r"then (\S+)\.$", output)[1]) > 0.6

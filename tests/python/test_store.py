@@ -126,6 +126,21 @@ def test_pull_copies_each_version_into_each_model_once(store):
         assert_same(second.state_dict(), trained.state_dict())
 
 
+def test_autograd_notices_a_pull_and_other_layouts_get_the_values(store):
+    trained = torch.nn.Conv2d(2, 2, 2)
+    store["weights"] = trained.state_dict()
+    model = torch.nn.Conv2d(2, 2, 2)
+    loss = model(torch.ones(1, 2, 2, 2, requires_grad=True)).sum()
+    store.pull("weights", into=model)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    for options in ({"memory_format": torch.channels_last}, {"dtype": torch.float64}):
+        other = torch.nn.Conv2d(2, 2, 2).to(**options)
+        store.pull("weights", into=other)
+        assert torch.equal(other.weight.float(), trained.weight)
+
+
 def test_a_new_model_at_the_address_of_an_old_one_is_pulled_into(store):
     store["weights"] = network().state_dict()
     assert all(store.pull("weights", into=network()) for _ in range(20))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from waypost import _core
 from waypost._errors import UsageError, some
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_a
 
@@ -183,6 +184,10 @@ class TrackedModule(Tracked):
             and not any(each._load_state_dict_post_hooks for each in modules.values())
             and all(_is_plain(value) and _is_plain(current[key]) for key, value in state.items())
         )
+        pairs = _byte_copies(state, modules) if only_copies else None
+        if pairs is not None:
+            restoring.changes.append(Change(self.path, lambda: _copy_bytes(pairs), None))
+            return
         restoring.changes.append(
             Change(self.path, lambda: self._load(state, complete), None if only_copies else back_up)
         )
@@ -254,6 +259,31 @@ def _is_plain(value: Any) -> bool:
         and not value.is_inference()
         and (value.device.type not in ("cpu", "cuda") or 0 not in value.stride())
     )
+
+
+def _byte_copies(state: Mapping[str, Any], modules: Mapping[str, Any]) -> list[Any] | None:
+    """Each live tensor with its source, if loading amounts to copying their bytes."""
+    pairs = {}
+    for key, source in state.items():
+        owner, _, name = key.rpartition(".")
+        module = modules.get(owner)
+        live = None if module is None else module._parameters.get(name, module._buffers.get(name))
+        if live is None or type(live) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        for each in (live, source):
+            if not (each.is_cpu and each.is_contiguous()) or each.is_conj() or each.is_neg():
+                return None
+        if live.dtype != source.dtype or live.shape != source.shape:
+            return None
+        pairs[id(live)] = (live, source)
+    return list(pairs.values())
+
+
+def _copy_bytes(pairs: list[Any]) -> None:
+    """On all cores even where torch is held to one thread, as it is in actors."""
+    _core.copy_memory([(live.data_ptr(), source.data_ptr(), live.nbytes) for live, source in pairs])
+    for live, _ in pairs:
+        torch.autograd.graph.increment_version(live)
 
 
 def _copy_to_host(value: Any) -> Any:
