@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from waypost import _core
 from waypost._tracking import Tracker
@@ -34,6 +34,19 @@ class _Copy:
         self._snapshot = snapshot
         self._restless = restless
         self._lock = threading.RLock()  # A signal handler may save in the middle of `complete`.
+        self._save_ended: list[Any] = []  # Empty until then.
+
+    def make_for(self, save: Callable[[_core.LateCopy], _T]) -> _T:
+        """Offers `save` what it may leave for later, and starts on that however it ends."""
+        try:
+            _copies.add(self)
+            # No bytecode, and so no signal handler, runs between the save's end and this note of
+            # it. A handler that waited for the save without making its copy would wait for good.
+            self._save_ended.extend(map(save, [self.native]))
+            return cast(_T, self._save_ended[0])
+        finally:
+            self._save_ended.append(None)
+            self.start()
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # No thread is to be had.
@@ -45,7 +58,7 @@ class _Copy:
     def complete(self) -> None:
         """Whoever comes first does the work. If they are interrupted, the next goes on with it."""
         with self._lock:
-            if self not in _copies:
+            if self not in _copies or not self._save_ended:
                 return
             with contextlib.suppress(MemoryError):  # `finish` then fails the save.
                 self.native.run()
@@ -132,15 +145,9 @@ class Overlap:
             _hook = register_optimizer_step_pre_hook(uncompiled)
 
     def save(self, snapshot: _core.Snapshot, save: Callable[[_core.LateCopy | None], _T]) -> _T:
-        """Offers `save` what it may leave for later, and starts on that however it ends."""
         if not (tensors := self._survey()):
             return save(None)
-        copy = _Copy(tensors, snapshot, self.restless)
-        try:
-            return save(copy.native)
-        finally:
-            _copies.add(copy)
-            copy.start()
+        return _Copy(tensors, snapshot, self.restless).make_for(save)
 
     def close(self) -> None:
         global _hook

@@ -7,6 +7,7 @@ waits for it. That is the worst timing, and always the same.
 import copy
 import gc
 import pickle
+import sys
 import threading
 import time
 import weakref
@@ -85,6 +86,7 @@ def test_each_file_is_the_state_at_its_call_with_batch_norm(request, run, kind, 
         request.getfixturevalue("held")
     model, optimizer = start_training(run, OPTIMIZERS[kind])
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    run.track(scheduler=scheduler)
     saves = []
     for step in range(1, 4):
         assert run.due(step, last=True)
@@ -257,6 +259,36 @@ def test_a_step_waits_for_a_copy_that_a_thread_has_begun(run, monkeypatch):
     assert_holds(pending, expected)
 
 
+def test_a_signal_handler_may_wait_at_any_line_of_a_save(run):
+    model, optimizer = start_training(run)
+
+    def handler(frame, event, argument):
+        if frame.f_code.co_filename == _overlap.__file__:
+            run.wait(10)
+            return handler
+        return None
+
+    expected, before = state_of(model=model, optimizer=optimizer), sys.gettrace()
+    sys.settrace(handler)
+    try:
+        pending = run.save(1)
+    finally:
+        sys.settrace(before)
+    assert pending.done()
+    assert_holds(pending, expected)
+
+
+def test_a_save_made_in_inference_mode_is_watched_like_any_other(run, held):
+    model, optimizer = start_training(run)
+    with torch.inference_mode():
+        expected, pending = state_of(model=model, optimizer=optimizer), run.save(1)
+        run.save(2)
+        model[0].weight[7, 9] += 1
+    with pytest.raises(ValueError, match="step 2 was not saved: 'model.0.weight' changed"):
+        run.wait()
+    assert_holds(pending, expected)
+
+
 class Hookless(torch.optim.Optimizer):
     """Like the wrappers that skip `Optimizer.__init__`."""
 
@@ -315,9 +347,14 @@ def test_device_tensors_are_copied_at_once(run, held, device):  # noqa: F811
     assert_same(dict(pending.wait().load(map_location="cpu")["model"]), expected)
 
 
-def test_a_compiled_step_waits_too(run, held):
+@pytest.mark.parametrize("compiled_first", [False, True])
+def test_a_compiled_step_waits_too(run, held, compiled_first):
     model, optimizer = start_training(run, lambda parameters: torch.optim.SGD(parameters, 0.1))
     compiled = torch.compile(optimizer.step, backend="eager")
+    if compiled_first:  # Before there is a hook.
+        torch.compiler.reset()
+        backward(model)
+        compiled()
     for step in (1, 2):
         expected, pending = state_of(model=model), run.save(step)
         backward(model)
