@@ -1,5 +1,6 @@
 """What a mirror keeps and gives back, with a folder behind a file URL as the store."""
 
+import errno
 import functools
 import http.server
 import os
@@ -14,7 +15,7 @@ import pytest
 import waypost
 from support import flip, names, run_python, steps
 from waypost import Best, Every, Last, _core
-from waypost._mirror import Mirror, bucket, calls
+from waypost._mirror import Mirror, bucket, calls, disks
 
 pytestmark = pytest.mark.filterwarnings("ignore:the mirror .* is falling behind")
 
@@ -255,11 +256,97 @@ def test_a_checkpoint_of_several_files_comes_back_whole_or_not_at_all(tmp_path, 
 
 @pytest.mark.parametrize("reachable", [True, False])
 def test_a_process_that_never_closes_still_uploads_or_fails(folder, store, reachable):
-    if not reachable:
+    if reachable:
+        (store / "run").mkdir(parents=True)
+    else:
         store.write_text("a file is in the way")
     code = "import sys, waypost; waypost.Run(sys.argv[1], mirror=sys.argv[2]).save(1)"
     done = run_python(code, folder, store / "run", status=0 if reachable else 1)
     assert steps(waypost.open(store / "run")) == [1] if reachable else file(1) in done.stderr
+
+
+@pytest.mark.parametrize("below", ["demo", "runs/demo"])
+def test_a_disk_that_is_not_mounted_is_no_empty_mirror_and_is_not_written_to(folder, store, below):
+    store.mkdir()
+    run = waypost.Run(folder, mirror=store / below)
+    with pytest.raises(OSError, match="cannot tell whether .* not mounted"):
+        run.resume()
+    save(run, 1)
+    with pytest.raises(OSError, match=f"not uploaded to the mirror: '{file(1)}'.* not mounted"):
+        run.close()
+    assert not any(store.iterdir())
+    (store / below).mkdir(parents=True)
+    waypost.Run(folder, mirror=store / below).close()
+    assert steps(waypost.open(store / below)) == [1]
+
+
+def test_an_empty_listing_is_believed_only_after_a_write(machine, store):
+    store.touch()
+    with machine("a") as run, pytest.raises(OSError, match="cannot tell whether"):
+        run.resume()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_upload_that_filled_the_mirrors_disk_does_not_keep_it_full(folder, mount, killed):
+    store = mount("tmpfs", "size=1m") / "demo"
+    with waypost.Run(folder, keep=[Last(1)], mirror=store) as run:
+        save(run, 1)
+    with pytest.raises(OSError) as caught, waypost.Run(folder, keep=[Last(1)], mirror=store) as run:
+        run.save(2, state={"large": np.ones(2 << 20, np.uint8)})
+    assert caught.value.errno == errno.ENOSPC and steps(waypost.open(store)) == [1]
+    assert not any((store / bucket.INCOMING).iterdir())
+    if killed:
+        (store / bucket.INCOMING / "left").write_bytes(bytes(shutil.disk_usage(store).free))
+    with waypost.Run(folder, keep=[Last(1)], mirror=store) as run:
+        save(run, 3)
+    assert steps(waypost.open(store)) == [3]
+
+
+@pytest.mark.parametrize("trouble", ["file fails", "file hangs", "folder fails"])
+def test_nothing_is_retired_for_an_upload_that_was_not_synced(
+    machine, store, tmp_path, monkeypatch, trouble
+):
+    with machine("a", [Last(1)]) as run:
+        save(run, 1)
+    release = threading.Event()
+
+    def sync(path):
+        if trouble == "folder fails":
+            struck = os.path.isdir(path) and (store / file(2)).exists()
+        else:
+            struck = os.path.isfile(path) and os.path.getsize(path) > 5000
+        if struck:
+            release.wait(None if trouble == "file hangs" else 0)
+            raise OSError(errno.EIO, "the sync failed")
+
+    monkeypatch.setattr(disks, "sync", sync)
+    monkeypatch.setattr(calls, "PAUSES_S", ())
+    monkeypatch.setenv("WAYPOST_URL_TIMEOUT", "1" if trouble == "file hangs" else "60")
+    try:
+        with waypost.Run(tmp_path / "a", keep=[Last(1)]) as run:
+            save(run, 2)
+        with pytest.raises(OSError, match=file(2)):
+            machine("a", [Last(1)]).close()
+    finally:
+        release.set()
+    assert waypost.verify(store / file(1))
+
+
+def test_close_reports_a_pin_that_did_not_reach_the_mirror(machine, monkeypatch):
+    with machine("a") as run:
+        save(run, 1)
+
+    def refuse(*args):
+        raise OSError(errno.EIO, "cut off")
+
+    monkeypatch.setattr(bucket.Bucket, "write", refuse)
+    with pytest.raises(OSError, match=r"not uploaded .*1\.pinned"), machine("a") as run:
+        run.pin(1)
+
+
+def test_a_mirror_is_never_read_through_a_cache(folder, url):
+    with pytest.raises(ValueError, match="go stale"):
+        waypost.Run(folder, mirror=f"simplecache::{url}")
 
 
 def test_opening_the_folder_again_hands_the_mirror_over(machine, url):

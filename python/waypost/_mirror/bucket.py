@@ -16,6 +16,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from waypost._errors import UsageError
+from waypost._mirror import disks
 from waypost._mirror.calls import Caller, Progress, in_thread, start, with_retries
 from waypost._urls import Url
 
@@ -24,20 +25,14 @@ Listing: TypeAlias = dict[str, tuple[int, int]]  # A size, and a stamp that chan
 PART_BYTES = 16 << 20
 INCOMING = ".waypost/incoming/"  # Where files wait for their rename, on stores that need one.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss"}
+_CACHES = {"blockcache", "cached", "filecache", "simplecache"}
+_SLOWEST_BYTES_PER_S = 1e6
 _STAMPS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "ino")
 
 
 def _stamp(info: dict[str, Any]) -> int:
     text = repr([info.get(field) for field in _STAMPS])
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Bucket:
@@ -59,6 +54,8 @@ class Bucket:
                 f"the URL {url!r} takes no credentials or query; give them in the environment, "
                 "or in fsspec's configuration"
             )
+        if folder and _CACHES.intersection(url.whole.split("::")):
+            raise UsageError(f"the URL {url!r} names a cache, which would go stale; leave it out")
         try:
             kind = fsspec.get_filesystem_class(self._protocol)  # Or names what to install.
         except ValueError:
@@ -131,28 +128,41 @@ class Bucket:
             lambda progress: self._transfer("get_file", progress, source, str(target)),
         )
 
-    def _publish(self, key: str, write: Callable[[Progress, str], "Future[Any]"]) -> None:
+    def _publish(
+        self, key: str, write: Callable[[Progress, str], "Future[Any]"], size_bytes: int = 0
+    ) -> None:
         """One attempt. An object appears when it is complete; a file needs a rename for that."""
         what, fs = f"upload {key!r}", self._place[0]
         if self._holds_objects:
             self._call.once(what, lambda progress: write(progress, self._path(key)))
             return
         staged, target = self._path(INCOMING + uuid.uuid4().hex), self._path(key)
+        local = isinstance(fs, LocalFileSystem)
+        if local:
+            root = Path(self._path(""))
+            self._call.once("create it", lambda _: in_thread(lambda: disks.make_root(root)))
         for path in (staged, target):
             self._make_folder(what, posixpath.dirname(path))
-        self._call.once(what, lambda progress: write(progress, staged))
-        local = isinstance(fs, LocalFileSystem)
         try:
+            self._call.once(what, lambda progress: write(progress, staged))
             if local:
-                _sync(staged)
+                self._sync(what, staged, size_bytes)
             self._call.once(what, lambda _: start(fs, "mv", staged, target))
-        except OSError:
-            self.remove(staged.removeprefix(self._path("") + "/"))
+        except OSError as error:
+            if error.errno != errno.ETIMEDOUT:  # What stays goes at the next listing.
+                with contextlib.suppress(OSError):
+                    self._call.once(what, lambda _: start(fs, "rm_file", staged))
             raise
         if local:
             for folder in {posixpath.dirname(target), self._path("")}:
-                with contextlib.suppress(OSError):  # Weak file systems cannot.
-                    _sync(folder)
+                self._sync(what, folder)
+
+    def _sync(self, what: str, path: str, size_bytes: int = 0) -> None:
+        def begin(progress: Progress) -> "Future[None]":
+            progress.heard_s += size_bytes / _SLOWEST_BYTES_PER_S  # A sync tells of no progress.
+            return in_thread(lambda: disks.sync(path))
+
+        self._call.once(what, begin)
 
     def _make_folder(self, what: str, path: str) -> None:
         self._call.once(what, lambda _: start(self._place[0], "makedirs", path, exist_ok=True))
@@ -168,14 +178,17 @@ class Bucket:
             return self._transfer("put_file", progress, str(source), path)
 
         def attempt() -> None:
-            if self._protocol.startswith("s3") and source.stat().st_size >= 2 * PART_BYTES:
+            size_bytes = source.stat().st_size
+            if self._protocol.startswith("s3") and size_bytes >= 2 * PART_BYTES:
                 self._unfinished.add(key)  # By an earlier attempt, or by a process that was killed.
             self.abort_unfinished()
             try:
-                self._publish(key, write)
+                self._publish(key, write, size_bytes)
             except OSError:
                 self._unfinished.add(key)
-                if not self._has_landed(source, key, before):
+                # A file can be read back although its sync has failed.
+                on_disk = isinstance(self._place[0], LocalFileSystem)
+                if on_disk or not self._has_landed(source, key, before):
                     raise
 
         with_retries(attempt)

@@ -27,6 +27,8 @@ class Transfers:
         try:
             self._listing = read_folder(self._bucket, self._plan.files(), self._plan.scan)
         except FileNotFoundError:
+            self._listing = {}
+        if not self._listing:
             # A wrong bucket looks the same as an empty mirror, until something is written to it.
             self._bucket.write(_PROBE, b"")
             self._listing = read_folder(self._bucket, self._plan.files(), self._plan.scan)
@@ -36,8 +38,12 @@ class Transfers:
         return _core.View.open(self._folder).latest() is not None
 
     def missing(self) -> list[str]:
-        """What the rules keep, and the mirror lacked when it was last seen."""
-        return [parcel.name for parcel in self._plan.missing()]
+        """What the rules keep, and the mirror lacked when it was last seen.
+
+        Without a pin, the next machine would retire what it protects.
+        """
+        parcels = [parcel.name for parcel in self._plan.missing()]
+        return parcels or [key for key, _ in self._plan.chores()[0] if key.endswith(".pinned")]
 
     def send(self) -> None:
         """Brings the mirror up to date with the folder, newest first."""
@@ -70,12 +76,14 @@ class Transfers:
 
     def _do_chores(self) -> None:
         writes, removals = self._plan.chores()
-        removals += [key for key in self._listing if key.startswith(INCOMING)]
+        unfinished = [key for key in self._listing if key.startswith(INCOMING)]
+        for key in unfinished:  # First, since they may have left no room for the writes.
+            self._bucket.remove(key)
         for key, data in writes:
             self._bucket.write(key, data)
         for key in removals:
             self._bucket.remove(key)
-        if writes or removals:
+        if writes or removals or unfinished:
             self._look()
 
     def _upload(self, parcel: _core.Parcel) -> bool:

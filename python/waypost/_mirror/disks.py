@@ -1,0 +1,33 @@
+"""What a mirror on a mounted disk needs, and fsspec does not do."""
+
+import errno
+import os
+from pathlib import Path
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+def sync(path: str | Path) -> None:
+    """A file system that cannot is let off, but one that tries and fails is not."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_root(root: Path) -> None:
+    """A disk that is not mounted leaves an empty folder, or none, where its files would be."""
+    if root.exists():
+        return
+    parent = root.parent
+    if not (parent.is_dir() and (parent.is_mount() or any(parent.iterdir()))):
+        raise FileNotFoundError(
+            f"{str(parent)!r} is missing or empty, as if its disk were not mounted; if this is "
+            "the right place, create the mirror's folder first"
+        )
+    root.mkdir(exist_ok=True)
+    sync(parent)
