@@ -46,6 +46,10 @@ void bind_memory(nb::module_& module) {
 
 Unlocked::Unlocked()
     : state_(PyEval_SaveThread()), interrupts_([this] {
+        // Python code that the core called back has called it again, keeping the GIL.
+        if (_PyThreadState_UncheckedGet() == state_) {
+          return;
+        }
         relock();
         std::exception_ptr raised;
         if (PyErr_CheckSignals() != 0) {
