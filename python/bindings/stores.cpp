@@ -1,8 +1,9 @@
 // The shared store. Calls that copy no tensor keep the GIL, since giving it up costs more.
+#include "stores.hpp"
+
 #include <array>
 #include <cstdlib>
 
-#include "loading.hpp"
 #include "snapshot.hpp"
 #include "store/state.hpp"
 #include "value/messages.hpp"
@@ -28,52 +29,6 @@ std::shared_ptr<Store> closed_at_exit(std::shared_ptr<Store> store) {
   std::erase_if(*open_stores, [](const auto& each) { return each.expired(); });
   open_stores->push_back(store);
   return store;
-}
-
-std::string to_key(nb::handle key) {
-  std::string text;
-  if (!nb::isinstance<nb::str>(key) || !nb::try_cast(key, text)) {
-    throw nb::type_error(
-        compose("a store's keys are strings, and {} is none", nb::repr(key).c_str()).c_str());
-  }
-  return text;
-}
-
-// Nothing for what has to be pickled.
-std::optional<Value> to_scalar(nb::handle value) {
-  std::int64_t integer = 0;
-  if (value.is_none()) {
-    return Value();
-  }
-  if (PyBool_Check(value.ptr())) {
-    return value.ptr() == Py_True;
-  }
-  if (PyFloat_CheckExact(value.ptr())) {
-    return PyFloat_AS_DOUBLE(value.ptr());
-  }
-  if (PyLong_CheckExact(value.ptr()) && nb::try_cast(value, integer)) {
-    return integer;
-  }
-  return std::nullopt;
-}
-
-Loader loader_of(Value value, const Store& store) {
-  return Loader(Reader(std::move(value), "the store " + quote(store.name())));
-}
-
-nb::object from_value(Value value, const Store& store) {
-  switch (value.kind()) {
-    case Kind::None:
-      return nb::none();
-    case Kind::Bool:
-      return nb::bool_(value.as_bool());
-    case Kind::Int:
-      return nb::int_(value.as_int());
-    case Kind::Float:
-      return nb::float_(value.as_float());
-    default:
-      return nb::cast(loader_of(std::move(value), store));
-  }
 }
 
 void bind_store_writes(nb::class_<Store>& type) {
@@ -122,7 +77,7 @@ void bind_store_writes(nb::class_<Store>& type) {
           "increment",
           [](Store& store, nb::handle key, nb::handle delta) {
             const Value step = to_scalar(delta).value_or(BigInt());
-            return from_value(store.increment(to_key(key), step), store);
+            return from_value(store.increment(to_key(key), step), store.name());
           },
           "key"_a.none(), "delta"_a)
       .def(
@@ -135,7 +90,7 @@ void bind_store_reads(nb::class_<Store>& type) {
           "view",
           [](Store& store, nb::handle key, nb::handle absent) {
             std::optional<Value> value = store.view(to_key(key));
-            return value ? from_value(std::move(*value), store) : nb::borrow(absent);
+            return value ? from_value(std::move(*value), store.name()) : nb::borrow(absent);
           },
           "key"_a.none(), "absent"_a.none())
       .def("view_with_version",
@@ -146,27 +101,23 @@ void bind_store_reads(nb::class_<Store>& type) {
              if (found.empty()) {
                return std::nullopt;
              }
-             return std::pair(loader_of(*found[0].value, store), found[0].version);
+             return std::pair(loader_of(*found[0].value, store.name()), found[0].version);
            })
       .def("view_many",
            [](Store& store, const std::vector<std::string>& keys) {
-             Dict values;
-             for (const Store::Field& field : store.read(&keys, Store::Parts::Values)) {
-               values.entries.emplace_back(field.key, *field.value);
-             }
-             return loader_of(std::move(values), store);
+             return loader_of(to_value_dict(store.read(&keys, Store::Parts::Values)), store.name());
            })
       .def(
           "series",
           [](Store& store, nb::handle key) {
             const std::vector<std::string> keys{to_key(key)};
             const Fields found = store.read(&keys, Store::Parts::Points);
-            return loader_of(found.empty() ? Value(List()) : to_point_list(found[0]), store);
+            return loader_of(found.empty() ? Value(List()) : to_point_list(found[0]), store.name());
           },
           "key"_a.none())
       .def("state",
            [](Store& store) {
-             return loader_of(to_state_dict(store.read(nullptr, Store::Parts::Both)), store);
+             return loader_of(to_state_dict(store.read(nullptr, Store::Parts::Both)), store.name());
            })
       .def(
           "contains", [](Store& store, nb::handle key) { return store.contains(to_key(key)); },
@@ -189,6 +140,59 @@ void bind_store_reads(nb::class_<Store>& type) {
 
 }  // namespace
 
+std::string to_key(nb::handle key) {
+  std::string text;
+  if (!nb::isinstance<nb::str>(key) || !nb::try_cast(key, text)) {
+    throw nb::type_error(
+        compose("a store's keys are strings, and {} is none", nb::repr(key).c_str()).c_str());
+  }
+  return text;
+}
+
+std::optional<Value> to_scalar(nb::handle value) {
+  std::int64_t integer = 0;
+  if (value.is_none()) {
+    return Value();
+  }
+  if (PyBool_Check(value.ptr())) {
+    return value.ptr() == Py_True;
+  }
+  if (PyFloat_CheckExact(value.ptr())) {
+    return PyFloat_AS_DOUBLE(value.ptr());
+  }
+  if (PyLong_CheckExact(value.ptr()) && nb::try_cast(value, integer)) {
+    return integer;
+  }
+  return std::nullopt;
+}
+
+Loader loader_of(Value value, const std::string& store) {
+  return Loader(Reader(std::move(value), "the store " + quote(store)));
+}
+
+nb::object from_value(Value value, const std::string& store) {
+  switch (value.kind()) {
+    case Kind::None:
+      return nb::none();
+    case Kind::Bool:
+      return nb::bool_(value.as_bool());
+    case Kind::Int:
+      return nb::int_(value.as_int());
+    case Kind::Float:
+      return nb::float_(value.as_float());
+    default:
+      return nb::cast(loader_of(std::move(value), store));
+  }
+}
+
+Value to_value_dict(std::span<const Store::Field> fields) {
+  Dict values;
+  for (const Store::Field& field : fields) {
+    values.entries.emplace_back(field.key, *field.value);
+  }
+  return values;
+}
+
 void bind_stores(nb::module_& module) {
   std::atexit(close_open_stores);
   nb::class_<Store> type(module, "Store");
@@ -201,9 +205,11 @@ void bind_stores(nb::module_& module) {
       .def_static("join", [](const std::string& name) { return closed_at_exit(Store::join(name)); })
       .def_static("close_all", close_open_stores)
       .def_prop_ro("name", &Store::name)
+      .def_prop_ro("folder", &Store::folder)
       .def("close", &Store::close);
   bind_store_writes(type);
   bind_store_reads(type);
+  bind_rows(module, type);
 }
 
 }  // namespace waypost::bindings

@@ -23,6 +23,8 @@ bool holds_tensors(const Value& value) {
   return found;
 }
 
+}  // namespace
+
 Value view_torch_file(const std::shared_ptr<std::byte>& start, std::uint64_t size_bytes) {
   Reader reader(memory_source({start.get(), size_bytes}), "a stored value", Check::Nothing);
   for (const Blob& blob : reader.index().blobs) {
@@ -32,8 +34,6 @@ Value view_torch_file(const std::shared_ptr<std::byte>& start, std::uint64_t siz
   }
   return std::move(reader).take();
 }
-
-}  // namespace
 
 Payload::Payload(const Value& value) {
   using Form = Item::Form;

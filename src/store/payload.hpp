@@ -28,6 +28,9 @@ class Payload {
 // `block` holds the item's bytes, if it has one. The tensors are on the CPU, and are views of it.
 Value unpack(const Item& item, const std::shared_ptr<Mapping>& block = {});
 
+// The same for the bytes of a TorchFile item that lie anywhere. The tensors share `start`.
+Value view_torch_file(const std::shared_ptr<std::byte>& start, std::uint64_t size_bytes);
+
 // Moves each tensor of an unpacked value to memory of its own.
 void copy_out(const Value& value);
 

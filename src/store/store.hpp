@@ -29,6 +29,7 @@ class Store {
   Store(std::string name, Home home);
 
   const std::string& name() const { return name_; }
+  const Path& folder() const { return home_.path(); }
 
   // One atomic write. `feeder` may be null if every tensor is in host memory.
   void write(std::span<const Field> fields, Feeder* feeder, bool clearing = false);

@@ -1,0 +1,23 @@
+// What the bindings of a store, and of its rows, share.
+#pragma once
+
+#include "loading.hpp"
+#include "store/store.hpp"
+
+namespace waypost::bindings {
+
+std::string to_key(nb::handle key);
+// Nothing for what has to be pickled.
+std::optional<Value> to_scalar(nb::handle value);
+
+// `store` is the name that messages give.
+Loader loader_of(Value value, const std::string& store);
+// A scalar as itself, and anything else as a Loader.
+nb::object from_value(Value value, const std::string& store);
+
+// Every field has a value.
+Value to_value_dict(std::span<const shm::Store::Field> fields);
+
+void bind_rows(nb::module_& module, nb::class_<shm::Store>& type);
+
+}  // namespace waypost::bindings

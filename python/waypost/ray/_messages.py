@@ -1,0 +1,26 @@
+"""What handles and the actor send each other."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+# `bindings/rows.cpp` describes a row. Here a value may also be `Large`.
+Row: TypeAlias = tuple[str, list[Any], list[tuple[Any, Any]], int]
+
+
+class Large(NamedTuple):
+    """A packed value in Ray's object store."""
+
+    ref: Any
+    number: int = 0  # The actor gives it, rising and never twice.
+
+
+class Ticket(NamedTuple):
+    """Names a write, so that it is applied once however often Ray delivers it."""
+
+    caller: str  # One thread, which makes one call at a time.
+    serial: int
+
+
+class Reply(NamedTuple):
+    life: int  # Changes when the actor restarts.
+    result: Any = None
+    error: Exception | None = None  # Returned, since Ray would wrap one that is raised.
