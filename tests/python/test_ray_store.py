@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+from ray_support import run_with_ray
+from support import ROOT, run_python
+
+
+def test_the_store_keeps_its_promises_on_three_nodes(tmp_path):
+    """One cluster serves all the cases, since starting it is most of the cost."""
+    cases = Path(__file__).with_name("ray_store_cases.py")
+    code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    options = ["-p", "no:cacheprovider", "--basetemp", tmp_path / "cases", "--durations=5"]
+    printed = run_with_ray(code, cases, *options, timeout_s=280)
+    print(printed)
+    assert f" {cases.read_text().count('def test_')} passed" in printed
+
+
+def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path):
+    code = """
+        import runpy, sys
+        import ray
+        example, folder = sys.argv[1:]
+        small = {"num_cpus": 2, "object_store_memory": 100 << 20}
+        ray.init(address="local", include_dashboard=False, **small)
+        sys.argv = [example, folder]
+        runpy.run_path(example, run_name="__main__")
+    """
+    printed = run_with_ray(code, ROOT / "examples" / "run_in_ray_train.py", tmp_path, timeout_s=280)
+    resumed = re.search(r"Attempt 2 began after step (\d+)", printed)
+    assert resumed and 0 < int(resumed[1]) < 130, printed
+    assert "equal, bit for bit" in printed
+
+
+def test_without_ray_the_import_names_the_extra():
+    done = run_python("import sys; sys.modules['ray'] = None; import waypost.ray", status=1)
+    assert "pip install 'waypost[ray]'" in done.stderr
+
+
+def test_a_store_never_starts_a_cluster_of_its_own():
+    code = """
+        import pytest, ray, waypost.ray
+        with pytest.raises(ValueError, match="call ray.init first"):
+            waypost.ray.SharedStore()
+        assert not ray.is_initialized()
+    """
+    run_with_ray(code)
