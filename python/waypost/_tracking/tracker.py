@@ -193,7 +193,7 @@ class Tracker:
                 "Track it before resuming, or name it in skip="
             )
         rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
-        self._apply(restoring, rng)
+        apply_changes(restoring, rng)
         self._unrestored = set(left)
         self._reconcile_schedulers(restoring)
         return restoring.warnings
@@ -223,7 +223,7 @@ class Tracker:
             if model not in restoring.restored:
                 complain = restoring.object_to if sources else restoring.refuse
                 complain(model.path, f"the file has no such entry, only {some(present)}")
-        self._apply(restoring, {})
+        apply_changes(restoring, rng={})
         return restoring.warnings
 
     def _begin(
@@ -253,34 +253,6 @@ class Tracker:
             return {}
         return {kind: saved[kind] for kind in saved if restoring.selection.wants(f"rng.{kind}")}
 
-    @staticmethod
-    def _apply(restoring: Restoring, rng: Mapping[str, Any]) -> None:
-        if unmatched := sorted(restoring.selection.unmatched):
-            raise UsageError(f"only= or skip= names {some(unmatched)}, which matches nothing")
-        rng_before = global_states()
-        undos: list[Undo] = []
-        try:
-            for late in (False, True):
-                # Loaders draw as they start, which must not show. A tracked generator may be a
-                # global one, and that must.
-                settled = global_states()
-                for change in restoring.changes:
-                    if change.late == late and change.back_up is not None:
-                        undos.append(change.back_up())
-                        change.apply()
-            lacking = set_global_states({**settled, **rng})
-        except BaseException:
-            _undo(undos)
-            set_global_states(rng_before)
-            raise
-        for change in restoring.changes:
-            if change.back_up is None:
-                change.apply()
-        if lacking:
-            restoring.warnings.append(
-                f"the resume is not exact: this process lacks the random generators {some(lacking)}"
-            )
-
     def _reconcile_schedulers(self, restoring: Restoring) -> None:
         restored = {id(each.obj) for each in restoring.restored}
         everything = self._all()
@@ -308,15 +280,41 @@ def copy_into(obj: Any, path: str, saved: Any, source: str) -> None:
     """Restores one object, wholly or not at all. `path` and `source` are for messages."""
     restoring = Restoring(source, Selection(None, []), True, dict, {}, {}, pulling=True)
     restoring.add(adapt(path, obj), saved)
+    apply_changes(restoring, rng=None)
+
+
+def apply_changes(restoring: Restoring, rng: Mapping[str, Any] | None) -> None:
+    """Makes all the planned changes, or raises and makes none.
+
+    The global generators end in the states of `rng`, and show no draw that a loader made. With
+    None they are neither read nor set, which is quicker, and safe beside threads that draw.
+    """
+    if unmatched := sorted(restoring.selection.unmatched):
+        raise UsageError(f"only= or skip= names {some(unmatched)}, which matches nothing")
+    generators: Callable[[], dict[str, Any]] = dict if rng is None else global_states
+    rng_before = generators()
     undos: list[Undo] = []
     try:
-        for change in sorted(restoring.changes, key=lambda each: each.back_up is None):
-            if change.back_up is not None:
-                undos.append(change.back_up())
-            change.apply()
+        for late in (False, True):
+            # Loaders draw as they start, which must not show. A tracked generator may be a
+            # global one, and that must.
+            settled = generators()
+            for change in restoring.changes:
+                if change.late == late and change.back_up is not None:
+                    undos.append(change.back_up())
+                    change.apply()
+        lacking = set_global_states({**settled, **(rng or {})})
     except BaseException:
         _undo(undos)
+        set_global_states(rng_before)
         raise
+    for change in restoring.changes:
+        if change.back_up is None:
+            change.apply()
+    if lacking:
+        restoring.warnings.append(
+            f"the resume is not exact: this process lacks the random generators {some(lacking)}"
+        )
 
 
 def _undo(undos: list[Undo]) -> None:

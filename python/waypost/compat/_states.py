@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from waypost._errors import warn
-from waypost._tracking import Tracker
+from waypost._tracking import apply_changes
 from waypost._tracking.base import Capturing, Restoring, Selection, Tracked, is_a
 from waypost._tracking.containers import adapt
 from waypost._tracking.stateful import TrackedStateful
@@ -46,6 +46,6 @@ def load_states(source: str, parts: Mapping[str, tuple[Any, Any]]) -> None:
     restoring = _Restoring(source, Selection(None, []), True, dict, {}, {})
     for name, (obj, saved) in parts.items():
         restoring.add(_tracked(name, obj, saved), saved)
-    Tracker._apply(restoring, {})
+    apply_changes(restoring, rng={})
     for message in restoring.warnings:
         warn(message)
