@@ -3,6 +3,7 @@
 
 #include "catalog/catalog.hpp"
 #include "catalog/codec.hpp"
+#include "catalog/helpers.hpp"
 #include "catalog/holdings.hpp"
 #include "catalog/layouts/survey.hpp"
 #include "format/torch_writer.hpp"
@@ -51,7 +52,7 @@ nb::tuple holdings_rows(const Holdings& holdings) {
     }
     rows.append(nb::make_tuple(file_name_text(each.name), files, each.step, each.metrics,
                                each.commit, static_cast<int>(each.standing), to_text(each.problem),
-                               each.old, each.was_best));
+                               each.old, each.was_best, each.pinned));
   }
   return nb::make_tuple(
       rows, holdings.mode ? std::optional(*holdings.mode == Mode::Max) : std::optional<bool>());
@@ -62,7 +63,7 @@ nb::tuple look_at_folder(const Path& path, const Convention& convention) {
   if (const Unlocked unlocked; real_file_system().stat(path, Follow::Yes)) {
     Inventory inventory(existing_folder(real_file_system(), path));
     inventory.rescan();
-    holdings = list_holdings(inventory, convention);
+    holdings = list_holdings(inventory, convention, Members::Check);
   }
   return holdings_rows(holdings);
 }
@@ -81,12 +82,13 @@ std::unique_ptr<Catalog> open_catalog(const Path& path, std::string filename, st
   return std::make_unique<Catalog>(real_file_system(), absolute_path(path), options);
 }
 
-// Gives a draft its place after the newest checkpoint. With `afresh`, all before it are abandoned.
+// Gives a draft its place after the newest checkpoint. With `afresh`, its helper's earlier ones are
+// abandoned.
 Draft continuing(Catalog& catalog, Draft draft, bool afresh) {
   if (const Entry* head = catalog.inventory().head()) {
     draft.lineage = {head->record.commit, head->record.lineage.abandoned};
     if (afresh) {
-      draft.lineage = {0, {{1, catalog.last_commit()}}};
+      draft.lineage = fresh_lineage(catalog.inventory(), catalog.last_commit());
     }
   }
   return draft;
@@ -181,9 +183,8 @@ void bind_writer(nb::module_& module) {
              Holdings holdings;
              {
                const Unlocked unlocked;
-               catalog.rescan();
-               Inventory& inventory = catalog.inventory();
-               holdings = list_holdings(inventory, inventory.settings().convention);
+               const Inventory& inventory = catalog.inventory();
+               holdings = list_holdings(inventory, inventory.settings().convention, Members::Trust);
              }
              return holdings_rows(holdings);
            })

@@ -52,6 +52,7 @@ class Holding:
     problem: str
     old: bool  # Another program wrote it.
     was_best: bool  # By that program's word, until it is taken in.
+    pinned: bool
 
     @property
     def awaits_taking_in(self) -> bool:
@@ -120,6 +121,7 @@ class Writer:
         self._native = native
 
     def holdings(self) -> list[Holding]:
+        """As of the scan that `writing` made, with this writer's changes. Reads no member."""
         return _to_holdings(self._native.holdings()[0])
 
     def take_in(self, checkpoints: Iterable[tuple[Draft, Sequence[str]]]) -> None:
@@ -144,7 +146,7 @@ class Writer:
 
     @contextlib.contextmanager
     def transaction(self, draft: Draft, afresh: bool = False) -> Iterator[Transaction]:
-        """With `afresh`, all earlier checkpoints stay, but leave the ranking."""
+        """With `afresh`, this helper's earlier checkpoints stay, but leave the ranking."""
         native = self._native.begin(draft._native(), afresh)
         try:
             yield Transaction(self._native, native)

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <set>
 
+#include "catalog/helpers.hpp"
 #include "catalog/layouts/scan.hpp"
 #include "catalog/layouts/survey.hpp"
 
@@ -24,19 +26,23 @@ HeldFile held_member(const Folder& folder, const Entry& entry, const Member& mem
   return file;
 }
 
-Holding holding_of(const Folder& folder, const Entry& entry) {
+Holding holding_of(const Folder& folder, const Entry& entry, Members members) {
   const Record& record = entry.record;
   Holding holding{entry.name, {}, {}, record.metrics, record.commit, entry.standing, entry.problem};
   if (record.step != kNoStep) {
     holding.step = record.step;
   }
   holding.old = !record.members.empty() && record.members.front().taken_in;
+  holding.pinned = entry.pinned;
   if (entry.shape == Shape::File) {
     holding.files.push_back({entry.name, folder.path / entry.name, entry.problem.empty()});
     return holding;
   }
   for (const Member& member : record.members) {
-    holding.files.push_back(held_member(folder, entry, member));
+    holding.files.push_back(
+        members == Members::Check
+            ? held_member(folder, entry, member)
+            : HeldFile{member.name, folder.path / member.name, entry.problem.empty()});
   }
   return holding;
 }
@@ -56,10 +62,46 @@ Holding holding_of(const Folder& folder, const layouts::Found& found) {
   return holding;
 }
 
+// Sorted. A writer may have taken in or replaced some since its scan.
+std::vector<std::string> unclaimed_names(const Inventory& inventory, const Holdings& holdings) {
+  std::set<std::string> names(inventory.foreign().begin(), inventory.foreign().end());
+  for (const Holding& holding : holdings.checkpoints) {
+    for (const HeldFile& file : holding.files) {
+      names.erase(file.name);
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+// The saves' own rules come first, since a writer replaces the settings as it opens the folder.
+std::optional<Mode> mode_so_far(const Inventory& inventory, const Convention& convention) {
+  const auto& entries = inventory.entries();
+  for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+    for (const KeepRule& rule : entry->record.rules) {
+      const auto* best = std::get_if<Best>(&rule);
+      if (best != nullptr && entry->standing == Standing::Current &&
+          is_ruled_by(convention, *entry)) {
+        return best->mode;
+      }
+    }
+  }
+  const Convention& last = inventory.settings().convention;
+  const bool known =
+      last.layout == convention.layout && last.ranking && has_committed(inventory, convention);
+  return known ? std::optional(last.ranking->mode) : std::nullopt;
+}
+
 void add_surveyed(const Inventory& inventory, const Convention& convention, Holdings& holdings) {
+  auto unclaimed = unclaimed_names(inventory, holdings);
+  std::erase_if(unclaimed,
+                [&](const std::string& name) { return !may_be_named_by(convention, name); });
+  // A survey opens every checkpoint in the folder.
+  if (layouts::checkpoint_files(inventory.folder(), unclaimed).empty()) {
+    return;
+  }
   layouts::Survey survey = layouts::survey_as(convention.layout, inventory.folder());
   const auto is_claimed = [&](const std::string& name) {
-    return !std::binary_search(inventory.foreign().begin(), inventory.foreign().end(), name);
+    return !std::binary_search(unclaimed.begin(), unclaimed.end(), name);
   };
   for (auto* list : {&survey.strays, &survey.checkpoints}) {
     for (layouts::Found& found : *list) {
@@ -74,28 +116,19 @@ void add_surveyed(const Inventory& inventory, const Convention& convention, Hold
       holdings.checkpoints.push_back(holding_of(inventory.folder(), found));
     }
   }
-  if (inventory.head() == nullptr) {
+  if (!has_committed(inventory, convention)) {
     holdings.mode = survey.mode;
   }
 }
 
 }  // namespace
 
-Holdings list_holdings(const Inventory& inventory, const Convention& convention) {
-  Holdings holdings;
+Holdings list_holdings(const Inventory& inventory, const Convention& convention, Members members) {
+  Holdings holdings{{}, mode_so_far(inventory, convention)};
   for (const Entry& entry : inventory.entries()) {
-    holdings.checkpoints.push_back(holding_of(inventory.folder(), entry));
+    holdings.checkpoints.push_back(holding_of(inventory.folder(), entry, members));
   }
-  // By the newest save's own rules, since a writer replaces the settings as it opens the folder.
-  if (const Entry* head = inventory.head()) {
-    for (const KeepRule& rule : head->record.rules) {
-      if (const auto* best = std::get_if<Best>(&rule); best != nullptr && !holdings.mode) {
-        holdings.mode = best->mode;
-      }
-    }
-  }
-  if (!convention.layout.empty() &&
-      !layouts::checkpoint_files(inventory.folder(), inventory.foreign()).empty()) {
+  if (!convention.layout.empty()) {
     add_surveyed(inventory, convention, holdings);
   }
   return holdings;

@@ -21,6 +21,7 @@ struct Holding {
   std::string problem{};
   bool old = false;       // Another program wrote it.
   bool was_best = false;  // By that program's word, until it is taken in.
+  bool pinned = false;
 };
 
 struct Holdings {
@@ -28,8 +29,11 @@ struct Holdings {
   std::optional<Mode> mode;          // In which they were ranked so far, if that can be told.
 };
 
+// Whether to read the end of each member. Without that, `intact` goes by what the last scan saw.
+enum class Members : std::uint8_t { Check, Trust };
+
 // Changes nothing, and takes no lock. The score of an old checkpoint is also given under the name
 // that the convention ranks by. Throws IoError.
-Holdings list_holdings(const Inventory& inventory, const Convention& convention);
+Holdings list_holdings(const Inventory& inventory, const Convention& convention, Members members);
 
 }  // namespace waypost

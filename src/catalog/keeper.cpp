@@ -5,7 +5,6 @@
 #include "catalog/links.hpp"
 #include "catalog/locks.hpp"
 #include "catalog/naming.hpp"
-#include "catalog/old_links.hpp"
 #include "catalog/removal.hpp"
 #include "value/messages.hpp"
 
@@ -221,18 +220,11 @@ void Keeper::record_history() {
   }
 }
 
-bool Keeper::move_links() {
-  if (inventory_.head() == nullptr && !inventory_.settings().convention.layout.empty()) {
-    return true;  // They are still the other program's.
-  }
+bool Keeper::move_links(std::span<const Entry* const> leaving) {
   bool moved = false;
   or_warn("moving the links", [&] {
-    const bool copy_stays = clear_old_links(inventory_);
-    const std::string best = quote_path(inventory_.folder().path / inventory_.settings().best_link);
-    for (const std::string& warning : update_links(inventory_)) {
-      if (!copy_stays || !warning.starts_with(best)) {
-        warn_once(warning);
-      }
+    for (const std::string& warning : update_links(inventory_, leaving)) {
+      warn_once(warning);
     }
     moved = true;
   });

@@ -45,7 +45,8 @@ class Keeper {
 
   // Retires what the rules do not keep, and with it what `tidy` leaves: checkpoints that are
   // abandoned, or were saved under other rules. Needs no writer's lock, and is safe beside a
-  // writer. A dry run verifies the same survivors, and writes nothing.
+  // writer. A dry run verifies the same survivors, and writes nothing. It keeps to the checkpoints
+  // of the helper whose rules they are, and throws UsageError if it cannot tell.
   Pruning prune(bool dry_run);
 
   // Records late metrics durably, and moves the links. The caller holds the short lock.
@@ -55,7 +56,7 @@ class Keeper {
   void note_verified(const std::string& name, const std::string& problem);
 
   // Warns if it cannot, and returns false. The caller holds the short lock.
-  bool move_links();
+  bool move_links(std::span<const Entry* const> leaving = {});
 
  private:
   std::vector<const Entry*> candidates() const;

@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "catalog/helpers.hpp"
 #include "catalog/keeper.hpp"
 #include "catalog/locks.hpp"
 #include "io/durable.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -36,7 +38,7 @@ std::uint64_t last_settled_commit(const Inventory& inventory) {
 }
 
 std::vector<const Entry*> current_through(const Inventory& inventory, std::uint64_t commit) {
-  auto entries = inventory.current();
+  auto entries = ruled_entries(inventory);
   std::erase_if(entries, [&](const Entry* entry) { return entry->record.commit > commit; });
   return entries;
 }
@@ -79,8 +81,9 @@ void Keeper::remove(const std::set<std::string>& names) {
         unwanted.push_back(&entry);
       }
     }
-    retire(unwanted);
-    move_links();
+    if (move_links(unwanted)) {  // Otherwise one could be left pointing at nothing.
+      retire(unwanted);
+    }
   }
   destroy_remains();
 }
@@ -93,14 +96,21 @@ const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, Pruning& pruning) {
     horizon = last_settled_commit(inventory_);
   }
   const auto current = current_through(inventory_, horizon);
-  Verdict verdict = judge(current, inventory_.settings().rules, inventory_.settings().convention);
+  const Convention& convention = inventory_.settings().convention;
+  Verdict verdict = judge(current, inventory_.settings().rules, convention);
+  if (!verdict.unwanted.empty() && hold_different_models(convention, current)) {
+    fail<UsageError>(
+        "the checkpoints in {} hold different models, so one limit may not be meant for all, and "
+        "nothing was removed; use clean() of each Checkpoint object",
+        quote_path(folder.path));
+  }
   pruning = {{}, {}, {}, verdict.absent_metric};
   if (!current.empty() && !verdict.absent_metric) {
     // By a survivor's own word, so that none goes for a rewind whose saves are all damaged.
     const Lineage& lineage = current.back()->record.lineage;
     for (const Entry& entry : inventory_.entries()) {
       if (entry.standing == Standing::Abandoned && !entry.pinned &&
-          lineage.abandons(entry.record.commit)) {
+          lineage.abandons(entry.record.commit) && is_ruled_by(convention, entry)) {
         verdict.unwanted.push_back(&entry);
       }
     }

@@ -36,7 +36,8 @@ Tags standing(const Ledger& ledger, const Tags& listed) {
   std::set<std::string> names;
   for (std::size_t tag = ledger.attempts.size(); tag-- > 0;) {
     const Attempt& each = ledger.attempts[tag];
-    if ((each.acknowledged || each.counted_on || listed.contains(tag)) &&
+    const bool promised = (each.acknowledged || each.counted_on) && each.removed == false;
+    if ((promised || listed.contains(tag)) &&
         (each.name.empty() || names.insert(each.name).second)) {
       tags.insert(tag);
     }
@@ -100,6 +101,7 @@ class Audit {
       const Attempt& attempt = ledger_.attempts.at(tag);
       listed_.insert(tag);
       const double loss = losses_[tag] = entry.record.metrics.at("loss");
+      require(ledger_.failed || attempt.removed != true, "a removal lasts", entry.name);
       require(entry.pinned == attempt.pinned.value_or(entry.pinned), "a pin lasts", entry.name);
       require(
           loss == attempt.late_loss || (loss == attempt.loss && !attempt.late_loss_acknowledged),

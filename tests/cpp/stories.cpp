@@ -5,11 +5,12 @@ namespace waypost {
 
 const std::vector<Story>& stories() {
   using act::give_up, act::make_folder, act::open, act::pin, act::prune, act::report, act::save;
-  using act::leave_old_file, act::reopen, act::take_in;
+  using act::leave_old_file, act::remove_latest, act::reopen, act::take_in;
   const Setting file{Setting::Kind::File, Shape::File, Collision::Replace};
   const Setting run;
   const Setting replacing{Setting::Kind::Catalog, Shape::File, Collision::Replace, false};
   const Setting copying{Setting::Kind::Catalog, Shape::File, Collision::Replace, true, true};
+  const Setting linking{Setting::Kind::Catalog, Shape::File, Collision::Replace};
   const Setting group{Setting::Kind::Catalog, Shape::Group, Collision::Replace, false};
   const Setting directory{Setting::Kind::Catalog, Shape::Directory, Collision::Suffix, false};
   static const std::vector<Story> all = {
@@ -34,6 +35,16 @@ const std::vector<Story>& stories() {
        copying,
        {open(1, true), save(1, 5)},
        {open(), save(2, 4), save(2, 3)},
+       {}},
+      {"RemovingTheBest",
+       linking,
+       {open(2, true), save(1, 5), save(2, 4)},
+       {open(), remove_latest()},
+       {}},
+      {"RemovingTheCopiedBest",
+       copying,
+       {open(2, true), save(1, 5), save(2, 4)},
+       {open(), remove_latest()},
        {}},
       {"StartingGroups", group, {open(1)}, {open(), save(1, 9, 1), save(2, 9, 1)}, {}},
       {"RetiringAGroup",

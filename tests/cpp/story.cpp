@@ -100,6 +100,7 @@ std::string Ledger::outline() const {
   for (const Attempt& each : attempts) {
     text.append("; ").append(each.name).append(each.acknowledged ? " saved" : " saved?");
     text += each.old_file_whole ? " old" : "";
+    text += !each.removed ? " removed?" : *each.removed ? " removed" : "";
     text += each.counted_on ? " counted on" : "";
     text += !each.pinned ? " pinned?" : *each.pinned ? " pinned" : "";
     text += !each.late_loss ? "" : each.late_loss_acknowledged ? " reported" : " reported?";
@@ -232,6 +233,16 @@ Action act::make_folder() {
 Action act::give_up() {
   return {"give up", [](Process& process) {
             process.fs.remove(Folder{process.fs, process.folder}.writer());
+          }};
+}
+
+Action act::remove_latest() {
+  return {"remove", [](Process& process) {
+            become_writer(process);
+            Attempt& attempt = process.ledger.attempts.back();
+            attempt.removed.reset();
+            process.catalog.value().keeper().remove({attempt.name});
+            attempt.removed = true;
           }};
 }
 

@@ -20,6 +20,7 @@ struct Attempt {
   std::optional<double> late_loss{};
   bool late_loss_acknowledged = false;
   std::size_t members = 0;
+  std::optional<bool> removed = false;  // On request. Empty while that is not acknowledged.
   // If another program wrote it: its file, and whether that was written in full, and synced.
   std::string old_file{};
   bool old_file_whole = false;
@@ -80,6 +81,8 @@ Action save(std::int64_t step, double loss = 9, std::size_t members = 2);
 Action pin(const Selector& which, bool pinned = true);
 Action report(const Selector& which, double loss);
 Action prune();
+// Retires the last save, whatever the rules say.
+Action remove_latest();
 // Another program writes a checkpoint, which `take_in` makes the catalog's.
 Action leave_old_file(bool synced);
 Action take_in();

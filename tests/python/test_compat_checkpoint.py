@@ -245,6 +245,33 @@ def test_two_objects_share_a_folder_and_its_suffixes(folder):
     assert pair[1].load("b") and values(pair[1]) == [1]
 
 
+def test_models_that_are_not_added_are_neither_retired_nor_replaced(folder):
+    for suffix in ("a", "best"):
+        save(opened(folder), suffix, 1)
+    fewer = Checkpoint(folder, max_n=1)
+    fewer.add_model("enc", net())
+    assert fewer.find("a")[0]
+    with pytest.warns(UserWarning, match="'a' in .* also holds models"):
+        assert save(fewer, "best", 2) == []
+    assert save(fewer, "best", 3) == [] and save(fewer, "c") == ["best"]
+    assert names(folder) == sorted([*files("a"), "model_enc_c.pth", "model_seg_head_best.pth"])
+    head = Checkpoint(folder)
+    head.add_model("seg_head", net())
+    assert head.load("best") and values(head) == [1]
+    cli("verify", folder)
+
+
+def test_prune_refuses_to_apply_one_objects_limit_to_another(folder):
+    for name, max_n in (("G", 3), ("D", 1)):
+        checkpoint = Checkpoint(folder, max_n)
+        checkpoint.add_model(name, net())
+        for suffix in "abc":
+            save(checkpoint, suffix)
+    before = names(folder)
+    cli("prune", folder, status=2)
+    assert names(folder) == before and len(before) == 4
+
+
 def test_processes_that_save_at_once_take_turns(folder):
     checkpoint = opened(folder, max_n=0)
     save(checkpoint, "first")

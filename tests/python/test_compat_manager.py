@@ -100,6 +100,23 @@ def test_scores_equal_to_six_decimals_keep_the_better_model(folder, step):
     assert value_of(manager.load_best()["state_dict"]) == 0
 
 
+def test_a_pinned_file_is_not_replaced(folder):
+    manager = CheckpointManager(folder)
+    manager.save(net(1), None, 0.5)
+    cli("pin", folder / "ckpt_0.500000_.pt")
+    manager.save(net(2), None, 0.5)
+    assert [value_of(manager.load_selected(c["file"])["state_dict"]) for c in manager.ckpts] == [
+        1,
+        2,
+    ]
+
+
+def test_a_limit_in_the_other_direction_is_refused_where_all_were_kept(folder):
+    CheckpointManager(folder, mode="max").save(net(), None, 0.9)
+    with pytest.raises(ValueError, match="mode='max'"):
+        CheckpointManager(folder, keep=1)
+
+
 def test_keep_retires_old_files_and_new_alike(folder):
     folder.mkdir()
     for score, step in ((0.2, 1), (0.9, 2), (0.4, 3)):

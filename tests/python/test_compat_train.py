@@ -99,6 +99,21 @@ def test_saving_a_step_twice_keeps_it_and_never_loses_the_better(folder, by_scor
     assert names(folder) == ["10.ckpt", "11.ckpt", "best.ckpt", "latest.ckpt"]
 
 
+def test_a_pinned_step_is_not_replaced(folder):
+    checkpoints = filled(folder, [2.0])
+    cli("pin", folder / "1.ckpt")
+    save(checkpoints, 1, 1.0, value=7)
+    assert [weights(folder / name) for name in ("1.ckpt", "1-2.ckpt", "best.ckpt")] == [1, 7, 7]
+
+
+def test_the_direction_of_a_folder_that_kept_all_is_known_too(folder):
+    filled(folder, [1.0, 2.0, 3.0], num_ckpts=0, minimize_metric=False)
+    with pytest.warns(UserWarning, match="the other way"):
+        checkpoints = TrainCheckpoints(folder, num_ckpts=1)
+    save(checkpoints, 4, 2.5)
+    assert kept(folder) == [1, 2, 3, 4]
+
+
 def test_a_file_that_is_already_gone_only_warns(folder):
     checkpoints = filled(folder, [3, 2], num_ckpts=2)
     (folder / "1.ckpt").unlink()

@@ -1,6 +1,7 @@
 """Several models and their optimizers in each checkpoint, a file for each."""
 
 import errno
+import itertools
 import json
 import os
 import uuid
@@ -11,7 +12,7 @@ from waypost import _core
 from waypost._arguments import PathLike, to_integer, to_path
 from waypost._catalog import Catalog, Collision, Draft, Holding, Shape, Standing, Writer
 from waypost._decode import Decoding, decode, has_torch
-from waypost._errors import DamagedError, UsageError, relaying
+from waypost._errors import DamagedError, UsageError, relaying, some, warn
 from waypost._rules import Best, Last
 from waypost._safety import allowed_classes
 from waypost.compat._states import check_stateful, load_states
@@ -77,16 +78,18 @@ class Checkpoint:
             raise UsageError("there is nothing to save; call add_model first")
         with self._folder().writing() as writer:
             held = self._take_in(writer)
-            replaced = [each.name for each in self._own(held) if _suffix_of(each) == suffix]
-            name = replaced[0] if replaced else self._free_name(suffix, held)
-            writer.confine([name, *(each.name for each in self._tracked(held))])
+            replaced = [each for each in self._own(held) if _suffix_of(each) == suffix]
+            held = self._split_off_others(writer, replaced, held)
+            name = replaced[0].name if replaced else self._free_name(suffix, held)
+            rivals = [each for each in held if _suffix_of(each) != suffix]
+            writer.confine([name, *(each.name for each in self._deletable(rivals))])
             notes = {"save": uuid.uuid4().hex}  # Tells the files apart even without the catalog.
             with writer.transaction(self._draft(name, suffix)) as save:
                 for file, obj in self._parts(suffix):
                     save.write(obj.state_dict(), file, notes)
                 retired = save.commit()
             if replaced[1:]:
-                writer.remove(replaced[1:])
+                writer.remove(each.name for each in replaced[1:])
             self._track(writer.holdings(), [suffix])
         return [each.partition("_")[0] for each in retired]
 
@@ -138,7 +141,7 @@ class Checkpoint:
         if to_integer(n, "n") <= 0 or not self.checkpoints:
             return []
         with self._folder().writing() as writer:
-            oldest = self._tracked(self._take_in(writer))[:n]
+            oldest = self._deletable(self._take_in(writer))[:n]
             removed = writer.remove(each.name for each in oldest)
             self._track(writer.holdings(), [])
         return [each.partition("_")[0] for each in removed]
@@ -165,9 +168,28 @@ class Checkpoint:
         """Another object may keep other models in the same folder, under the same suffixes."""
         return [each for each in held if each.commit > 0 and self._own_files(each)]
 
-    def _free_name(self, suffix: str, held: list[Holding]) -> str:
-        taken = any(each.name == suffix and each.commit > 0 for each in held)
-        return f"{suffix}_{next(iter(self.models))}" if taken else suffix
+    def _other_files(self, holding: Holding) -> list[str]:
+        """Of models that were saved with ours, and are not added to this object."""
+        own = self._own_files(holding)
+        return [file for file in holding.files if file not in own and self._exists(holding, file)]
+
+    @staticmethod
+    def _free_name(suffix: str, held: list[Holding]) -> str:
+        taken = {each.name for each in held if each.commit > 0}
+        names = itertools.chain([suffix], (f"{suffix}_{nth}" for nth in itertools.count(2)))
+        return next(name for name in names if name not in taken)
+
+    def _split_off_others(
+        self, writer: Writer, replaced: list[Holding], held: list[Holding]
+    ) -> list[Holding]:
+        """Makes other models' files a checkpoint of their own, or replacing would delete them."""
+        for each in replaced:
+            safe = {file for other in held if other.name != each.name for file in other.files}
+            if files := [file for file in self._other_files(each) if file not in safe]:
+                suffix = _suffix_of(each)
+                writer.take_in([(self._draft(self._free_name(suffix, held), suffix), files)])
+                held = writer.holdings()
+        return held
 
     def _has_models(self, holding: Holding) -> bool:
         files = (_file_name("model", name, _suffix_of(holding)) for name in self.models)
@@ -184,9 +206,17 @@ class Checkpoint:
     def _complete(self, held: list[Holding]) -> list[Holding]:
         return [h for h in held if h.standing == Standing.CURRENT and self._has_models(h)]
 
-    def _tracked(self, held: list[Holding]) -> list[Holding]:
+    def _deletable(self, held: list[Holding]) -> list[Holding]:
+        """The tracked. It first stops tracking those that would take other models with them."""
         tracked = set(self.checkpoints)
-        return [each for each in self._own(held) if _suffix_of(each) in tracked]
+        own = [each for each in self._own(held) if _suffix_of(each) in tracked]
+        if shared := [_suffix_of(each) for each in own if self._other_files(each)]:
+            warn(
+                f"{some(shared)} in {str(self._catalog.path)!r} also holds models that are not "
+                "added here, so it stays, and is no longer tracked"
+            )
+            self.checkpoints[:] = [each for each in self.checkpoints if each not in shared]
+        return [each for each in own if _suffix_of(each) not in shared]
 
     def _track(self, held: list[Holding], suffixes: list[str]) -> None:
         """Adds those that are complete, forgets what is gone, and puts all in order of age."""

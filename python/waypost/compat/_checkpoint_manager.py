@@ -132,8 +132,8 @@ class CheckpointManager:
         )
 
     def _name_for(self, score: float, step: int | None, held: list[Holding]) -> str:
-        """Adds decimals for as long as the name belongs to a different score."""
-        exact = {each.name: each.metrics["score"] for each in held if not each.old}
+        """Adds decimals for as long as the name is that of a different score, or is pinned."""
+        exact = {each.name: each.metrics["score"] for each in held if not (each.old or each.pinned)}
         decimals = 6
         while True:
             name = f"ckpt_{score:.{decimals}f}_{'' if step is None else step}.pt"

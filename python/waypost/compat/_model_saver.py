@@ -3,23 +3,24 @@
 import copy
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from waypost._arguments import PathLike, to_integer, to_path
-from waypost._catalog import Catalog, Collision, Draft, Shape, Transaction
+from waypost._catalog import Catalog, Collision, Draft, Shape, Transaction, Writer
 from waypost._errors import UsageError, some
 
 
-class _Initial:
-    """Formats as "initial", in a field that is meant for a number too."""
+class _Word(str):
+    """Formats as itself, in a field that is meant for a number too."""
 
     def __format__(self, spec: str) -> str:
-        return "initial"
+        return str(self)
 
-    def __str__(self) -> str:
-        return "initial"
+
+_INITIAL = _Word("initial")
 
 
 def _check_file_name(file_name: object) -> None:
@@ -79,12 +80,13 @@ class ModelSaver:
         self.path = to_path(folder_path, "folder_path").resolve()
         self._catalog = Catalog(self.path, "qucumber")
         self._catalog.create()
+        self._taken_in: Path | None = None  # The folder whose old files are recorded.
 
     def on_train_start(self, state: Any) -> None:
         if not self.metadata_only and not any(hasattr(state, a) for a in ("save", "state_dict")):
             raise TypeError(f"{type(state).__name__} has neither save nor state_dict to save it by")
-        if self.save_initial and not self._path_for(_Initial()).exists():
-            self._save(state, 0, self._path_for(_Initial()))
+        if self.save_initial and not self._path_for(_INITIAL).exists():
+            self._save(state, 0, self._path_for(_INITIAL))
 
     def on_epoch_end(self, state: Any, epoch: int) -> None:
         if epoch % self.period == 0:
@@ -119,21 +121,29 @@ class ModelSaver:
             if isinstance(key, str) and key != "epoch" and isinstance(value, numbers.Real)
         }
         # Only the initial file shows the template. Without it, the folder is a plain one.
-        self._catalog.layout = "qucumber" if self._path_for(_Initial()).exists() else "plain"
+        self._catalog.layout = "qucumber" if self._path_for(_INITIAL).exists() else "plain"
         self._catalog.path = path.parent
         # A group of one, since a file that `state.save` writes has no room for the record.
         draft = Draft(
             path.name, Shape.GROUP, to_integer(epoch, "epoch"), metrics, False, Collision.REPLACE
         )
         with self._catalog.writing() as writer:
-            writer.take_in(
-                (Draft(old.name, Shape.FILE, old.step, old.metrics), [old.name])
-                for old in writer.holdings()
-                if old.awaits_taking_in and list(old.files) == [old.name]
-            )
+            if self._taken_in != path.parent:
+                self._take_in(writer)
+                self._taken_in = path.parent
             with writer.transaction(draft) as save:
                 self._write(save, path.name, state, metadata)
                 save.commit()
+
+    def _take_in(self, writer: Writer) -> None:
+        """Only its own files: another helper would retire one that is recorded with no score."""
+        pieces = self._path_for(_Word("\0")).name.split("\0")
+        own = re.compile(r" *(\d+|initial) *".join(map(re.escape, pieces)))
+        writer.take_in(
+            (Draft(old.name, Shape.FILE, old.step, old.metrics), [old.name])
+            for old in writer.holdings()
+            if old.awaits_taking_in and list(old.files) == [old.name] and own.fullmatch(old.name)
+        )
 
     def _write(self, save: Transaction, name: str, state: Any, metadata: dict[str, Any]) -> None:
         if self.metadata_only:

@@ -216,7 +216,7 @@ class TrainCheckpoints:
                 yield Draft(old.name, Shape.FILE, old.step, metrics, pinned=not told), [old.name]
 
     def _name_for(self, steps: int, score: float, held: list[Holding]) -> tuple[str, bool]:
-        """A step's file is replaced, unless it may be the better. Also returns whether it is."""
+        """A step's file is replaced, unless pinned or maybe the better. Also says if it is."""
         by_name = {each.name: each for each in held}
         name, nth = f"{steps}.ckpt", 1
         while os.path.lexists(self._catalog.path / name):
@@ -227,6 +227,8 @@ class TrainCheckpoints:
         return name, False
 
     def _gives_way(self, there: Holding, score: float) -> bool:
+        if there.pinned:
+            return False
         if there.standing == Standing.DAMAGED:
             return True
         if self._afresh or there.standing != Standing.CURRENT or "score" not in there.metrics:
