@@ -62,7 +62,8 @@ class Keeper {
   std::vector<const Entry*> candidates() const;
   // Null once the retiring is done; otherwise a survivor to verify first.
   const Entry* retire_or_doubt();
-  const Entry* prune_or_doubt(std::uint64_t& horizon, Pruning& pruning);
+  const Entry* prune_or_doubt(std::uint64_t& horizon, std::unique_ptr<FileLock>& hold,
+                              Pruning& pruning);
   // Takes out of `unwanted` what is held, or awaits a follower's metrics, and returns that.
   std::vector<const Entry*> spare_held(std::vector<const Entry*>& unwanted) const;
   static const Entry* first_unverified(std::span<const Entry* const> entries);

@@ -63,7 +63,8 @@ Pruning Keeper::prune(bool dry_run) {
   }
   // Saves past this commit are left to their writer, or verifying might never catch up with it.
   std::uint64_t horizon = 0;
-  while (const Entry* doubted = prune_or_doubt(horizon, pruning)) {
+  std::unique_ptr<FileLock> hold;
+  while (const Entry* doubted = prune_or_doubt(horizon, hold, pruning)) {
     verify(*doubted);
   }
   destroy_remains();
@@ -88,9 +89,11 @@ void Keeper::remove(const std::set<std::string>& names) {
   destroy_remains();
 }
 
-const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, Pruning& pruning) {
+const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, std::unique_ptr<FileLock>& hold,
+                                    Pruning& pruning) {
   const Folder& folder = inventory_.folder();
   const auto lock = lock_to_prune(folder, dry_run_);
+  hold.reset();
   inventory_.rescan();
   if (current_through(inventory_, horizon).empty()) {
     horizon = last_settled_commit(inventory_);
@@ -121,6 +124,8 @@ const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, Pruning& pruning) {
   }
   if (!verdict.unwanted.empty()) {
     if (const Entry* doubted = first_unverified(find_successors(verdict, current.back()))) {
+      // Were a busy writer to retire the newest meanwhile, an older one would stay in its place.
+      hold = lock ? take_hold(folder, current.back()->record.commit) : nullptr;
       return doubted;
     }
   }
