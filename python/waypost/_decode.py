@@ -15,6 +15,7 @@ from typing import Any
 
 from waypost import _core, _slots
 from waypost._arrays import ArrayMaker
+from waypost._collector import collector_paused
 from waypost._errors import Error, UnsafeError
 from waypost._safety import Allowed
 
@@ -78,6 +79,7 @@ def _numpy_core() -> str:
     return "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
 
 
+@collector_paused()
 def decode(loader: _core.Loader, how: Decoding) -> Any:
     allowed = None if how.allowed is None else set(how.allowed)
     data, allocations, slots = loader.plan(allowed, how.opaque)

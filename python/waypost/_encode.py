@@ -6,7 +6,6 @@ address, or for a device `(storage number, offset, storage size, device)`.
 
 import contextlib
 import functools
-import gc
 import io
 import pickle
 import sys
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from waypost import _core, _slots
+from waypost._collector import collector_paused
 from waypost._devices import DeviceTensors, unpin_released
 from waypost._dtypes import numpy_code, torch_codes
 from waypost._errors import warn
@@ -178,14 +178,8 @@ def _encode(value: Any) -> tuple[_core.Snapshot, list[object]]:
 @contextlib.contextmanager
 def encoded(value: Any, *, vet: bool = True) -> Iterator[_core.Snapshot]:
     """Copies no tensor: the snapshot points into them, and is valid only inside the block."""
-    # The rows are no garbage, but their number would set off collections of the whole heap.
-    collecting = gc.isenabled()
-    try:
-        gc.disable()
+    with collector_paused():
         snapshot, _owners = _encode(value)
-    finally:
-        if collecting:
-            gc.enable()
     if vet:
         _warn_of_unsafe_classes(snapshot)
     try:

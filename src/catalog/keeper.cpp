@@ -149,7 +149,7 @@ const Entry* Keeper::retire_or_doubt() {
   // run.
   Verdict verdict = decide();
   const Entry* best = inventory_.best();
-  if (!are_unchanged(verdict.unwanted) || !are_unchanged(verdict.successors) ||
+  if (!are_unchanged(verdict.unwanted) || !are_unchanged(spot_checks(verdict, ++turn_)) ||
       (best != nullptr && !inventory_.is_unchanged(*best))) {
     inventory_.rescan();
     verdict = decide();

@@ -83,6 +83,7 @@ class Keeper {
   std::vector<Path> remains_;
   std::vector<std::string> unfinished_;
   std::uint64_t recorded_through_ = 0;
+  std::uint64_t turn_ = 0;
   std::set<std::string> warned_;
 };
 

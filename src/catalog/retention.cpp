@@ -83,6 +83,23 @@ std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* n
   return successors;
 }
 
+std::vector<const Entry*> spot_checks(const Verdict& verdict, std::uint64_t turn) {
+  constexpr std::size_t kShare = 32;
+  if (verdict.successors.size() <= 3 * kShare) {
+    return verdict.successors;
+  }
+  const std::size_t turns = verdict.reasons.size() / kShare;
+  std::vector<const Entry*> chosen;
+  for (const Reason& reason : verdict.reasons) {
+    const bool spared = std::holds_alternative<Last>(*reason.rule) && reason.place > kShare &&
+                        reason.entry->record.commit % turns != turn % turns;
+    if (!spared && std::ranges::binary_search(verdict.successors, reason.entry)) {
+      chosen.push_back(reason.entry);
+    }
+  }
+  return chosen;
+}
+
 std::optional<double> score_of(const Metrics& metrics, const Best& rule) {
   const auto found = metrics.find(rule.metric);
   return found == metrics.end() || std::isnan(found->second) ? std::nullopt

@@ -42,6 +42,10 @@ Verdict judge(std::span<const Entry* const> oldest_first, std::span<const KeepRu
 // The survivors in whose favour `verdict.unwanted` would go.
 std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest);
 
+// The successors whose files are looked at before a retirement: all, except that the older ones
+// of a long Last rule take turns, so that a save costs about the same in a large run.
+std::vector<const Entry*> spot_checks(const Verdict& verdict, std::uint64_t turn);
+
 // Whether a Best rule could still come to want it, by a metric that is reported later.
 bool lacks_a_score(const Entry& entry, std::span<const KeepRule> rules);
 

@@ -265,3 +265,12 @@ def test_a_newest_checkpoint_that_is_out_of_reach_or_rewritten_is_not_passed_sil
         newest.symlink_to(folder.parent / "unmounted" / newest.name)
         with pytest.raises(FileNotFoundError):
             run.resume()
+
+
+def test_a_long_last_rule_notices_thinning_by_hand(folder):
+    with Run(folder, keep=[Last(100)]) as run:
+        paths = [run.save(step).wait().path for step in range(1, 101)]
+        for path in paths[20:40]:
+            path.unlink()
+        run.save(101).wait()
+    assert paths[0].exists()
