@@ -72,6 +72,7 @@ void bind_messages(nb::module_& module);
 void bind_saving(nb::module_& module);
 void bind_loading(nb::module_& module);
 void bind_runs(nb::module_& module);
+void bind_ranks(nb::module_& module);
 void bind_catalogs(nb::module_& module);
 void bind_stores(nb::module_& module);
 void bind_mirror(nb::module_& module);

@@ -89,6 +89,7 @@ NB_MODULE(_core, module) {
   bind_saving(module);
   bind_loading(module);
   bind_runs(module);
+  bind_ranks(module);
   bind_catalogs(module);
   bind_stores(module);
   bind_mirror(module);

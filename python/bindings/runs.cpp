@@ -74,7 +74,8 @@ void bind_view(nb::module_& module) {
 std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
                                     std::vector<Every> every, const nb::bytes& filename,
                                     std::vector<int> stop_on,
-                                    std::optional<std::uint64_t> max_staging_bytes) {
+                                    std::optional<std::uint64_t> max_staging_bytes,
+                                    std::int64_t rank, std::int64_t world_size, double timeout_s) {
   RunOptions options{{},
                      std::move(every),
                      {filename.c_str(), filename.size()},
@@ -84,7 +85,7 @@ std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
     options.keep.push_back(to_rule(rule));
   }
   const Unlocked unlocked;
-  return Engine::open(real_file_system(), path, options);
+  return Engine::open(real_file_system(), path, options, {rank, world_size, Seconds(timeout_s)});
 }
 
 std::optional<Checkpoint> resume(Engine& engine, const Selector& source, nb::handle restore) {
@@ -147,7 +148,8 @@ void bind_runs(nb::module_& module) {
   module.def("check_entry_name", check_entry_name);
   nb::class_<Engine>(module, "Engine")
       .def_static("open", open_engine, "path"_a, "keep"_a, "every"_a, "filename"_a, "stop_on"_a,
-                  "max_staging_bytes"_a.none())
+                  "max_staging_bytes"_a.none(), "rank"_a = 0, "world_size"_a = 1,
+                  "timeout_s"_a = 0.0)
       .def("view", &Engine::view)
       .def("check_save", &Engine::check_save, WithoutGil())
       .def(

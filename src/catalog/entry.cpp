@@ -96,6 +96,15 @@ std::optional<Record> embedded_record(const Source& source) {
   return decode_record(record_text(source).value_or(""));
 }
 
+std::optional<Record> record_at(FileSystem& fs, const Path& path) {
+  const auto info = fs.stat(path, Follow::Yes);
+  if (info && info->type == FileType::Directory) {
+    return decode_record(checked_json(read_file(fs, path / kManifestName).value_or("")));
+  }
+  const bool file = info && info->type == FileType::Regular;
+  return file ? embedded_record(*open_source(fs, path)) : std::nullopt;
+}
+
 Member describe_member(FileSystem& fs, const Path& path, std::string name) {
   const auto source = open_source(fs, path);
   Member member{std::move(name), source->size(), {}, ends_like_ours(*source)};
@@ -116,6 +125,21 @@ Member describe_old_file(FileSystem& fs, const Path& path, std::string name) {
 bool is_member(FileSystem& fs, const Path& path, const Member& member) {
   const Member found = (member.taken_in ? describe_old_file : describe_member)(fs, path, {});
   return found.size == member.size && found.checksum == member.checksum;
+}
+
+std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path) {
+  const auto record = record_at(fs, path);
+  if (!record) {
+    return kUnreadable;
+  }
+  for (const Member& member : record->members) {
+    const bool present = fs.stat(path / member.name, Follow::Yes).has_value();
+    if (!present || !is_member(fs, path / member.name, member)) {
+      return compose("its member {} {}", quote(member.name),
+                     present ? "does not match its checksum" : "is missing");
+    }
+  }
+  return std::nullopt;
 }
 
 Report verify_entry(const Folder& folder, const Entry& entry) {

@@ -52,6 +52,9 @@ std::optional<Entry> read_entry(const Folder& folder, const std::string& name, S
 // The record inside a file, if it has one that is sound.
 std::optional<Record> embedded_record(const Source& source);
 
+// The same for a file, or for a folder with a manifest.
+std::optional<Record> record_at(FileSystem& fs, const Path& path);
+
 // The size and checksum by which a manifest knows a file.
 Member describe_member(FileSystem& fs, const Path& path, std::string name);
 
@@ -59,6 +62,10 @@ Member describe_member(FileSystem& fs, const Path& path, std::string name);
 Member describe_old_file(FileSystem& fs, const Path& path, std::string name);
 // Whether that is the file which the member describes. Reads all of it only if it must.
 bool is_member(FileSystem& fs, const Path& path, const Member& member);
+
+// What is wrong with the manifest in a checkpoint's own folder, or which member is not the one that
+// it describes. Reads only the end of a sealed member.
+std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path);
 
 // Reads every byte of every member.
 Report verify_entry(const Folder& folder, const Entry& entry);

@@ -7,6 +7,7 @@
 #include "catalog/codec.hpp"
 #include "catalog/pins.hpp"
 #include "catalog/retention.hpp"
+#include "format/dcp_metadata.hpp"
 #include "format/reader.hpp"
 #include "io/durable.hpp"
 #include "io/threads.hpp"
@@ -120,6 +121,11 @@ void Inventory::scan(const std::string& name, Shape shape, const Known& known) {
     if (info && info->type == FileType::Directory && shape == Shape::File) {
       shape = Shape::Directory;
       info = folder_.fs.stat(anchor_path(folder_, name, shape), Follow::Yes);
+      const Event* saved = info ? nullptr : journal_.last_save_as(name);
+      if (saved != nullptr && is_dcp_folder(folder_.fs, anchor)) {
+        entries_.push_back(with_what_is_known({name, shape, {}, {}, 0, "its record is gone"}));
+        return;
+      }
     }
     const auto same = known.find(name);
     std::optional<Entry> entry;

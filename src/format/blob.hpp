@@ -29,6 +29,7 @@ struct Blob {
   Frame before{};
   Frame after{};
   std::shared_ptr<Storage> storage{};  // Null unless it holds tensors.
+  bool joined = false;                 // Made of other blobs, which have the checksums.
 };
 
 struct BlobRead {

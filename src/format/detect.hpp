@@ -5,7 +5,7 @@
 
 namespace waypost {
 
-enum class Format : std::uint8_t { TorchZip, TorchLegacy, Safetensors, ShardIndex };
+enum class Format : std::uint8_t { TorchZip, TorchLegacy, Safetensors, ShardIndex, Distributed };
 
 // As in "torch zip".
 std::string_view format_name(Format format);

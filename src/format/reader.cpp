@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "format/dcp_reader.hpp"
 #include "format/detect.hpp"
 #include "format/numpy_pickle.hpp"
 #include "format/safetensors_reader.hpp"
@@ -57,15 +58,23 @@ DamagedFile::DamagedFile(const std::string& name, std::string problem, std::stri
       problem_(std::move(problem)) {}
 
 Reader::Reader(FileSystem& fs, const Path& path, Check check)
-    : Reader(open_source(fs, path), quote_path(path), check, &fs, path.parent_path()) {}
+    : Reader(quote_path(path), check, [&] {
+        const bool checks = check != Check::Nothing;
+        return is_dcp_folder(fs, path)
+                   ? index_dcp(fs, path, read_dcp_metadata(fs, path), checks)
+                   : index_source(open_source(fs, path), checks, &fs, path.parent_path());
+      }) {}
+
+Reader::Reader(std::string name, Check check, const std::function<Index()>& make_index)
+    : name_(std::move(name)),
+      check_(check),
+      index_(naming_the_file(name_, make_index)),
+      selected_(index_.root) {}
 
 Reader::Reader(const std::shared_ptr<const Source>& source, std::string name, Check check,
                FileSystem* fs, const Path& folder)
-    : name_(std::move(name)),
-      check_(check),
-      index_(naming_the_file(
-          name_, [&] { return index_source(source, check != Check::Nothing, fs, folder); })),
-      selected_(index_.root) {}
+    : Reader(std::move(name), check,
+             [&] { return index_source(source, check != Check::Nothing, fs, folder); }) {}
 
 Reader::Reader(Value resident, std::string name)
     : name_(std::move(name)), check_(Check::Nothing), selected_(resident), resident_(true) {
@@ -189,7 +198,9 @@ Report Reader::verify() const {
   std::vector<BlobRead> reads;
   reads.reserve(index_.blobs.size());
   for (const Blob& blob : index_.blobs) {
-    reads.push_back({&blob, nullptr});
+    if (!blob.joined) {
+      reads.push_back({&blob, nullptr});
+    }
   }
   return {index_.checksummed,
           naming_the_file(name_, [&] { return describe(read_blobs(reads, true)); })};

@@ -1,6 +1,7 @@
 // Loads a file in three steps: index it, let the caller allocate, and read into that memory.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,7 +37,9 @@ class DamagedFile : public DamagedError {
 // Members report damage as DamagedFile.
 class Reader {
  public:
+  // Takes the folder of a distributed checkpoint too.
   Reader(FileSystem& fs, const Path& path, Check check);
+  Reader(std::string name, Check check, const std::function<Index()>& make_index);
   // `name` stands for the bytes in messages. Shards are looked for in `folder` of `fs`.
   Reader(const std::shared_ptr<const Source>& source, std::string name, Check check,
          FileSystem* fs = nullptr, const Path& folder = {});

@@ -6,6 +6,7 @@
 #include "catalog/inventory.hpp"
 #include "catalog/layouts/scan.hpp"
 #include "catalog/unsealed.hpp"
+#include "format/dcp_metadata.hpp"
 #include "format/reader.hpp"
 #include "ops/listing.hpp"
 #include "run/viewer.hpp"
@@ -32,6 +33,13 @@ Verification verify_one(FileSystem& fs, const Path& path) {
     const Reader reader(fs, path, Check::WholeFile);
     result.report = reader.verify();
     result.suspects = vet(reader.root(), {}).suspects;
+    // Stock DCP's folders have neither notes nor a manifest.
+    if (reader.index().format == Format::Distributed && result.report.ok() &&
+        (!reader.index().notes.empty() || fs.stat(path / kManifestName, Follow::Yes))) {
+      if (auto problem = manifest_problem(fs, path)) {
+        result.report.problems.push_back(std::move(*problem));
+      }
+    }
   });
 }
 
@@ -61,6 +69,10 @@ std::size_t report_incomplete(const Path& path, const std::vector<layouts::Found
 // Returns how many it found.
 std::size_t verify_folder(FileSystem& fs, const Path& path,
                           const std::function<void(const Verification&)>& on_result) {
+  if (is_dcp_folder(fs, path)) {
+    on_result(verify_one(fs, path));
+    return 1;
+  }
   Inventory inventory(existing_folder(fs, path));
   if (const auto seal = fs.stat(path / kManifestName, Follow::Yes)) {  // It is one checkpoint.
     on_result(attempt(path, [&](Verification& result) {
@@ -83,10 +95,13 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
       faulty.insert(entry.name);
     }
     const Path where = path / entry.name;
-    report(entry.shape == Shape::File ? verify_one(fs, where)
-                                      : attempt(where, [&](Verification& result) {
-                                          result.report = verify_entry(inventory.folder(), entry);
-                                        }));
+    if (entry.shape == Shape::File || is_dcp_folder(fs, where)) {
+      report(verify_one(fs, where));
+    } else {
+      report(attempt(where, [&](Verification& result) {
+        result.report = verify_entry(inventory.folder(), entry);
+      }));
+    }
   }
   std::vector<std::string> others = inventory.foreign();
   for (const std::string& link :
@@ -100,6 +115,10 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
       holds_a_run(inventory) ? find_unsealed(inventory)
                              : layouts::survey_folder(inventory.folder()).checkpoints;
   for (const layouts::Found& found : surveyed) {
+    if (is_dcp_folder(fs, path / found.id)) {
+      faulty.insert(found.files.begin(), found.files.end());  // It is reported whole, below.
+      continue;
+    }
     std::copy_if(found.files.begin(), found.files.end(), std::back_inserter(others),
                  [](const std::string& file) { return Path(file).has_parent_path(); });
   }

@@ -47,7 +47,8 @@ void check_entry_name(const std::string& name, const std::set<std::string>& take
   }
 }
 
-std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const RunOptions& options) {
+std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const RunOptions& options,
+                                     const Team& team) {
   // Before anything is created or closed.
   catalog_options(options);
   StopSignals::check(options.stop_on);
@@ -72,7 +73,7 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   }
 
   // A forked child has the object without its threads or memory, so it must leave it alone.
-  std::shared_ptr<Engine> engine(new Engine(fs, folder, options), [](Engine* ending) {
+  std::shared_ptr<Engine> engine(new Engine(fs, folder, options, team), [](Engine* ending) {
     if (ending->pid_ == ::getpid()) {
       delete ending;
     }
@@ -82,13 +83,17 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   return engine;
 }
 
-Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options)
+Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, const Team& team)
     : pid_(::getpid()),
       options_(options),
+      team_(team),
       viewer_(std::make_shared<detail::Viewer>(Folder{fs, path})),
-      catalog_(std::in_place, fs, path, catalog_options(options)),
+      catalog_(team.rank == 0
+                   ? std::optional<Catalog>(std::in_place, fs, path, catalog_options(options))
+                   : std::optional<Catalog>()),
       signals_(std::in_place, options.stop_on),
-      position_(catalog_->inventory()),
+      position_(catalog_ ? Position(catalog_->inventory())
+                         : Position(Inventory(viewer_->folder()))),
       writer_(options.max_staging_bytes) {}
 
 std::unique_lock<Turn> Engine::enter() {
@@ -98,7 +103,7 @@ std::unique_lock<Turn> Engine::enter() {
                      quote_path(path), pid_);
   }
   std::unique_lock turn(turn_);
-  if (!catalog_) {
+  if (!signals_) {
     fail<UsageError>("this handle of the run {} is closed, or the run was opened again since",
                      quote_path(path));
   }
@@ -111,14 +116,38 @@ void Engine::check_save(std::int64_t step) {
   position_.check(step);
 }
 
+Catalog& Engine::catalog() {
+  if (!catalog_) {
+    throw UsageError("only rank 0 can do this");
+  }
+  return *catalog_;
+}
+
+std::shared_ptr<Transaction> Engine::begin(std::int64_t step, const Metrics& metrics, bool pin,
+                                           Shape shape) {
+  position_.check(step);
+  Draft draft{step, metrics, pin, position_.lineage_for(step, catalog().last_commit()), shape};
+  draft.name = name_in_place_of(catalog_->naming().name(step, metrics));
+  return catalog_->begin(std::move(draft));
+}
+
+std::shared_ptr<detail::Outcome> Engine::submit(const Record& record, SaveJob job, Feeder* feeder,
+                                                bool wait) {
+  auto outcome = writer_.submit(std::move(job), feeder, wait);
+
+  position_.saved(record);
+  step_ = record.step;
+  last_save_ = std::chrono::steady_clock::now();
+  std::erase_if(unfinished_, [](const Unfinished& each) { return each.outcome->is_done(); });
+  unfinished_.push_back({record.commit, record.metrics, outcome});
+  return outcome;
+}
+
 Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
                                  const Document& document, Feeder* feeder, bool pin, bool wait,
                                  std::shared_ptr<LateCopy> late) {
   const auto turn = enter();
-  position_.check(step);
-  Draft draft{step, metrics, pin, position_.lineage_for(step, catalog_->last_commit())};
-  draft.name = name_in_place_of(catalog_->naming().name(step, metrics));
-  auto transaction = catalog_->begin(std::move(draft));
+  auto transaction = begin(step, metrics, pin, Shape::File);
   const Record record = transaction->record();
   const auto result = std::make_shared<Checkpoint>();
   SaveJob job{compose("step {}", step), transaction->path(),
@@ -130,13 +159,7 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
               },
               std::move(late)};
   transaction.reset();  // The job's, so that a failed save's files go when it does.
-  const auto outcome = writer_.submit(std::move(job), feeder, wait);
-
-  position_.saved(record);
-  step_ = step;
-  last_save_ = std::chrono::steady_clock::now();
-  std::erase_if(unfinished_, [](const Unfinished& each) { return each.outcome->is_done(); });
-  unfinished_.push_back({record.commit, metrics, outcome});
+  const auto outcome = submit(record, std::move(job), feeder, wait);
   warn_of_missing_metrics(metrics);
   return {outcome, result};
 }
@@ -237,6 +260,7 @@ void Engine::shut(std::optional<Seconds> timeout) {
   writer_.drain(timeout);
   writer_.release_memory();
   signals_.reset();
+  begun_.reset();
   catalog_.reset();
 }
 

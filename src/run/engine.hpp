@@ -10,6 +10,7 @@
 #include "format/reader.hpp"
 #include "format/torch_writer.hpp"
 #include "run/position.hpp"
+#include "run/ranks.hpp"
 #include "run/stop_signals.hpp"
 #include "run/turn.hpp"
 #include "run/viewer.hpp"
@@ -27,11 +28,15 @@ class Engine {
   // Applies a checkpoint to the caller's objects. A DamagedFile from it moves on to the next
   // candidate, so it must read all that it needs before it changes anything.
   using Restore = std::function<void(Reader&)>;
+  // The same for a caller who opens the checkpoint itself, and may read only part of it.
+  using Visit = std::function<void(const Path&)>;
 
   // Closes any earlier Engine of this process on the same folder.
-  static std::shared_ptr<Engine> open(FileSystem& fs, const Path& path, const RunOptions& options);
+  // In a team, only rank 0 is the folder's writer, and only it can `resume` or `begin_together`.
+  static std::shared_ptr<Engine> open(FileSystem& fs, const Path& path, const RunOptions& options,
+                                      const Team& team = {});
 
-  Engine(FileSystem& fs, const Path& path, const RunOptions& options);
+  Engine(FileSystem& fs, const Path& path, const RunOptions& options, const Team& team = {});
 
   RunView view() const { return RunView(viewer_); }
 
@@ -42,6 +47,17 @@ class Engine {
                            Feeder* feeder, bool pin, bool wait,
                            std::shared_ptr<LateCopy> late = nullptr);
   std::optional<Checkpoint> resume(const Selector& source, const Restore& restore);
+  std::optional<Checkpoint> resume_by_path(const Selector& source, const Visit& visit);
+
+  // For a team. The caller carries the text that rank 0 gets from one member of each pair to the
+  // other member: on every rank for a save, and otherwise on the other ranks.
+  std::string invite();
+  void join(const std::string& invitation);
+  std::string begin_together(std::int64_t step, const Metrics& metrics, bool pin);
+  Pending<Checkpoint> save_share(std::string_view ticket, const RankShare& share, Feeder* feeder,
+                                 bool wait);
+  std::string standing();
+  void follow(std::string_view standing);
 
   bool due(std::int64_t step, bool last);
   bool stopping() const { return stopping_; }
@@ -62,18 +78,28 @@ class Engine {
 
  private:
   std::unique_lock<Turn> enter();
+  Catalog& catalog();
+  std::shared_ptr<Transaction> begin(std::int64_t step, const Metrics& metrics, bool pin,
+                                     Shape shape);
+  std::shared_ptr<detail::Outcome> submit(const Record& record, SaveJob job, Feeder* feeder,
+                                          bool wait);
   void shut(std::optional<Seconds> timeout);
   std::optional<std::string> name_in_place_of(const std::string& plain);
   void warn_of_missing_metrics(const Metrics& metrics);
-  std::optional<Checkpoint> resume_own(const Selector& source, const Restore& restore);
+  std::optional<Checkpoint> resume_with(const Selector& source, const Restore* restore,
+                                        const Visit& visit);
+  std::optional<Checkpoint> resume_own(const Selector& source, const Visit& visit);
   Checkpoint resume_file(const Path& path, const Restore& restore);
+  Checkpoint resume_named(const Path& link, const Visit& visit);
 
   const int pid_;
   const RunOptions options_;
+  const Team team_;
   const std::shared_ptr<detail::Viewer> viewer_;
   Turn turn_;
-  std::optional<Catalog> catalog_;  // Empty once closed. The writer's, until it has drained.
-  std::optional<StopSignals> signals_;
+  std::optional<Catalog> catalog_;      // Empty once closed. The writer's, until it has drained.
+  std::optional<StopSignals> signals_;  // Empty once closed, on every rank.
+  std::shared_ptr<Transaction> begun_;  // From `begin_together` until `save_share`.
   Position position_;
   std::atomic<std::int64_t> step_ = 0;
   std::atomic<bool> stopping_ = false;

@@ -1,4 +1,5 @@
 // Choosing what to resume from, and falling back past damage.
+#include "format/dcp_metadata.hpp"
 #include "format/detect.hpp"
 #include "run/engine.hpp"
 #include "run/selection.hpp"
@@ -19,7 +20,8 @@ void warn_of_strangers(const Inventory& inventory) {
     names.push_back(link);
   }
   std::erase_if(names, [&](const std::string& name) {
-    return !is_checkpoint_file(folder.fs, folder.path / name);
+    return !is_checkpoint_file(folder.fs, folder.path / name) &&
+           (name.empty() || !is_dcp_folder(folder.fs, folder.path / name));
   });
   if (!names.empty()) {
     warn(compose(
@@ -71,15 +73,30 @@ Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size
 }  // namespace
 
 std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
+  return resume_with(source, &restore, [&](const Path& path) {
+    Reader reader(viewer_->folder().fs, path, Check::WholeFile);
+    restore(reader);
+  });
+}
+
+std::optional<Checkpoint> Engine::resume_by_path(const Selector& source, const Visit& visit) {
+  return resume_with(source, nullptr, visit);
+}
+
+std::optional<Checkpoint> Engine::resume_with(const Selector& source, const Restore* restore,
+                                              const Visit& visit) {
   const auto turn = enter();
   writer_.drain();
-  catalog_->rescan();
+  catalog().rescan();
   if (const auto names = catalog_->keeper().take_unfinished(); !names.empty()) {
     warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
                  quote_path(catalog_->inventory().folder().path), quote_some(names)));
   }
   const auto path = named_path(source);
-  auto checkpoint = path ? resume_file(*path, restore) : resume_own(source, restore);
+  auto checkpoint = !path ? resume_own(source, visit)
+                    : restore == nullptr || is_dcp_folder(viewer_->folder().fs, *path)
+                        ? resume_named(*path, visit)
+                        : resume_file(*path, *restore);
   step_ = position_.step();
   last_save_ = std::chrono::steady_clock::now();
   return checkpoint;
@@ -102,7 +119,32 @@ Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
   return checkpoint;
 }
 
-std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Restore& restore) {
+Checkpoint Engine::resume_named(const Path& link, const Visit& visit) {
+  const Inventory& inventory = catalog_->inventory();
+  FileSystem& fs = inventory.folder().fs;
+  // Its files are opened one by one, and a link may move meanwhile.
+  const auto info = fs.stat(link, Follow::No);
+  const Path path =
+      info && info->type == FileType::Symlink ? link.parent_path() / fs.read_link(link) : link;
+  const auto record = record_at(fs, path);
+  const Entry* entry = entry_for(inventory, path, record);
+  Checkpoint checkpoint;
+  if (entry != nullptr && entry->is_sound()) {
+    checkpoint = to_checkpoint(inventory.folder(), *entry);
+  } else {
+    const Reader reader(fs, path, Check::WhatIsRead);
+    std::uint64_t size_bytes = 0;
+    for (const Blob& blob : reader.index().blobs) {
+      size_bytes += blob.joined ? 0 : blob.stored_size;
+    }
+    checkpoint = describe_outsider(path, record.value_or(Record()), size_bytes, reader.root());
+  }
+  visit(path);
+  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  return checkpoint;
+}
+
+std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit& visit) {
   const Inventory& inventory = catalog_->inventory();
   const Folder& folder = inventory.folder();
   const std::vector<const Entry*> entries = candidates(inventory, source);
@@ -115,17 +157,26 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Resto
     const Checkpoint checkpoint = to_checkpoint(folder, *entry);
     try {
       // Even one that was found damaged before gets a new chance: a read can go wrong too.
-      Reader reader(folder.fs, checkpoint.path, Check::WholeFile);
       if (entry->record.commit == 0) {
-        throw DamagedFile(reader.name(), entry->problem);
+        throw DamagedFile(Reader(folder.fs, checkpoint.path, Check::WholeFile).name(),
+                          entry->problem);
       }
-      restore(reader);
+      if (entry->shape == Shape::Directory) {
+        if (const auto problem = manifest_problem(folder.fs, checkpoint.path)) {
+          throw DamagedFile(quote_path(checkpoint.path), *problem);
+        }
+      }
+      visit(checkpoint.path);
     } catch (const DamagedFile& damage) {
       passed_over += compose("\n  {}: {}", printable(entry->name), damage.problem());
       catalog_->keeper().note_verified(entry->name, damage.problem());
       continue;
     }
-    catalog_->keeper().note_verified(entry->name, "");
+    // The ranks read only what they need of a folder, which proves nothing of the rest.
+    if (entry->shape == Shape::File ||
+        (!entry->problem.empty() && verify_entry(folder, *entry).ok())) {
+      catalog_->keeper().note_verified(entry->name, "");
+    }
     position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
     if (const auto* which = std::get_if<Which>(&source);
         which != nullptr && *which == Which::Latest) {

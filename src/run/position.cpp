@@ -53,6 +53,12 @@ void Position::saved(const Record& record) {
   ancestors_.clear();
 }
 
+void Position::follow(std::int64_t step, Lineage lineage) {
+  step_ = step;
+  floor_ = 0;
+  lineage_ = std::move(lineage);
+}
+
 void Position::resumed(const Inventory& inventory, const Entry* entry, std::int64_t step,
                        std::uint64_t last_commit) {
   step_ = step;

@@ -14,6 +14,7 @@ class Position {
 
   std::int64_t step() const { return step_; }
   bool abandons(std::uint64_t commit) const { return lineage_.abandons(commit); }
+  const Lineage& lineage() const { return lineage_; }
 
   // Throws UsageError if a save of `step` would go back with no resume before it.
   void check(std::int64_t step) const;
@@ -23,6 +24,8 @@ class Position {
   // `entry` is null for a file from outside the run, which leaves all of the run behind.
   void resumed(const Inventory& inventory, const Entry* entry, std::int64_t step,
                std::uint64_t last_commit);
+  // Goes where another rank has resumed.
+  void follow(std::int64_t step, Lineage lineage);
 
  private:
   Path folder_;

@@ -84,10 +84,7 @@ std::optional<Path> named_path(const Selector& selector) {
 }
 
 const Entry* entry_for(const Inventory& inventory, const Path& path) {
-  FileSystem& fs = inventory.folder().fs;
-  const auto info = fs.stat(path, Follow::Yes);
-  const bool file = info && info->type == FileType::Regular;
-  return entry_for(inventory, path, file ? embedded_record(*open_source(fs, path)) : std::nullopt);
+  return entry_for(inventory, path, record_at(inventory.folder().fs, path));
 }
 
 const Entry* entry_for(const Inventory& inventory, const Path& path,

@@ -67,7 +67,8 @@ Value entry_of(const Value& dict, const char* key) {
 }
 
 void add_file(Found& found, const Folder& folder, const std::string& name) {
-  if (const auto info = folder.fs.stat(folder.path / name, Follow::Yes)) {
+  const auto info = folder.fs.stat(folder.path / name, Follow::Yes);
+  if (info && info->type != FileType::Directory) {
     found.files.push_back(name);
     found.size += info->size;
     found.modified_ns = std::max(found.modified_ns, info->modified_ns);

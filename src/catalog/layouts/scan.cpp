@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <set>
 
+#include "format/dcp_metadata.hpp"
 #include "format/detect.hpp"
 #include "format/json.hpp"
 #include "format/safetensors_layout.hpp"
@@ -102,6 +103,23 @@ Scan scan_folder(const Folder& folder, const std::string& below) {
   std::sort(scan.folders.begin(), scan.folders.end());
   scan.checkpoints = checkpoint_files(folder, scan.files);
   return scan;
+}
+
+std::vector<std::string> dcp_files(const Folder& folder, const std::string& name) {
+  std::vector<std::string> files;
+  try {
+    if (is_dcp_folder(folder.fs, folder.path / name)) {
+      for (const std::string& leaf : folder.fs.list(folder.path / name)) {
+        if (leaf == kDcpMetadataName || leaf.ends_with(".distcp")) {
+          files.push_back((Path(name) / leaf).native());
+        }
+      }
+    }
+  } catch (const IoError&) {
+    // It may be another user's, or have just been removed.
+  }
+  std::sort(files.begin(), files.end());
+  return files;
 }
 
 std::vector<CheckpointFile> checkpoint_files(const Folder& folder,

@@ -12,7 +12,7 @@ namespace waypost::layouts {
 
 struct CheckpointFile {
   std::string name;
-  std::vector<std::string> shards{};  // If it is an index.
+  std::vector<std::string> shards{};  // If it is an index, or a distributed checkpoint's folder.
 };
 
 // Names are sorted, and relative to `folder`. Hidden ones are left out.
@@ -28,6 +28,9 @@ struct Scan {
 
 // Looks at `folder`, or at its subfolder `below`, which is empty if it is gone. Throws IoError.
 Scan scan_folder(const Folder& folder, const std::string& below = {});
+
+// The files of `name`, if it is the folder of a distributed checkpoint.
+std::vector<std::string> dcp_files(const Folder& folder, const std::string& name);
 
 // Those of `names` that are checkpoints by their contents or their extension, with shards folded
 // into their index.

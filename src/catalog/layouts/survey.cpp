@@ -7,6 +7,7 @@
 #include "catalog/layouts/layout.hpp"
 #include "catalog/layouts/names.hpp"
 #include "catalog/retention.hpp"
+#include "format/dcp_metadata.hpp"
 #include "value/messages.hpp"
 
 namespace waypost::layouts {
@@ -170,7 +171,20 @@ const Layout& layout_named(std::string_view name) {
 }  // namespace
 
 Survey survey_folder(const Folder& folder, const std::optional<Best>& ranking) {
-  const Scan scan = scan_folder(folder);
+  if (const Folder above{folder.fs, folder.path.parent_path()};
+      is_dcp_folder(folder.fs, folder.path)) {
+    const std::string name = folder.path.filename();
+    Scan alone{above};
+    alone.checkpoints.push_back({name, dcp_files(above, name)});
+    return read_as(kPlain, alone, ranking);
+  }
+  Scan scan = scan_folder(folder);
+  // Only for looking: a catalog, which asks `survey_as`, must not take these in.
+  for (const std::string& name : scan.folders) {
+    if (auto members = dcp_files(folder, name); !members.empty()) {
+      scan.checkpoints.push_back({name, std::move(members)});
+    }
+  }
   for (const Layout* layout : kLayouts) {
     if (layout->matches(scan)) {
       if (Survey survey = read_as(*layout, scan, ranking); explains_most(survey, scan)) {

@@ -1,0 +1,101 @@
+// What `waypost.distributed` needs beside an Engine. Messages between ranks are bytes.
+#include "format/dcp_reader.hpp"
+#include "loading.hpp"
+#include "run/engine.hpp"
+#include "snapshot.hpp"
+
+namespace waypost::bindings {
+namespace {
+
+using Blocks = std::map<std::string, std::vector<Tensor::Shape>>;  // Shape, offsets and sizes.
+
+struct DcpFolder {
+  Path path;
+  DcpMetadata metadata;
+};
+
+DcpFolder open_dcp_folder(const Path& path) {
+  try {
+    return {path, read_dcp_metadata(real_file_system(), path)};
+  } catch (const DamagedError& error) {
+    throw DamagedFile(quote_path(path), error.what());
+  }
+}
+
+Loader loader_for(const DcpFolder& folder, std::int64_t rank, std::int64_t world_size,
+                  const Blocks& blocks) {
+  RankView view{rank, world_size};
+  for (const auto& [key, block] : blocks) {
+    view.blocks[key] = {block.at(0), {block.at(1), block.at(2)}};
+  }
+  return Loader(Reader(quote_path(folder.path), Check::WhatIsRead, [&] {
+    return index_dcp(real_file_system(), folder.path, folder.metadata, true, &view);
+  }));
+}
+
+template <class Make>
+nb::bytes message_from(const Make& make) {
+  std::string text;
+  {
+    const Unlocked unlocked;
+    text = make();
+  }
+  return nb::bytes(text.data(), text.size());
+}
+
+// `visit` returns what is damaged, or None.
+std::optional<Checkpoint> resume_together(Engine& engine, const Selector& source,
+                                          nb::handle visit) {
+  return engine.resume_by_path(source, [&](const Path& path) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object problem = visit(path);
+    if (!problem.is_none()) {
+      throw DamagedFile(quote_path(path), nb::cast<std::string>(problem));
+    }
+  });
+}
+
+}  // namespace
+
+void bind_ranks(nb::module_& module) {
+  module.def(
+      "is_dcp_folder", [](const Path& path) { return is_dcp_folder(real_file_system(), path); },
+      WithoutGil());
+  nb::class_<DcpFolder>(module, "DcpFolder")
+      .def_static("open", open_dcp_folder, WithoutGil())
+      .def_prop_ro("attempt", [](const DcpFolder& folder) { return folder.metadata.attempt; })
+      .def("shapes",
+           [](const DcpFolder& folder) {
+             nb::dict shapes;
+             for (const DcpEntry& entry : folder.metadata.entries) {
+               if (entry.dtype) {
+                 shapes[to_text(entry.key)] = entry.shape;
+               }
+             }
+             return shapes;
+           })
+      .def("loader", loader_for, WithoutGil());
+
+  nb::borrow<nb::class_<Engine>>(module.attr("Engine"))
+      .def("invite", &Engine::invite, WithoutGil())
+      .def("join", &Engine::join, WithoutGil())
+      .def("begin_together",
+           [](Engine& engine, std::int64_t step, const Metrics& metrics, bool pin) {
+             return message_from([&] { return engine.begin_together(step, metrics, pin); });
+           })
+      .def("save_share",
+           [](Engine& engine, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
+              bool wait) {
+             const std::string_view text(ticket.c_str(), ticket.size());
+             const auto& parts = snapshot.root().at("").as<Tuple>().items;
+             const Unlocked unlocked;
+             return engine.save_share(text, {parts.at(0), parts.at(1), notes}, &snapshot, wait);
+           })
+      .def("resume_together", resume_together, WithoutGil())
+      .def("standing", &Engine::standing, WithoutGil())
+      .def(
+          "follow", [](Engine& engine, const std::string& standing) { engine.follow(standing); },
+          WithoutGil());
+}
+
+}  // namespace waypost::bindings

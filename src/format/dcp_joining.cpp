@@ -1,0 +1,130 @@
+#include "format/dcp_joining.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "value/geometry.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+// Copies a block between two layouts. Strides are in elements.
+struct BlockCopy {
+  const Tensor::Shape& sizes;
+  const Tensor::Shape& from_strides;
+  const Tensor::Shape& into_strides;
+  std::int64_t width;
+
+  void run(const std::byte* from, std::byte* into, std::size_t d = 0) const {
+    if (d == sizes.size() || (d + 1 == sizes.size() && from_strides[d] == 1)) {
+      std::memcpy(into, from, static_cast<std::size_t>(width * (d == sizes.size() ? 1 : sizes[d])));
+      return;
+    }
+    for (std::int64_t i = 0; i < sizes[d]; ++i) {
+      run(from + i * from_strides[d] * width, into + i * into_strides[d] * width, d + 1);
+    }
+  }
+};
+
+class JoinedSource final : public Source {
+ public:
+  JoinedSource(Box block, DType dtype, std::vector<StoredChunk> chunks, bool check,
+               std::shared_ptr<JoiningRoom> room)
+      : block_(std::move(block)),
+        width_(item_size(dtype)),
+        chunks_(std::move(chunks)),
+        check_(check),
+        room_(std::move(room)) {}
+
+  std::uint64_t size() const override { return volume(block_) * width_; }
+
+  void read(std::uint64_t offset, std::span<std::byte> into, Cache /*cache*/) const override {
+    if (!into.empty() && offset < size()) {
+      const auto bytes = joined();
+      std::memcpy(into.data(), bytes->data() + offset, std::min(into.size(), size() - offset));
+    }
+  }
+
+  bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*size_bytes*/) const override {
+    return true;
+  }
+
+  std::shared_ptr<std::byte> map() const override { return nullptr; }
+
+ private:
+  std::shared_ptr<const std::vector<std::byte>> joined() const {
+    const std::lock_guard lock(room_->mutex);
+    if (room_->occupant != this) {
+      room_->occupant = nullptr;
+      room_->bytes.reset();
+      const auto bytes = std::make_shared<std::vector<std::byte>>(size());
+      for (const StoredChunk& chunk : chunks_) {
+        take_in(chunk, bytes->data());
+      }
+      room_->bytes = bytes;
+      room_->occupant = this;
+    }
+    return room_->bytes;
+  }
+
+  void take_in(const StoredChunk& chunk, std::byte* into) const {
+    const auto common = intersection(block_, chunk.box);
+    if (!common) {
+      return;
+    }
+    const auto stored = allocate_storage(chunk.blob.size);
+    const BlobRead read{&chunk.blob, stored->data};
+    if (!read_blobs({&read, 1}, check_).empty()) {
+      fail<DamagedError>("record {} does not match its checksum", quote(chunk.blob.name));
+    }
+    const Tensor::Shape strides = row_major_strides(block_.sizes);
+    std::int64_t from_item = chunk.tensor.offset;
+    std::int64_t into_item = 0;
+    for (std::size_t d = 0; d < strides.size(); ++d) {
+      from_item += (common->offsets[d] - chunk.box.offsets[d]) * chunk.tensor.strides[d];
+      into_item += (common->offsets[d] - block_.offsets[d]) * strides[d];
+    }
+    const auto width = static_cast<std::int64_t>(width_);
+    BlockCopy{common->sizes, chunk.tensor.strides, strides, width}.run(
+        stored->data + from_item * width, into + into_item * width);
+  }
+
+  Box block_;
+  std::uint64_t width_;
+  std::vector<StoredChunk> chunks_;
+  bool check_;
+  std::shared_ptr<JoiningRoom> room_;
+};
+
+}  // namespace
+
+std::optional<Box> intersection(const Box& a, const Box& b) {
+  Box common;
+  for (std::size_t d = 0; d < a.sizes.size(); ++d) {
+    const std::int64_t start = std::max(a.offsets[d], b.offsets[d]);
+    const std::int64_t end = std::min(a.offsets[d] + a.sizes[d], b.offsets[d] + b.sizes[d]);
+    if (end <= start) {
+      return std::nullopt;
+    }
+    common.offsets.push_back(start);
+    common.sizes.push_back(end - start);
+  }
+  return common;
+}
+
+std::uint64_t volume(const Box& box) {
+  std::uint64_t count = 1;
+  for (const std::int64_t size : box.sizes) {
+    count *= static_cast<std::uint64_t>(size);
+  }
+  return count;
+}
+
+std::shared_ptr<Source> joined_source(Box block, DType dtype, std::vector<StoredChunk> chunks,
+                                      bool check, std::shared_ptr<JoiningRoom> room) {
+  return std::make_shared<JoinedSource>(std::move(block), dtype, std::move(chunks), check,
+                                        std::move(room));
+}
+
+}  // namespace waypost

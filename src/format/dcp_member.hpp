@@ -1,0 +1,42 @@
+// One rank's file in a DCP folder that Waypost wrote. It is a sealed zip, whose pickle lists its
+// items, and whose records "items/N" are those items.
+#pragma once
+
+#include "format/dcp_metadata.hpp"
+#include "format/index.hpp"
+#include "io/plan.hpp"
+
+namespace waypost {
+
+inline constexpr std::string_view kItemFolder = "items/";
+
+// Whose file it is. Files of different attempts never make one checkpoint.
+struct Authorship {
+  std::string attempt;
+  std::int64_t rank = 0;
+  std::int64_t world_size = 1;
+};
+
+// What a rank writes.
+struct RankShare {
+  // A List of Tuples (key, path, value, shape, offsets). The last two place a value in a larger
+  // tensor, and are None for what is no torch tensor.
+  Value items;
+  // The state's containers, with "\0" and its key in place of each entry. Only rank 0 has one.
+  Value outline;
+  std::string notes;
+};
+
+// A tensor that comes under several keys is stored once. Throws UsageError or LimitError.
+Plan plan_dcp_member(const Authorship& author, const RankShare& share);
+
+// These take the index of a member, and throw DamagedError.
+Authorship author_of(const Index& member);
+Value outline_of(const Index& member);
+// Each has one chunk.
+std::vector<DcpEntry> entries_of(const Index& member);
+
+// The notes of the item in that record, which tie it to its place.
+std::string item_stamp(const Authorship& author, std::string_view record);
+
+}  // namespace waypost

@@ -1,0 +1,65 @@
+// The `.metadata` of a torch.distributed.checkpoint (DCP) folder: which items make up each entry of
+// a flattened state, and where they lie. An item is a whole torch file inside a member file.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/file_system.hpp"
+#include "waypost/value.hpp"
+
+namespace waypost {
+
+inline constexpr const char* kDcpMetadataName = ".metadata";
+inline constexpr std::size_t kAttemptBytes = 16;
+
+// As stock DCP names it.
+std::string dcp_member_name(std::int64_t rank);
+
+// Also one whose save was cut off.
+bool is_dcp_folder(FileSystem& fs, const Path& path);
+
+// A block of a tensor.
+struct Box {
+  Tensor::Shape offsets;
+  Tensor::Shape sizes;
+
+  bool operator==(const Box&) const = default;
+};
+
+struct DcpChunk {
+  Box box;  // Empty in an entry that is no tensor.
+  std::string file{};
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+};
+
+struct DcpEntry {
+  std::string key;               // As in "model.0.weight".
+  Value path{};                  // A Tuple of strings, and of integers for lists; or None.
+  std::optional<DType> dtype{};  // Only for a tensor.
+  Tensor::Shape shape{};
+  std::vector<DcpChunk> chunks{};  // One, if it is no tensor.
+};
+
+struct DcpMetadata {
+  std::vector<DcpEntry> entries;
+  std::string attempt;  // What Waypost marked all the files of this save with. Empty for stock DCP.
+};
+
+// Stock DCP's pickle, followed by the attempt and a checksum, which stock DCP never reads.
+std::string write_dcp_metadata(const DcpMetadata& metadata);
+
+// Builds none of the pickle's classes. Each box lies inside its tensor, and each file in the
+// folder. Throws DamagedError, LimitError, or Error for an extension of the format.
+DcpMetadata parse_dcp_metadata(std::string_view bytes);
+
+// Between a shape and a Tuple of integers, or a torch.Size.
+Value shape_value(const Tensor::Shape& shape);
+Tensor::Shape shape_in(const Value& value);
+
+// Pickles a value that holds no tensor.
+std::string plain_pickle(const Value& value);
+
+}  // namespace waypost
