@@ -91,6 +91,8 @@ class Run(RunView):
         BusyError: Another process has the run open. An earlier `Run` in this one is closed.
     """
 
+    _team = (0, 1, 0.0)  # This process's rank, the world size, and the timeout between ranks.
+
     @relaying
     def __init__(
         self,
@@ -125,6 +127,7 @@ class Run(RunView):
             os.fsencode(filename),
             self._stop_on,
             max_staging_bytes,
+            *self._team,
         )
         super().__init__(self._engine.view())
         if (mirrors := sys.modules.get("waypost._mirror")) is not None:
@@ -192,14 +195,7 @@ class Run(RunView):
             allow: More classes that may be built, as in `waypost.load`.
         """
         selector = to_selector(source)
-        start = None if init is None else Url(init) if is_url(init) else to_path(init, "init")
-        options = ResumeOptions(
-            None if only is None else to_names(only, "only"),
-            to_names(skip, "skip"),
-            strict,
-            allowed_classes(allow),
-        )
-        self._tracker.check_options(options)
+        start, options = self._resume_options(init, only, skip, strict, allow)
         finish_copies()
         if self._mirror is not None:
             self._engine.drain()
@@ -216,6 +212,24 @@ class Run(RunView):
         for notice in notices:
             warn(notice)
         return None if native is None else from_native(native)
+
+    def _resume_options(
+        self,
+        init: PathLike | None,
+        only: Iterable[str] | None,
+        skip: Iterable[str],
+        strict: bool,
+        allow: Iterable[Any],
+    ) -> tuple[Path | Url | None, ResumeOptions]:
+        start = None if init is None else Url(init) if is_url(init) else to_path(init, "init")
+        options = ResumeOptions(
+            None if only is None else to_names(only, "only"),
+            to_names(skip, "skip"),
+            strict,
+            allowed_classes(allow),
+        )
+        self._tracker.check_options(options)
+        return start, options
 
     @relaying
     def due(self, step: int, last: bool = False) -> bool:
@@ -249,14 +263,7 @@ class Run(RunView):
             pin: Keeps this checkpoint for good.
             wait: Returns when it is durable, and needs no copy of the state.
         """
-        step, numbers = to_integer(step, "step"), to_metrics(metrics)
-        if state is not None and not isinstance(state, Mapping):
-            raise TypeError(f"state must be a dict of extra entries, not {type(state).__name__}")
-        for name in state or ():
-            self._tracker.check_name(name)
-        finish_copies()
-        self._engine.check_save(step)
-        self._tracker.check_restored()
+        step, numbers = self._check_save(step, metrics, state)
         entries, notes = self._tracker.capture(state or {})
         if self._mirror is not None:
             self._engine.avoid_names(self._mirror.names)
@@ -268,6 +275,19 @@ class Run(RunView):
         if self._mirror is not None:
             self._mirror.notify(native.done)
         return Pending(native, from_native)
+
+    def _check_save(
+        self, step: int, metrics: Mapping[str, Any] | None, state: Mapping[str, Any] | None
+    ) -> tuple[int, dict[str, float]]:
+        step, numbers = to_integer(step, "step"), to_metrics(metrics)
+        if state is not None and not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict of extra entries, not {type(state).__name__}")
+        for name in state or ():
+            self._tracker.check_name(name)
+        finish_copies()
+        self._engine.check_save(step)
+        self._tracker.check_restored()
+        return step, numbers
 
     def _update_mirror(self) -> None:
         if self._mirror is not None:

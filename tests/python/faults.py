@@ -49,7 +49,9 @@ def in_child(function, *args):
 _CALLS = {
     "fallocate": (285, 47),
     "fcntl": (72, 25),
+    "fdatasync": (75, 83),
     "flock": (73, 32),
+    "fsync": (74, 82),
     "link": (86, None),
     "linkat": (265, 37),
     "rename": (82, None),

@@ -1,0 +1,65 @@
+"""Which block of each saved tensor this rank needs, and making a DTensor of it."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from waypost.distributed._flat import KeyPath, key_of
+
+
+def _block(template: Any) -> tuple[list[int], list[int]]:
+    """Offsets and sizes."""
+    if template.device_mesh.get_coordinate() is None:
+        return [0] * template.ndim, [0] * template.ndim
+    (chunk,) = template.__create_chunk_list__()
+    return list(chunk.offsets), list(chunk.sizes)
+
+
+class Layouts:
+    """The live DTensors say how saved tensors are to be split, however they were split then."""
+
+    def __init__(self, live: Mapping[str, DTensor], parameters: Mapping[str, DTensor]) -> None:
+        """`parameters` is by the key of their state, which a new optimizer does not have yet."""
+        self._live, self._parameters = live, parameters
+        self._narrowed: dict[str, DTensor] = {}
+        self.were_dtensors: Container[str] = ()
+
+    def _template(self, key: str, shape: Sequence[int]) -> DTensor | None:
+        template = self._live.get(key)
+        if template is None and not key.endswith(".step"):
+            template = self._parameters.get(key.rpartition(".")[0])
+        return template if template is not None and list(template.shape) == list(shape) else None
+
+    def blocks(self, shapes: Mapping[str, list[int]]) -> dict[str, list[list[int]]]:
+        """What to ask a folder for. It gives these tensors already cut to size."""
+        for key, shape in shapes.items():
+            if (template := self._template(key, shape)) is not None:
+                self._narrowed[key] = template
+        return {key: [shapes[key], *_block(each)] for key, each in self._narrowed.items()}
+
+    def fit(self, path: KeyPath, saved: Any) -> Any:
+        if not isinstance(saved, torch.Tensor):
+            return saved
+        key = key_of(path)
+        template = self._narrowed.get(key)
+        if template is None and (template := self._template(key, saved.shape)) is not None:
+            cuts = [
+                slice(start, start + size) for start, size in zip(*_block(template), strict=True)
+            ]
+            saved = saved.detach()[tuple(cuts)].clone()
+        if template is not None:
+            return DTensor.from_local(
+                saved.detach(),
+                template.device_mesh,
+                template.placements,
+                run_check=False,
+                shape=template.shape,
+                stride=template.stride(),
+            )
+        parameter = self._parameters.get(key.rpartition(".")[0])
+        if parameter is not None and key in self.were_dtensors:  # Such as factored moments.
+            mesh = parameter.device_mesh
+            return DTensor.from_local(saved, mesh, [Replicate()] * mesh.ndim, run_check=False)
+        return saved

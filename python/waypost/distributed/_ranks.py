@@ -1,0 +1,255 @@
+"""How the ranks agree: each posts to the process group's store, and rank 0 answers.
+
+Unlike a collective, this can tell which rank is missing, leaves the group usable after a timeout,
+and is the same for every backend. The messages are pickles, as in torch's own object collectives.
+"""
+
+import contextlib
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from waypost import _errors
+from waypost._errors import DamagedError, Error, UsageError
+
+_GRACE_S = 2.0  # For a message that is already on its way.
+_PORTABLE = (
+    *(
+        each
+        for each in vars(_errors).values()
+        if isinstance(each, type) and issubclass(each, Error)
+    ),
+    TimeoutError,
+    TypeError,
+    ValueError,
+)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = list(ranks)
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return ", ".join(f"rank {rank}" for rank in listed[:8]) + more
+
+
+@dataclass(frozen=True)
+class _Failure:
+    error: Exception
+    rank: int | None = None  # Whose it is; None if it is about them all.
+    is_final: bool = False  # The ranks are no longer in step.
+
+
+def _portable(error: Exception, prefix: str = "") -> Exception:
+    """A copy that any rank can unpickle."""
+    if isinstance(error, OSError) and error.errno is not None:
+        prefix = "" if "rank " in str(error.strerror) else prefix
+        return OSError(error.errno, f"{prefix}{error.strerror}", error.filename)
+    if type(error) in _PORTABLE:
+        return type(error)(f"{prefix}{error}")
+    return Error(f"{prefix}{error!r}")
+
+
+def _poll(ready: Callable[[], bool], timeout_s: float) -> bool:
+    """The store's own wait would shut out Ctrl-C, and the store's other users."""
+    start_s = time.monotonic()
+    while not ready():
+        waited_s = time.monotonic() - start_s
+        if waited_s >= timeout_s:
+            return False
+        time.sleep(min(max(waited_s / 20, 0.0001), 0.05))
+    return True
+
+
+class Ranks:
+    def __init__(self, group: Any, timeout_s: float) -> None:
+        self.rank, self.size, self.timeout_s = 0, 1, timeout_s
+        self.agreed_error: Exception | None = None  # The last that every rank has raised.
+        self.why_over: str | None = None
+        self._round = 0
+        if not (dist.is_available() and dist.is_initialized()):
+            if group is not None or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+                raise UsageError("call torch.distributed.init_process_group before opening the run")
+            return
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise UsageError(f"group must be a process group that has this rank, not {group!r}")
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._store: Any = dist.distributed_c10d._get_process_group_store(group)
+        # torchrun's store outlives a restart, with what the failed ranks left in it.
+        life = f"waypost/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        self._prefix = f"{life}/{self._store.add(f'{life}/opened/{self.rank}', 1)}"
+
+    def _key(self, kind: str, rank: int) -> str:
+        return f"{self._prefix}/{self._round}/{kind}/{rank}"
+
+    def _absent(self) -> list[int]:
+        return [
+            rank for rank in range(self.size) if not self._store.check([self._key("ask", rank)])
+        ]
+
+    def agree(
+        self,
+        call: str,
+        work: Callable[[], Any] = lambda: None,
+        decide: Callable[[list[Any]], Sequence[Any]] = lambda values: [values[0]] * len(values),
+        *,
+        is_last: bool = False,
+    ) -> Any:
+        """Runs `work` on each rank and `decide` on rank 0, and returns this rank's answer.
+
+        If either fails anywhere, every rank raises. `call` is as in "save(200)".
+        """
+        if self.why_over is not None:
+            raise UsageError(f"cannot go on with {call}: {self.why_over}")
+        own: Exception | None = None
+        try:
+            posted = work()
+        except Exception as error:
+            own, posted = error, _Failure(_portable(error), self.rank)
+        with self._in_step(call):
+            if self.rank == 0:
+                answer, own = self._lead(call, posted, decide, own, is_last)
+            else:
+                answer = self._ask(call, posted)
+        if not isinstance(answer, _Failure):
+            return answer
+        if answer.is_final:
+            self.why_over = f"the ranks are no longer in step, as {answer.error}"
+        is_alike = own is not None and type(_portable(own)) is type(answer.error)
+        if own is not None and is_alike and (answer.rank is None or type(own) not in _PORTABLE):
+            self.agreed_error = own
+            raise own
+        prefix = "" if answer.rank is None else f"on rank {answer.rank}, "
+        self.agreed_error = _portable(answer.error, prefix)
+        raise self.agreed_error from own
+
+    def share(self, call: str, error: Exception) -> NoReturn:
+        """Raises `error`, and has the others raise it in the `agree` that they come to next."""
+
+        def fail() -> None:
+            raise error
+
+        if error is not self.agreed_error and self.why_over is None:
+            self.agree(call, fail)
+        raise error
+
+    @contextlib.contextmanager
+    def _in_step(self, call: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.why_over = "the process group's store cannot be reached"
+            raise ConnectionError(
+                f"in {call}, {self.why_over}; has rank 0, or the launcher, ended? ({error})"
+            ) from error
+        except BaseException:
+            self.leave(f"it was interrupted in {call}")
+            raise
+        self._round += 1
+
+    def _timed_out(self, call: str, ranks: list[int]) -> _Failure:
+        problem = (
+            f"{name_ranks(ranks)} did not come to {call} within {self.timeout_s:g} s. Every rank "
+            "must make this call; if that one is only slow, raise timeout"
+        )
+        return _Failure(TimeoutError(problem), is_final=True)
+
+    def _ask(self, call: str, posted: Any) -> Any:
+        question, answer = self._key("ask", self.rank), self._key("answer", self.rank)
+        self._store.set(question, pickle.dumps((call, posted)))
+
+        def is_answered() -> bool:
+            return bool(self._store.check([answer]))
+
+        if not _poll(is_answered, self.timeout_s):
+            absent = self._absent()
+            if not _poll(is_answered, _GRACE_S if absent else self.timeout_s):
+                failure = self._timed_out(call, absent or [0])
+                self._store.set(question, pickle.dumps((call, failure)))
+                return failure
+        value = pickle.loads(self._store.get(answer))
+        self._store.delete_key(question)
+        self._store.delete_key(answer)
+        return value
+
+    def _lead(
+        self,
+        call: str,
+        posted: Any,
+        decide: Callable[[list[Any]], Sequence[Any]],
+        own: Exception | None,
+        is_last: bool,
+    ) -> tuple[Any, Exception | None]:
+        questions, absent = self._gather(call, posted)
+        failure = self._timed_out(call, absent) if absent else _first_failure(questions)
+        answers: Sequence[Any] = [failure] * self.size
+        if failure is None:
+            try:
+                answers = decide([value for _, value in questions])
+            except Exception as error:
+                own, failure = error, _Failure(_portable(error))
+                answers = [failure] * self.size
+        if self.size > 1:
+            self._answer(answers)
+            self._store.delete_key(self._key("ask", 0))
+        if is_last or failure is not None:  # The store may end with this process.
+            keys = [self._key("answer", rank) for rank in range(1, self.size) if rank not in absent]
+            _poll(lambda: not any(self._store.check([key]) for key in keys), _GRACE_S)
+        return answers[0], own
+
+    def _gather(self, call: str, posted: Any) -> tuple[list[tuple[str, Any]], list[int]]:
+        keys = [self._key("ask", rank) for rank in range(1, self.size)]
+        if not keys:
+            return [(call, posted)], []
+        self._store.set(self._key("ask", 0), b"here")
+        complete = _poll(lambda: self._store.check(keys), self.timeout_s)
+        if not complete and (absent := self._absent()):
+            return [], absent
+        return [(call, posted), *map(pickle.loads, self._store.multi_get(keys))], []
+
+    def _answer(self, answers: Sequence[Any]) -> None:
+        others = range(1, self.size)
+        self._store.multi_set(
+            [self._key("answer", rank) for rank in others],
+            [pickle.dumps(answers[rank]) for rank in others],
+        )
+
+    def leave(self, why: str) -> None:
+        """Ends this rank's part without waiting, so that the others need not time out."""
+        if self.why_over is not None:
+            return
+        self.why_over = why
+        failure = _Failure(Error(f"rank {self.rank} has left the run: {why}"), is_final=True)
+        with contextlib.suppress(RuntimeError):
+            if self.rank > 0:
+                self._store.set(self._key("ask", self.rank), pickle.dumps(("", failure)))
+            elif self.size > 1:
+                self._answer([failure] * self.size)
+
+
+def _first_failure(questions: list[tuple[str, Any]]) -> _Failure | None:
+    failures = [value for _, value in questions if isinstance(value, _Failure)]
+    for failure in failures:
+        if failure.is_final:
+            return failure
+    call = questions[0][0]
+    for rank, (other, _) in enumerate(questions):
+        if other.partition("(")[0] != call.partition("(")[0]:  # Waiting on would not help.
+            problem = (
+                f"rank {rank} came to {other}, and rank 0 to {call}; every rank must call both"
+            )
+            return _Failure(TimeoutError(problem), is_final=True)
+        if other != call and not failures:
+            return _Failure(UsageError(f"rank {rank} called {other}, but rank 0 called {call}"))
+    if not failures:
+        return None
+    # Only damage leads to a fallback, so it must not hide another fault.
+    first = min(failures, key=lambda failure: isinstance(failure.error, DamagedError))
+    messages = {str(failure.error) for failure in failures}
+    return (
+        _Failure(first.error) if len(failures) == len(questions) and len(messages) == 1 else first
+    )

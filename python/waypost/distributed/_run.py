@@ -1,0 +1,349 @@
+"""The writer of a run, on every rank of a job."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from waypost import _core, _run
+from waypost._arguments import PathLike, to_metrics, to_timeout
+from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
+from waypost._encode import encoded
+from waypost._errors import DamagedError, Error, UsageError, relaying, warn
+from waypost._pending import Pending
+from waypost._rules import Interval, Rule
+from waypost._tracking import ResumeOptions
+from waypost._urls import Url
+from waypost.distributed._flat import key_of
+from waypost.distributed._planning import Planner
+from waypost.distributed._ranks import Ranks
+from waypost.distributed._tracker import RANKS, Captured, RankTracker
+
+_RESUME = "resume()"
+
+
+def _to_seconds(timeout: float | timedelta) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else to_timeout(timeout)
+    if seconds is None or not 0 < seconds < 1e9:
+        raise UsageError(f"timeout must be a positive, finite time, not {timeout!r}")
+    return seconds
+
+
+@dataclasses.dataclass(frozen=True)
+class _Resumed:
+    """How rank 0 ends a resume."""
+
+    checkpoint: Checkpoint | None
+    standing: str
+    warnings: list[str]
+
+
+class Run(_run.Run):
+    """A `waypost.Run` for every rank to open, on one folder that they all see.
+
+    Opening, `due`, `save`, `resume` and `close` are collective: every rank calls them, in the same
+    order, and what fails on one is raised on all. Any rank may use the other members alone.
+
+    Args:
+        group: The ranks that take part. By default all, or this process if there is no group.
+        timeout: How long to wait for another rank, in seconds or as a `timedelta`. A longer wait
+            raises a `TimeoutError` that names the rank.
+        filename: The name of each checkpoint's folder.
+        max_staging_bytes: For each rank. By default there is room for one copy of its share.
+        mirror: Rank 0 uploads and fetches.
+
+    The other arguments are those of `waypost.Run`, but for `overlap=True`.
+    """
+
+    _tracker: RankTracker
+
+    @relaying
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        group: Any = None,
+        timeout: float | timedelta = 600,
+        keep: Rule | Iterable[Rule] | None = None,
+        every: int | timedelta | Iterable[Interval] | None = None,
+        filename: str = "step-{step:08d}",
+        stop_on: int | Iterable[int] = (),
+        overlap: bool = False,
+        max_staging_bytes: int | None = None,
+        mirror: PathLike | None = None,
+    ) -> None:
+        if overlap:
+            raise UsageError("a distributed run has no overlap=True; each rank copies its share")
+        ranks = self._ranks = Ranks(group, _to_seconds(timeout))
+        self._team = (ranks.rank, ranks.size, ranks.timeout_s)
+        intervals, open_alone = _run._listed(every), super().__init__
+
+        def open_engine() -> tuple[str, Any]:
+            open_alone(
+                path,
+                keep=keep,
+                every=intervals,
+                filename=filename,
+                stop_on=stop_on,
+                max_staging_bytes=max_staging_bytes,
+                mirror=mirror if ranks.rank == 0 else None,
+            )
+            invitation = self._engine.invite() if ranks.rank == 0 else ""
+            return invitation, (intervals, self._stop_on, mirror is not None)
+
+        def compare(opened: list[tuple[str, Any]]) -> list[tuple[str, bool]]:
+            for rank, (_, (their_intervals, signals, _)) in enumerate(opened):
+                if (their_intervals, signals) != opened[0][1][:2]:
+                    raise UsageError(f"rank {rank} has another every= or stop_on= than rank 0")
+            return [(opened[0][0], opened[0][1][2])] * ranks.size
+
+        try:
+            invitation, self._is_mirrored = ranks.agree("Run()", open_engine, compare)
+            ranks.agree("Run()", lambda: self._engine.join(invitation))
+        except BaseException:
+            if hasattr(self, "_tracker"):
+                super().close()
+            raise
+        self._tracker = RankTracker(ranks.rank, ranks.size, lambda: ranks.agree(_RESUME))
+        self._planner = Planner(ranks.rank, ranks.size)
+        self._stopping = False
+        # By steps alone, the ranks reach one answer without asking each other.
+        self._due_differs = bool(self._stop_on) or not all(type(each) is int for each in intervals)
+        self._due_was_checked = False
+
+    @property
+    def stopping(self) -> bool:
+        """Whether `due` has reported a signal in `stop_on`, whichever rank it came to."""
+        return self._stopping
+
+    def track(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
+        """Names objects that are the same on every rank, or sharded as DTensors.
+
+        They are stored once, and resume on any number of ranks. A loader counts as local.
+        """
+        super().track(mapping, **objects)
+
+    def track_local(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
+        """Names objects that are this rank's own. Like the random generators, they are stored for
+        each rank, and are left as they are, with a warning, if the world size has changed."""
+        super().track(mapping, **objects)
+        self._tracker.local.update(mapping or (), objects)
+
+    @relaying
+    def due(self, step: int, last: bool = False) -> bool:
+        """Whether to save now. True on every rank if it is on any."""
+        due_alone = super().due
+        if self._due_was_checked and not self._due_differs:
+            return due_alone(step, last)
+
+        def combine(answers: list[tuple[bool, bool]]) -> list[tuple[bool, ...]]:
+            return [tuple(map(any, zip(*answers, strict=True)))] * len(answers)
+
+        due, self._stopping = self._ranks.agree(
+            f"due({step})", lambda: (due_alone(step, last), self._engine.stopping()), combine
+        )
+        self._due_was_checked = True
+        return bool(due)
+
+    @relaying
+    def save(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        state: Mapping[str, Any] | None = None,
+        *,
+        pin: bool = False,
+        wait: bool = False,
+    ) -> Pending[Checkpoint]:
+        """Copies this rank's share, and writes it in the background. See `waypost.Run.save`.
+
+        Rank 0's `metrics`, `state` and `pin` are the ones stored; DTensors in `state` are stored
+        whole. On every rank, the save is acknowledged only once all shares are durable.
+        """
+        ranks, call = self._ranks, f"save({step})"
+        captured: Captured
+        snapshot: _core.Snapshot
+        native: _core.PendingCheckpoint
+
+        def capture() -> Any:
+            nonlocal captured
+            number, numbers = self._check_save(step, metrics, state)
+            extra = {**(state or {}), "step": number, "metrics": numbers}
+            captured = self._tracker.capture_share(extra)
+            return self._planner.offer(captured.shared, captured.first_only)
+
+        def encode(duty: Any) -> bool:
+            nonlocal snapshot
+            self._planner.accept(duty)
+            items = self._planner.items(captured.shared)
+            own_path = (RANKS, str(ranks.rank))
+            items.append((key_of(own_path), own_path, captured.own, None, None))
+            # The values come first under their keys, so that a message about one can name it.
+            named = {key: value for key, _, value, _, _ in items}
+            outline = captured.outline if ranks.rank == 0 else None
+            snapshot = stack.enter_context(encoded({**named, "": (items, outline)}))
+            return bool(wait)
+
+        def begin(waits: list[bool]) -> list[tuple[bytes, bool]]:
+            if self._mirror is not None:
+                self._engine.avoid_names(self._mirror.names)
+            ticket = self._engine.begin_together(int(step), to_metrics(metrics), bool(pin))
+            return [(ticket, all(waits))] * ranks.size
+
+        def submit(ticket: bytes) -> None:
+            nonlocal native
+            native = self._engine.save_share(ticket, snapshot, captured.notes, bool(wait))
+
+        with contextlib.ExitStack() as stack:
+            try:
+                duty = ranks.agree(call, capture, self._planner.deal)
+                ticket, all_wait = ranks.agree(call, lambda: encode(duty), begin)
+                if all_wait:  # Then each hears of a failure from the core.
+                    submit(ticket)
+                else:
+                    ranks.agree(call, lambda: submit(ticket))
+            except (OSError, Error) as error:
+                if ranks.why_over is None and not isinstance(error, UsageError):
+                    self._forget_failures()
+                raise
+        if self._mirror is not None:
+            self._mirror.notify(native.done)
+        return Pending(native, from_native)
+
+    def _forget_failures(self) -> None:
+        """A save fails on every rank, and those that learn of it later must not raise it again."""
+        with contextlib.suppress(OSError, Error):
+            self._engine.wait(None)
+
+    @relaying
+    def resume(
+        self,
+        source: Selector = "latest",
+        *,
+        init: PathLike | None = None,
+        only: Iterable[str] | None = None,
+        skip: Iterable[str] = (),
+        strict: bool = True,
+        allow: Iterable[Any] = (),
+    ) -> Checkpoint | None:
+        """Restores every rank from the checkpoint that rank 0 chooses. See `waypost.Run.resume`.
+
+        Damage that one rank finds moves all on to the next. `source` and `init` may also be a
+        folder of stock DCP, or a single file.
+        """
+        ranks = self._ranks
+        start: Path | Url | None
+        options: ResumeOptions
+        notices: list[str] = []
+
+        def prepare() -> None:
+            nonlocal start, options
+            start, options = self._resume_options(init, only, skip, strict, allow)
+            self._engine.drain()
+
+        def restore(path: Path) -> None:
+            try:
+                loader, mark = self._tracker.open(self.path / path)
+                ranks.agree(_RESUME, lambda: mark, _check_marks)
+                notices[:] = self._tracker.restore(loader, options)
+            except Exception as error:
+                ranks.share(_RESUME, error)
+
+        def visit(path: Path) -> str | None:
+            """Ranks may see the run's folder under different paths."""
+            named = Path(path.name) if path.parent == self.path else path
+            try:
+                restore(ranks.agree(_RESUME, lambda: named))
+            except DamagedError as damage:
+                return _problem_in(damage)
+            return None
+
+        def choose() -> _Resumed:
+            selector = to_selector(source)
+            if self._mirror is not None:
+                self._mirror.fetch(selector)
+            native = self._engine.resume_together(selector, visit)
+            self._update_mirror()
+            checkpoint = None if native is None else from_native(native)
+            if checkpoint is not None and checkpoint.path.parent == self.path:
+                checkpoint = dataclasses.replace(checkpoint, path=Path(checkpoint.path.name))
+            return _Resumed(checkpoint, self._engine.standing(), _core.take_warnings())
+
+        ranks.agree(_RESUME, prepare)
+        self._due_was_checked = False
+        if ranks.rank == 0:
+            try:
+                resumed = choose()
+            except Exception as error:
+                ranks.share(_RESUME, error)
+            ranks.agree(_RESUME, lambda: resumed)
+        else:
+            while not isinstance(resumed := ranks.agree(_RESUME), _Resumed):
+                with contextlib.suppress(DamagedError):
+                    restore(resumed)
+            self._engine.follow(resumed.standing)
+        if resumed.checkpoint is None:
+            notices = self._start_afresh(start, options)
+        for notice in (*resumed.warnings, *notices):
+            warn(notice)
+        checkpoint = resumed.checkpoint
+        return checkpoint and dataclasses.replace(checkpoint, path=self.path / checkpoint.path)
+
+    def _start_afresh(self, start: Path | Url | None, options: ResumeOptions) -> list[str]:
+        if start is None:
+            return self._tracker.unknown_skips(options)
+        try:
+            if isinstance(start, Path):
+                return self._tracker.initialize(self._tracker.open(start)[0], options)
+            self._tracker.prepare_layouts()
+            return self._tracker.initialize(_run._open_init(start), options)
+        except Exception as error:
+            self._ranks.share(_RESUME, error)
+
+    @relaying
+    def close(self, timeout: float | None = None) -> None:
+        """Waits for the saves and for the other ranks. After `timeout`, the run is still open."""
+        close_alone = super().close
+        if self._ranks.why_over is not None:
+            return close_alone(timeout)
+        # The others do not wait for rank 0's uploads.
+        finish = self.wait if self._is_mirrored else close_alone
+        is_over = True
+        try:
+            self._ranks.agree("close()", lambda: finish(timeout), is_last=True)
+        except TimeoutError:
+            is_over = timeout is None
+            raise
+        finally:
+            if is_over:
+                self._ranks.why_over = self._ranks.why_over or "the run is closed"
+                close_alone(timeout)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:  # The others may be anywhere, so this rank does not wait for them.
+            self._ranks.leave(f"it raised {error!r:.200}")
+        self.close()
+
+
+def _check_marks(marks: list[str]) -> list[None]:
+    for rank, mark in enumerate(marks):
+        if mark != marks[0]:
+            raise UsageError(f"rank {rank} finds another checkpoint at that path than rank 0 does")
+    return [None] * len(marks)
+
+
+def _problem_in(damage: DamagedError) -> str:
+    """Without the checkpoint's name and the remedy, which the core adds again."""
+    rank, _, rest = str(damage).partition("cannot load ")
+    return rank + rest.partition("': ")[2].partition(". Use another copy")[0] if rest else rank
