@@ -9,6 +9,7 @@ import safetensors
 import torch
 
 import commands
+import distributed
 import memory
 import report
 import resuming
@@ -26,6 +27,7 @@ SECTIONS = {
     "small": scaling.small,
     "growth": scaling.growth,
     "store": store.store,
+    "distributed": distributed.distributed,
     "memory": memory.memory,
     "commands": commands.commands,
 }

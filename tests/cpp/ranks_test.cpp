@@ -1,0 +1,120 @@
+// Four ranks as threads, each with a file system of its own that can fail.
+#include <array>
+#include <cerrno>
+#include <future>
+
+#include "run/engine.hpp"
+#include "support.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+class RanksTest : public FolderTest {
+ protected:
+  static constexpr std::size_t kRanks = 4;
+  static constexpr std::int64_t kRow = 1000;
+
+  RanksTest() {
+    RunOptions options;
+    options.filename = "step-{step}";
+    options.keep = {Last(1)};
+    for (std::size_t rank = 0; rank < kRanks; ++rank) {
+      const Team team{static_cast<std::int64_t>(rank), kRanks, Seconds(3)};
+      engines_.at(rank) = Engine::open(disks_.at(rank), root_, options, team);
+      disks_.at(rank).most_bytes = 2048;  // So that a write can fail halfway.
+    }
+    const std::string invitation = engines_[0]->invite();
+    for (const auto& engine : engines_) {
+      engine->join(invitation);
+    }
+  }
+
+  // Each rank saves its part of one tensor. Returns their errors, which are empty for a success.
+  std::vector<std::string> save(const std::string& ticket, std::int64_t step) {
+    std::vector<std::future<std::string>> outcomes;
+    outcomes.reserve(kRanks);
+    for (std::size_t rank = 0; rank < kRanks; ++rank) {
+      outcomes.push_back(std::async(std::launch::async, [this, &ticket, step, rank] {
+        const std::int64_t offset = kRow * static_cast<std::int64_t>(rank);
+        const Value item =
+            Tuple{{"w", Tuple{{"w"}}, counting(kRow, static_cast<float>(step + offset)),
+                   shape_value({kRow * std::int64_t{kRanks}}), shape_value({offset})}};
+        const Value outline = Dict{{"w", std::string("\0w", 2)}};
+        try {
+          engines_.at(rank)->save_share(ticket, {List{{item}}, outline, "{}"}, nullptr, true);
+          return std::string();
+        } catch (const Error& error) {
+          return std::string(error.what());
+        }
+      }));
+    }
+    std::vector<std::string> errors;
+    errors.reserve(kRanks);
+    for (auto& outcome : outcomes) {
+      errors.push_back(outcome.get());
+    }
+    return errors;
+  }
+
+  std::string begin(std::int64_t step) { return engines_[0]->begin_together(step, {}, false); }
+
+  // Fails each write, sync and rename of one rank in turn.
+  void fail_each_change_of(std::size_t failing) {
+    ASSERT_EQ(save(begin(0), 0), Names(kRanks));
+    std::int64_t acknowledged = 0;
+    std::size_t failed_saves = 0;
+    for (std::int64_t step = 1;; ++step) {
+      const std::string ticket = begin(step);
+      std::int64_t calls = 0;
+      disks_.at(failing).hook = [&](const std::string& call, const Path& path) {
+        const bool changes = call == "write" || call == "rename" || call.starts_with("sync");
+        if (changes && path.filename() != "verdicts" && ++calls == step) {
+          throw IoError(EIO, path, "could not " + call);
+        }
+      };
+      const Names errors = save(ticket, step);
+      disks_.at(failing).hook = nullptr;
+      for (std::size_t rank = 0; rank < kRanks; ++rank) {
+        EXPECT_EQ(errors[rank].empty(), errors[0].empty()) << step << ": " << errors[rank];
+        if (rank != failing && !errors[rank].empty()) {
+          EXPECT_NE(errors[rank].find(compose("rank {}", failing)), std::string::npos)
+              << errors[rank];
+        }
+      }
+      acknowledged = errors[0].empty() ? step : acknowledged;
+      failed_saves += errors[0].empty() ? 0U : 1U;
+      const Checkpoint latest = open(root_).latest().value_or(Checkpoint());
+      ASSERT_EQ(latest.step, acknowledged);
+      ASSERT_EQ(floats(load(latest.path).at("w")),
+                floats(counting(kRow * std::int64_t{kRanks}, static_cast<float>(acknowledged))));
+      if (calls < step) {
+        break;
+      }
+    }
+    EXPECT_GE(failed_saves, 5U);
+    take_warnings();
+  }
+
+  std::array<HookedFileSystem, kRanks> disks_;
+  std::array<std::shared_ptr<Engine>, kRanks> engines_;
+};
+
+TEST_F(RanksTest, NoRankAcknowledgesWhatAnotherFailedToWrite) { fail_each_change_of(2); }
+
+TEST_F(RanksTest, NoRankAcknowledgesWhatRankZeroFailedToCommit) { fail_each_change_of(0); }
+
+TEST_F(RanksTest, AFileLeftByAnEarlierAttemptIsNeverCommitted) {
+  ASSERT_EQ(save(begin(1), 1), Names(kRanks));
+  const std::string ticket = begin(1);
+  std::filesystem::copy(root_ / "step-1" / dcp_member_name(3),
+                        root_ / Ticket::parse(ticket).staging);
+
+  for (const std::string& error : save(ticket, 1)) {
+    EXPECT_NE(error.find("rank 3"), std::string::npos) << error;
+  }
+  EXPECT_EQ(open(root_).history().size(), 1U);
+}
+
+}  // namespace
+}  // namespace waypost
