@@ -9,7 +9,6 @@ import safetensors
 import torch
 
 import commands
-import distributed
 import memory
 import report
 import resuming
@@ -17,6 +16,7 @@ import saving
 import scaling
 import store
 import training
+import two_ranks
 from harness import Setting
 
 SECTIONS = {
@@ -27,7 +27,7 @@ SECTIONS = {
     "small": scaling.small,
     "growth": scaling.growth,
     "store": store.store,
-    "distributed": distributed.distributed,
+    "distributed": two_ranks.distributed,
     "memory": memory.memory,
     "commands": commands.commands,
 }

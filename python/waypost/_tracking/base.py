@@ -111,6 +111,7 @@ class Restoring:
     notes: Mapping[str, Any]
     origins: Mapping[int, str]
     pulling: bool = False  # From a store, which has no options and replaces no array.
+    confirm: Callable[[], object] | None = None  # Raises if another rank cannot go on.
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     restored: list["Tracked"] = field(default_factory=list)

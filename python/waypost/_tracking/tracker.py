@@ -294,6 +294,8 @@ def apply_changes(restoring: Restoring, rng: Mapping[str, Any] | None) -> None:
     generators: Callable[[], dict[str, Any]] = dict if rng is None else global_states
     rng_before = generators()
     undos: list[Undo] = []
+    confirm = restoring.confirm or (lambda: None)
+    confirm()
     try:
         for late in (False, True):
             # Loaders draw as they start, which must not show. A tracked generator may be a
@@ -304,6 +306,7 @@ def apply_changes(restoring: Restoring, rng: Mapping[str, Any] | None) -> None:
                     undos.append(change.back_up())
                     change.apply()
         lacking = set_global_states({**settled, **(rng or {})})
+        confirm()
     except BaseException:
         _undo(undos)
         set_global_states(rng_before)

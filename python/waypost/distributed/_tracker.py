@@ -14,7 +14,7 @@ from waypost import _core
 from waypost._decode import Decoding
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_a
+from waypost._tracking.base import Capturing, Restoring, Tracked, is_a
 from waypost._tracking.modules import TrackedModule
 from waypost._tracking.optimizers import TrackedOptimizer
 from waypost.distributed._flat import KeyPath, flatten, key_of, map_entries, marker
@@ -152,7 +152,7 @@ class RankTracker(Tracker):
     ) -> tuple[Restoring, Decoding, list[str]]:
         plain, how, names = super()._begin(loader, options)
         restoring = _FittingRestoring(**vars(plain))
-        restoring.fit = self._fit
+        restoring.fit, restoring.confirm = self._fit, self._confirm
         return restoring, how, names
 
     def _fit(self, tracked: Tracked, saved: Any, restoring: Restoring) -> Any:
@@ -173,12 +173,6 @@ class RankTracker(Tracker):
         by_text = {str(label): label for label in labels}
         state = saved.get("state", {})
         return saved | {"state": {by_text.get(key, key): value for key, value in state.items()}}
-
-    def _apply(self, restoring: Restoring, rng: Mapping[str, Any]) -> None:  # type: ignore[override]
-        """No rank changes anything until all have checked, and all go back if one cannot go on."""
-        restoring.changes.insert(0, Change("", self._confirm, lambda: lambda: None))
-        restoring.changes.append(Change("", self._confirm, lambda: lambda: None, late=True))
-        super()._apply(restoring, rng)
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
