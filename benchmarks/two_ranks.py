@@ -22,6 +22,7 @@ from workload import make_model
 
 RANKS = 2
 PEERS = ("run.save", "DCP async_save", "run.save, durable", "DCP save")
+TCPStore: Any = vars(dist)["TCPStore"]  # Which torch's types do not export.
 Make = Callable[[], nn.Module]
 
 
@@ -43,7 +44,7 @@ def _serve(rank: int, folder: Path, make: Make, sharded: bool, orders: Connectio
     """Times the peer that each order names, until the order is None."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)  # As torchrun does.
-    store = dist.TCPStore("127.0.0.1", orders.recv(), is_master=False)
+    store = TCPStore("127.0.0.1", orders.recv(), is_master=False)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
     dcp: Any = torch.distributed.checkpoint
     tracked, steps, target = _make_state(make, sharded), itertools.count(1), folder / "peer"
@@ -77,7 +78,7 @@ def _serve(rank: int, folder: Path, make: Make, sharded: bool, orders: Connectio
 
 def _measure(setting: Setting, make: Make, sharded: bool) -> dict[str, float]:
     context = multiprocessing.get_context("spawn")
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     pipes, ranks = [], []
     for rank in range(RANKS):
         ours, theirs = context.Pipe()

@@ -31,7 +31,7 @@ def train(folder: Path, steps: int) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
     torch.manual_seed(1 + rank)  # Each rank draws its own batches.
 
-    keep = [Last(2), Best(1, "loss", "min")]
+    keep: list[Last | Best] = [Last(2), Best(1, "loss", "min")]
     with Run(folder, keep=keep, every=10, stop_on=[signal.SIGTERM]) as run:
         run.track(model=model, optimizer=optimizer)
         resumed = run.resume()

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner
-from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.default_planner import (
+    DefaultSavePlanner,
+    create_default_local_save_plan,
+)
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.tensor import DTensor
 
@@ -86,7 +88,7 @@ class Planner:
     @torch.no_grad()
     def offer(self, entries: Entries, first_only: Container[str]) -> Offer | None:
         """None if the last one stands. Of `first_only`, only rank 0's values count."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for key, (_, value) in entries.items():
             if isinstance(value, DTensor):
                 tensors[key] = value
