@@ -61,6 +61,7 @@ class SealCheckpoints(TrainerCallback):
         if args.should_save:
             self._folder = _core.TrainerFolder.open(_output_dir(args))
             self._seen = _save_times(args)
+            self._sealed_step = state.global_step
         # The Trainer would rotate before `on_save`, when the new folder is not yet durable.
         if args.save_total_limit is not None:
             setattr(args, _LIMIT, args.save_total_limit)
@@ -100,10 +101,17 @@ class SealCheckpoints(TrainerCallback):
             return
         best = Path(state.best_model_checkpoint or "").name
         limit = getattr(args, _LIMIT, 0)
-        # A save on SIGTERM, by `enable_jit_checkpoint`, comes with no `on_save`.
         times = _save_times(args)
-        for step in sorted(steps | {step for step, _ in times.items() - self._seen.items()}):
+        if getattr(args, "enable_jit_checkpoint", False):
+            # A save on SIGTERM comes with no `on_save`. Folders outside this stretch of steps were
+            # touched or copied in by somebody else, and a seal would vouch for them.
+            changed = {step for step, _ in times.items() - self._seen.items()}
+            steps = steps | {at for at in changed if self._sealed_step <= at <= state.global_step}
+            # It may write over the newest folder, just when a kill is likely, so keep another.
+            limit = 2 if limit == 1 else limit
+        for step in sorted(steps):
             self._folder.seal(step, _metrics_at(state, step), limit, best, _ranking(args))
+            self._sealed_step = step
         self._seen = times
 
 

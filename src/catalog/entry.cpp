@@ -147,7 +147,8 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
     return verify_file(folder.fs, folder.path / entry.name);
   }
   Report report{true, {}};
-  if (entry.record.members.empty()) {
+  // The journal may know the members of a record that cannot be read. It is damage all the same.
+  if (entry.record.members.empty() || entry.problem == kUnreadable) {
     report.problems.emplace_back(kUnreadable);
   }
   for (const Member& member : entry.record.members) {

@@ -236,6 +236,28 @@ def test_damage_to_any_file_causes_a_fallback_and_never_a_fresh_start(folder):
         latest_checkpoint(folder)
 
 
+def test_a_damaged_seal_is_damage_to_every_tool(folder):
+    train(folder, max_steps=4)
+    flip(folder / "checkpoint-4" / ".waypost-record", 20)
+    assert rows(folder, status=1) == {2: "ok", 4: "damaged"}
+    for checked in (folder, folder / "checkpoint-4"):
+        assert "record is unreadable" in cli("verify", checked, status=1).stdout
+    with pytest.warns(UserWarning, match="checkpoint-4: its record is unreadable"):
+        assert latest(folder) == 2
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_folder_that_another_program_touches_is_not_sealed_again(folder, jit):
+    def touch():
+        weights = folder / "checkpoint-2" / "model.safetensors"
+        flip(weights, weights.stat().st_size - 1)
+        (folder / "checkpoint-2" / "trainer_state.json").touch()
+
+    train(folder, On("on_train_end", 6, touch), max_steps=6, enable_jit_checkpoint=jit)
+    assert latest(folder) == 6
+    cli("verify", folder / "checkpoint-2", status=1)
+
+
 def test_a_damaged_survivor_fills_no_slot(folder):
     train(folder, max_steps=4, save_total_limit=2)
     weights = folder / "checkpoint-4" / "model.safetensors"
@@ -321,6 +343,22 @@ def test_a_save_on_sigterm_is_sealed(folder, save_steps):
     listing = cli_json("ls", folder)["checkpoints"]
     assert 3 in steps(folder) and all(row["kept_for"] != ["no seal"] for row in listing)
     assert latest(folder) == steps(folder)[-1]
+
+
+def test_a_kill_while_a_save_on_sigterm_writes_over_the_newest_leaves_another(folder):
+    def job():
+        def preempt():
+            (jit,) = [each for each in trainer.callback_handler.callbacks if "JIT" in str(each)]
+            jit.jit_manager.is_checkpoint_requested = True
+            die_in_the_optimizers_file()
+
+        trainer = make(folder, enable_jit_checkpoint=True, save_total_limit=1)
+        trainer.add_callback(On("on_save", 4, preempt))
+        trainer.train()
+
+    killed(job, signal.SIGXFSZ)
+    with pytest.warns(UserWarning, match="passing over:\n  checkpoint-4"):
+        assert latest(folder) == 2
 
 
 def test_the_seal_waits_for_the_files_of_every_rank(folder):
