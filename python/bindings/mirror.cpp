@@ -111,6 +111,7 @@ void bind_mirror(nb::module_& module) {
       .def("reconcile", &Mirror::reconcile, "resuming"_a, WithoutGil())
       .def("chores", chore_rows)
       .def("missing", &Mirror::missing, WithoutGil())
+      .def("unreported", &Mirror::unreported)
       .def("is_fit_to_send", &Mirror::is_fit_to_send, WithoutGil())
       .def("confirm", &Mirror::confirm, WithoutGil())
       .def(

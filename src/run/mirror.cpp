@@ -2,6 +2,7 @@
 #include "run/mirror.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "catalog/codec.hpp"
 #include "catalog/retention.hpp"
@@ -171,6 +172,27 @@ std::vector<Parcel> Mirror::missing() {
     }
   }
   return parcels;
+}
+
+std::vector<std::int64_t> Mirror::unreported() const {
+  std::vector<std::int64_t> steps;
+  if (is_ahead()) {
+    return steps;
+  }
+  const auto same = [](const auto& a, const auto& b) {
+    return a == b || (a.first == b.first && std::isnan(a.second) && std::isnan(b.second));
+  };
+  // The mirror may keep a checkpoint that the folder has lost, so the journal is asked.
+  for (const auto& [commit, saved] : local_.journal().saves()) {
+    Metrics theirs;
+    remote_->journal().add_late_metrics(saved.record, theirs);
+    Metrics both = theirs;
+    local_.journal().add_late_metrics(saved.record, both);
+    if (!std::ranges::equal(both, theirs, same)) {
+      steps.push_back(saved.record.step);
+    }
+  }
+  return steps;
 }
 
 bool Mirror::verify_here(const Entry& entry) {

@@ -54,6 +54,8 @@ class Mirror {
   Chores chores();
   // What the rules keep and the mirror lacks, newest first.
   std::vector<Parcel> missing();
+  // After `missing`: the steps whose late metrics the mirror lacks.
+  std::vector<std::int64_t> unreported() const;
   // Reads every byte of the folder's copy, unless that was done. Warns if it is damaged.
   bool is_fit_to_send(const Parcel& parcel);
   // After an upload and a scan: whether the mirror now holds it.
@@ -84,6 +86,7 @@ class Mirror {
   void scan_folder();
   bool is_ahead() const;
   bool conflicts() const;
+  void merge_pins(bool ahead);
   Inventory merged() const;
   bool verify_here(const Entry& entry);
   Parcel parcel_of(const Entry& entry) const;

@@ -95,14 +95,32 @@ bool Mirror::reconcile(bool resuming) {
   if (!news.empty()) {
     local_.journal().sync();
   }
-  const auto pins = read_pins(folder);
-  for (const auto& [commit, pinned] : read_pins(remote_->folder())) {
-    if (const auto own = pins.find(commit); own == pins.end() || (ahead && own->second != pinned)) {
-      write_pin(folder, commit, pinned);
-    }
-  }
+  merge_pins(ahead);
   local_.refresh();
   return true;
+}
+
+// An unpin that the mirror once had is noted in the folder, since a pin found there afterwards is
+// the newer of the two.
+void Mirror::merge_pins(bool ahead) {
+  const Folder& folder = local_.folder();
+  const Path notes = folder.state() / "unpins-sent";
+  const auto pins = read_pins(folder);
+  for (const auto& [commit, pinned] : read_pins(remote_->folder())) {
+    const Path note = notes / std::to_string(commit);
+    const bool noted = folder.fs.stat(note, Follow::No).has_value();
+    const auto own = pins.find(commit);
+    if (own == pins.end() || (own->second != pinned && (ahead || (pinned && noted)))) {
+      write_pin(folder, commit, pinned);
+    }
+    if (!pinned && !noted) {
+      make_directories(folder.fs, notes);
+      folder.fs.open(note, OpenMode::Update);
+      folder.fs.sync_directory(notes);
+    } else if (pinned && noted) {
+      folder.fs.remove(note);
+    }
+  }
 }
 
 std::optional<Parcel> Mirror::to_fetch(const Selector& source) {
@@ -130,7 +148,12 @@ std::optional<Parcel> Mirror::to_fetch(const Selector& source) {
       warn_once(compose("passing over damaged checkpoints in the mirror {}:{}",
                         quote_path(files_.root()), passed_over));
     }
-    if (entries.empty() && !(remote_->foreign().empty() && remote_->entries().empty())) {
+    if (const auto& saves = remote_->journal().saves(); both.entries().empty() && !saves.empty()) {
+      warn_once(compose(
+          "starting a new run, although the mirror {} has the history of one up to step {}: all "
+          "its checkpoints are gone. Does a lifecycle rule expire them?",
+          quote_path(files_.root()), saves.rbegin()->second.record.step));
+    } else if (entries.empty() && !(remote_->foreign().empty() && remote_->entries().empty())) {
       warn_once(compose("starting a new run, although the mirror {} holds other files",
                         quote_path(files_.root())));
     }

@@ -89,6 +89,50 @@ def test_pins_and_late_metrics_reach_the_mirror_and_the_next_machine(machine, ur
     assert steps(waypost.open(url)) == [2, 5]
 
 
+def test_close_reports_only_late_metrics_that_did_not_reach_the_mirror(machine, url, monkeypatch):
+    with machine("a") as run:
+        save(run, 1, 2)
+        run.report(1, {"loss": float("nan")})
+
+    def refuse(*args):
+        raise OSError(errno.EIO, "cut off")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(bucket.Bucket, "write", refuse)
+        lacking = "not uploaded to the mirror: 'the late metrics of step 2', safe"
+        with pytest.raises(OSError, match=lacking), machine("a") as run:
+            run.report(2, {"loss": 0.5})
+    machine("a").close()
+    assert waypost.open(url).latest.metrics == {"loss": 0.5}
+
+
+def test_an_old_unpin_does_not_undo_a_later_pin_from_another_machine(machine, url):
+    with machine("a", [Last(1)]) as run:
+        save(run, 1)
+        run.pin(1)
+    with machine("a", [Last(1)]) as run:
+        run.unpin(1)
+    with machine("b", [Last(1)]) as run:
+        run.pin(run.resume())
+    with machine("a", [Last(1)]) as run:
+        assert run.resume().pinned
+        save(run, 2)
+    assert steps(waypost.open(url)) == [1, 2]
+    with machine("a", [Last(1)]) as run:
+        run.resume()
+        run.unpin(1)
+        save(run, 3)
+    assert steps(waypost.open(url)) == [3]
+
+
+def test_a_mirror_whose_checkpoints_have_expired_is_no_silent_new_run(machine, store):
+    with machine("a") as run:
+        save(run, 7)
+    (store / file(7)).unlink()
+    with machine("b") as run, pytest.warns(UserWarning, match="up to step 7: all its checkpoints"):
+        assert run.resume() is None
+
+
 @pytest.mark.parametrize("spoil", [damage, lambda path: os.truncate(path, 0)])
 def test_resume_passes_over_damage_in_the_mirror_and_reuses_no_name(machine, store, url, spoil):
     with machine("a") as run:

@@ -40,10 +40,12 @@ class Transfers:
     def missing(self) -> list[str]:
         """What the rules keep, and the mirror lacked when it was last seen.
 
-        Without a pin, the next machine would retire what it protects.
+        Without a pin or a late metric, the next machine would retire what it protects.
         """
-        parcels = [parcel.name for parcel in self._plan.missing()]
-        return parcels or [key for key, _ in self._plan.chores()[0] if key.endswith(".pinned")]
+        if parcels := self._plan.missing():
+            return [parcel.name for parcel in parcels]
+        pins = [key for key, _ in self._plan.chores()[0] if key.endswith(".pinned")]
+        return pins + [f"the late metrics of step {step}" for step in self._plan.unreported()]
 
     def send(self) -> None:
         """Brings the mirror up to date with the folder, newest first."""
@@ -85,6 +87,8 @@ class Transfers:
             self._bucket.remove(key)
         if writes or removals or unfinished:
             self._look()
+        if any(key.endswith((".pinned", ".unpinned")) for key, _ in writes):
+            self._plan.reconcile(resuming=False)  # Notes which unpins the mirror now has.
 
     def _upload(self, parcel: _core.Parcel) -> bool:
         try:
