@@ -50,10 +50,12 @@ def start_worker(node):
 def cluster():
     assert [name for _, name in socket.if_nameindex() if is_up(name)] == ["lo"]
     ray.cloudpickle.register_pickle_by_value(__import__(__name__))
-    small = {"num_cpus": 0, "object_store_memory": 200 * MB}
+    small = {"num_cpus": 0, "object_store_memory": 200 * MB, "include_log_monitor": False}
     cluster = Cluster()
     notice_deaths_soon = {"health_check_period_ms": 500, "health_check_failure_threshold": 2}
-    cluster.add_node(include_dashboard=False, _system_config=notice_deaths_soon, **small)
+    cluster.add_node(
+        include_dashboard=False, no_monitor=True, _system_config=notice_deaths_soon, **small
+    )
     ray.init(address=cluster.address)
     cluster.named = {name: cluster.add_node(resources={name: 1}, **small) for name in "ab"}
     yield cluster
@@ -130,14 +132,15 @@ def outcome(store, call, args, options):
         return type(error)
 
 
-def test_random_calls_give_what_the_local_store_gives(cluster):
+def test_random_calls_give_what_the_local_store_gives(lasting):
+    """It comes first, since only an unused store has the same versions."""
     pick = random.Random(0).choice
     keys = ["a", "b", "c", "é"] * 4 + ["__series__", 7, None]
     values = [None, True, 3, 2**63 - 1, 2**70, 0.5, "text", b"bytes", np.float32(2), [1, (2,)]]
     values += [fractions.Fraction(1, 3), np.arange(6).reshape(2, 3).T, weights(1), bytes(MB)]
     values += [threading.Lock()]
     states = [{}, [], {"__series__": 1}, {"a": weights(2), "__series__": {"b": [(1, "x")]}}]
-    with SharedStore() as remote, waypost.SharedStore() as local:
+    with SharedStore.open(lasting.name) as remote, waypost.SharedStore() as local:
         for _ in range(60):
             key, value = pick(keys), pick(values)
             for call, args, options in [
@@ -155,7 +158,6 @@ def test_random_calls_give_what_the_local_store_gives(cluster):
                 expected = outcome(local, call, args, options)
                 assert outcome(remote, call, args, options) == expected, (call, args, options)
         assert remote.state_dict()._metadata == local.state_dict()._metadata
-    eventually(lambda: not folders(remote))
 
 
 def loopback_bytes():
@@ -285,11 +287,15 @@ def test_the_manual_runs(cluster, tmp_path, monkeypatch):
     exec("\n".join(blocks), {"__name__": "__main__"})
 
 
-def test_a_killed_actor_is_reported_to_every_handle_and_repeats_no_version(store, workers):
+def test_a_killed_actor_is_reported_to_every_handle_and_repeats_no_version(store, workers, run):
     told, absent = workers[0], workers[2]
     join([told, absent], store, MB)
     store["weights"] = weights(1)
-    saved = store.state_dict()
+    run.track(store=store)
+    run.save(1)
+    run.save(2).wait()
+    unaware = SharedStore.open(store.name)
+    unaware.keys()
     for _ in range(5):
         store["weights"] = weights(2)
     newest = store.version("weights")
@@ -301,8 +307,13 @@ def test_a_killed_actor_is_reported_to_every_handle_and_repeats_no_version(store
     for call in (store.keys, store.state_dict, lambda: store.increment("games")):
         with pytest.raises(waypost.DamagedError, match="load_state_dict"):
             call()
-    store.load_state_dict(saved)
+    assert run.resume().step == 2
     assert store.version("weights") > newest and "games" not in store
+    assert store["weights"]["w"][0] == 1
+    # A handle that has yet to hear of the loss resumes too.
+    with unaware, waypost.Run(run.path) as again:
+        again.track(store=unaware)
+        assert again.resume().step == 2
     with pytest.raises(waypost.DamagedError, match="perhaps with older values"):
         on([absent], lambda store, mine: store.pull("weights", mine))
     assert on([told, absent], lambda _, mine: mine["w"][0]) == [2, 2]

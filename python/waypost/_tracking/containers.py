@@ -53,6 +53,10 @@ def _as_object(path: str, obj: Any) -> Tracked | None:
         from waypost._tracking.optimizers import TrackedOptimizer
 
         return TrackedOptimizer(path, obj)
+    if is_a(obj, "waypost.ray", "SharedStore"):
+        from waypost.ray._tracked import TrackedStore
+
+        return TrackedStore(path, obj)
     is_loader = is_a(obj, "torch.utils.data", "DataLoader")
     methods = (getattr(type(obj), name, None) for name in ("state_dict", "load_state_dict"))
     if all(map(callable, methods)):

@@ -77,7 +77,7 @@ class StoreActor:
         if self._lost:
             raise DamagedError(
                 f"the store {self._name!r} lost its contents when its actor died; "
-                "fill it again with load_state_dict"
+                "fill it again with run.resume() or load_state_dict"
             )
         if life not in (None, self._life):
             raise DamagedError(
