@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +19,11 @@ def to_path(value: PathLike, what: str) -> Path:
     text = os.fsdecode(value)
     if "://" in text:
         raise UsageError(f"{what} must be a path on this machine, not the URL {Url(text)!r}")
+    if scheme := re.match(r"[a-z][a-z0-9]+:/", text):
+        raise UsageError(
+            f"{what} starts with {scheme[0]!r}, as a URL does after pathlib has dropped a slash; "
+            "pass a URL as a string, or a path of that name as an absolute one"
+        )
     if not text or "\0" in text:
         raise UsageError(f"{what} must be a path, and {text!r} is none")
     return Path(text).expanduser()

@@ -87,7 +87,11 @@ std::optional<Checkpoint> Engine::resume_with(const Selector& source, const Rest
                                               const Visit& visit) {
   const auto turn = enter();
   writer_.drain();
+  const std::uint64_t known = catalog().last_commit();
   catalog().rescan();
+  if (catalog().last_commit() > known) {  // From a mirror. They count even if this resume fails.
+    position_ = Position(catalog().inventory());
+  }
   if (const auto names = catalog_->keeper().take_unfinished(); !names.empty()) {
     warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
                  quote_path(catalog_->inventory().folder().path), quote_some(names)));

@@ -21,6 +21,8 @@ Position::Position(const Inventory& inventory) : folder_(inventory.folder().path
   if (const Entry* head = inventory.head()) {
     floor_ = head->record.step;
     lineage_ = {head->record.commit, head->record.lineage.abandoned};
+    // Later saves that only a mirror has are no ancestors of the next.
+    abandon_from(lineage_, lineage_.parent + 1, inventory.next_commit() - 1);
   }
 }
 
@@ -72,6 +74,13 @@ void Position::resumed(const Inventory& inventory, const Entry* entry, std::int6
       ancestors_.emplace_back(each.record.step, each.record.commit);
     }
   }
+  for (const auto& [commit, saved] : inventory.journal().saves()) {  // A mirror may have more.
+    if (saved.record.run_id == inventory.settings().run_id && !lineage_.abandons(commit)) {
+      ancestors_.emplace_back(saved.record.step, commit);
+    }
+  }
+  std::sort(ancestors_.begin(), ancestors_.end(),
+            [](const auto& a, const auto& b) { return a.second < b.second; });
 }
 
 }  // namespace waypost

@@ -8,6 +8,7 @@ import pickle
 import shutil
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -386,6 +387,51 @@ def test_close_reports_a_pin_that_did_not_reach_the_mirror(machine, monkeypatch)
     monkeypatch.setattr(bucket.Bucket, "write", refuse)
     with pytest.raises(OSError, match=r"not uploaded .*1\.pinned"), machine("a") as run:
         run.pin(1)
+
+
+@pytest.mark.parametrize("way", ["counting anew", "after a failed resume"])
+def test_lower_steps_retire_no_later_ones_that_only_the_mirror_has(machine, url, way):
+    with machine("a", [Last(3)]) as run:
+        save(run, 10)
+    with machine("b", [Last(3)]) as run:
+        run.resume()
+        save(run, 20, 30, 40)
+    if way == "counting anew":
+        run = machine("c", [Last(3)])
+        run.resume()
+    else:
+        with machine("a", [Last(3)]) as run, pytest.raises(ValueError, match="99"):
+            run.resume(99)
+        run = machine("a", [Last(3)])
+    with run:
+        save(run, 11, 12, 13)
+    assert steps(waypost.open(url)) == [20, 30, 40, 11, 12, 13]
+
+
+def test_what_a_failed_resume_has_fetched_is_not_saved_below(machine):
+    for name, step in (("a", 10), ("b", 20)):
+        with machine(name, [Last(1)]) as run:
+            run.resume()
+            save(run, step)
+    with machine("a", [Last(1)]) as run:
+        run.track(new=np.zeros(3))
+        with pytest.raises(waypost.MismatchError):
+            run.resume()
+        with pytest.raises(ValueError, match="before step 20"):
+            run.save(11)
+
+
+def test_a_url_that_path_has_mangled_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (
+        waypost.Run,
+        functools.partial(waypost.save, {}),
+        lambda url: waypost.Run("run", mirror=url),
+    ):
+        with pytest.raises(ValueError, match="as a string") as caught:
+            call(Path("s3://me:hunter2@bucket/run"))
+        assert "hunter" not in str(caught.value)
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_mirror_is_never_read_through_a_cache(folder, url):
