@@ -16,6 +16,9 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DISABLE_IMPORT_WARNING": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Has Ray take loopback as the node's address.
+    "RAY_enable_worker_prestart": "0",  # Each idle worker is a Python process that imports Ray.
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 # For a script that needs one small node.

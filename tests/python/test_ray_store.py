@@ -17,10 +17,15 @@ def test_the_store_keeps_its_promises_on_three_nodes(tmp_path):
 
 def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path):
     code = """
-        import runpy, sys
+        import os, runpy, sys
+        os.environ.update(
+            RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",  # One more process for each attempt.
+            RAY_TRAIN_METRICS_ENABLED="0",
+            RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
+        )
         import ray
         example, folder = sys.argv[1:]
-        small = {"num_cpus": 2, "object_store_memory": 100 << 20}
+        small = {"num_cpus": 1, "object_store_memory": 100 << 20}
         ray.init(address="local", include_dashboard=False, **small)
         sys.argv = [example, folder]
         runpy.run_path(example, run_name="__main__")
