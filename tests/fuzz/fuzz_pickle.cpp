@@ -1,5 +1,6 @@
 // The pickle parser alone, where no checksum turns changed input away.
 #include "exercise.hpp"
+#include "format/dcp_metadata.hpp"
 #include "format/numpy_pickle.hpp"
 #include "format/torch_dialect.hpp"
 
@@ -14,6 +15,11 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
     exercise(root);
   } catch (const Error&) {
     // Refusing is right. Crashing, hanging, leaking or any other exception is not.
+  }
+  try {
+    parse_dcp_metadata({data, size});
+  } catch (const Error&) {
+    // Likewise.
   }
   return 0;
 }

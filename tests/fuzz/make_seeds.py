@@ -2,16 +2,22 @@
 
 import argparse
 import collections
+import pickle
 import sys
+import tempfile
 import warnings
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
 import waypost
+import waypost.distributed
 
 
 def states():
@@ -27,6 +33,36 @@ def states():
         "numpy": [np.ones((2, 2)).T, np.float32(1), np.array([None]), np.zeros(1, "i4,2f8")],
         "plain": {(1, "a"): [2**70, -1.5, b"\xff", {1}, collections.deque([None]), loop]},
     }
+
+
+def stock_folder(path):
+    """With one tensor in two chunks, as two ranks would leave it."""
+    halves = {"w": torch.ones(2, 3), "rest": torch.zeros(2, 3)}
+    dcp.save({**halves, "groups": [{"lr": 0.1}]}, checkpoint_id=path, no_dist=True)
+    metadata = pickle.loads((path / ".metadata").read_bytes())
+    whole, (chunk,) = metadata.state_dict_metadata["w"], metadata.state_dict_metadata["rest"].chunks
+    place = metadata.storage_data.pop(MetadataIndex("rest", chunk.offsets))
+    whole.size, chunk.offsets = torch.Size([4, 3]), torch.Size([2, 0])
+    whole.chunks.append(chunk)
+    metadata.storage_data[MetadataIndex("w", chunk.offsets)] = place
+    del metadata.state_dict_metadata["rest"]
+    (path / ".metadata").write_bytes(pickle.dumps(metadata))
+    return path
+
+
+def our_folder(path):
+    """Without the generators' states, which would not fit in the fuzzers' 8 kB."""
+    with (
+        mock.patch("waypost._tracking.tracker.global_states", dict),
+        waypost.distributed.Run(path) as run,
+    ):
+        return run.save(1, state={"w": torch.ones(2)}).wait().path
+
+
+def packed(folder):
+    """As packed_folder.hpp reads it."""
+    files = [folder / ".metadata", *folder.glob("*.distcp")]
+    return b"".join(b"\nFILE %s\n%s" % (each.name.encode(), each.read_bytes()) for each in files)
 
 
 def main(root):
@@ -55,6 +91,12 @@ def main(root):
     safetensors.torch.save_file(flat, folders["safetensors"] / "stock", {"format": "pt"})
     ours = {**flat, "tied": flat["a"], "array": np.arange(3)}
     waypost.save(ours, folders["safetensors"] / "ours.safetensors")
+
+    for make in (stock_folder, our_folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = make(Path(scratch))
+            (folders["zip"] / make.__name__).write_bytes(packed(folder))
+            (folders["pickle"] / make.__name__).write_bytes((folder / ".metadata").read_bytes())
 
 
 if __name__ == "__main__":
