@@ -97,6 +97,14 @@ class JoinedSource final : public Source {
   std::shared_ptr<JoiningRoom> room_;
 };
 
+// SplitMix64's output function.
+std::uint64_t scrambled(std::size_t axis, std::int64_t position) {
+  std::uint64_t bits = static_cast<std::uint64_t>(position) + (axis + 1) * 0x9e3779b97f4a7c15U;
+  bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
+  return bits ^ (bits >> 31U);
+}
+
 }  // namespace
 
 std::optional<Box> intersection(const Box& a, const Box& b) {
@@ -119,6 +127,14 @@ std::uint64_t volume(const Box& box) {
     count *= static_cast<std::uint64_t>(size);
   }
   return count;
+}
+
+std::uint64_t scrambled_volume(const Box& box) {
+  std::uint64_t product = 1;
+  for (std::size_t d = 0; d < box.sizes.size(); ++d) {
+    product *= scrambled(d, box.offsets[d] + box.sizes[d]) - scrambled(d, box.offsets[d]);
+  }
+  return product;
 }
 
 std::shared_ptr<Source> joined_source(Box block, DType dtype, std::vector<StoredChunk> chunks,

@@ -11,6 +11,9 @@ namespace waypost {
 // Nothing if they have no element in common.
 std::optional<Box> intersection(const Box& a, const Box& b);
 std::uint64_t volume(const Box& box);
+// Its volume on axes that are stretched at random. That of boxes which tile another adds up to the
+// other's; an overlap and a gap of one size do not cancel out, as they do in `volume`.
+std::uint64_t scrambled_volume(const Box& box);
 
 struct StoredChunk {
   Box box;

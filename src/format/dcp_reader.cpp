@@ -167,6 +167,7 @@ class DcpIndexer {
     std::vector<StoredChunk> chunks;
     std::vector<const void*> origins;
     std::uint64_t covered = 0;
+    std::uint64_t scrambled = 0;
     for (const DcpChunk& chunk : entry.chunks) {
       if (const auto common = intersection(wanted, chunk.box)) {
         const Index& item = items_.item(entry.key, chunk).index;
@@ -179,9 +180,10 @@ class DcpIndexer {
         }
         origins.push_back(&item);
         covered += volume(*common);
+        scrambled += scrambled_volume(*common);
       }
     }
-    if (covered != volume(wanted)) {
+    if (covered != volume(wanted) || scrambled != scrambled_volume(wanted)) {
       fail<MismatchError>("the chunks of tensor {} do not fill it", quote(entry.key));
     }
     Value& joined = joined_[{std::move(origins), wanted.offsets, wanted.sizes}];

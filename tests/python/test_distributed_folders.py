@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -205,9 +206,19 @@ def grow_list(metadata):
     metadata.planner_data["w"] = ("w", 2**40)
 
 
-@pytest.mark.parametrize("lie", [lead_outside, grow_tensor, grow_chunk, grow_list])
+def overlap_chunks(metadata):
+    """Rows 0 to 3 and 3 to 6 add up to eight, and leave the last one out."""
+    whole, (chunk,) = metadata.state_dict_metadata["w"], metadata.state_dict_metadata["v"].chunks
+    whole.size, chunk.offsets = torch.Size([8, 6]), torch.Size([3, 0])
+    whole.chunks.append(chunk)
+    place = metadata.storage_data.pop(MetadataIndex("v", [0, 0]))
+    metadata.storage_data[MetadataIndex("w", chunk.offsets)] = place
+    del metadata.state_dict_metadata["v"]
+
+
+@pytest.mark.parametrize("lie", [lead_outside, grow_tensor, grow_chunk, grow_list, overlap_chunks])
 def test_metadata_that_does_not_fit_its_folder_is_refused(tmp_path, lie):
-    stock_save({"w": WHOLE}, tmp_path)
+    stock_save({"w": WHOLE, "v": WHOLE + 1}, tmp_path)
     metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
     lie(metadata)
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
