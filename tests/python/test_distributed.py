@@ -2,26 +2,29 @@
 
 import errno
 import os
+import random
 import resource
 import shutil
 import signal
 import time
+import warnings
 import zipfile
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import waypost
 from faults import refuse
 from ranks import on_ranks
 from support import assert_same, cli, flip, names, steps
 from waypost import Best, Last
-from waypost.distributed import Run
+from waypost.distributed import Run, _planning
 
 
 def weights(value=0.0, count=4):
@@ -323,6 +326,102 @@ def test_state_that_is_not_really_shared_is_reported(folder):
     on_ranks(2, job)
     (checkpoint,) = waypost.open(folder).checkpoints
     assert [each.mean() for each in checkpoint.load()["shared"].values()] == [0, 1]
+
+
+def test_arrays_sequences_and_replicas_that_differ_are_reported_too(folder):
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        mine = torch.full((3,), float(rank))
+        cases = {
+            "array": np.full(1000, rank),
+            "order": [rank, 2],
+            "generator": random.Random(rank),
+            "fields": {"only there": "x"} if rank else {},
+            "replica": DTensor.from_local(mine, mesh, [Replicate()]),
+        }
+        for name, case in cases.items():
+            with Run(folder) as run, warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
+                run.track({name: case}, fine=DTensor.from_local(mine, mesh, [Shard(0)]))
+                run.save(1)
+            said = [str(each.message) for each in caught]
+            assert rank or any(f"differ in '{name}" in each for each in said), name
+            assert not any("fine" in each for each in said)
+
+    on_ranks(2, job)
+
+
+def test_a_dtensor_whose_shards_would_not_come_back_is_refused(folder):
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        shard = DTensor.from_local(torch.full((2,), float(rank)), mesh, [Shard(0)])
+        cases = {
+            "not yet reduced": DTensor.from_local(torch.ones(2), mesh, [Partial()]),
+            "placements give this rank": DTensor.from_local(
+                torch.ones(2 + rank), mesh, [Shard(0)], shape=torch.Size([5]), stride=(1,)
+            ),
+            "inside a tuple or an object": (1, shard),
+        }
+        with Run(folder) as run:
+            for message, case in cases.items():
+                with pytest.raises(ValueError, match=f"'extra.*{message}"):
+                    run.save(1, state={"extra": case})
+            run.track_local(own=(own := {"pair": (1, shard)}))
+            run.save(2)
+            own.clear()
+            run.resume()
+        assert own["pair"][1].full_tensor().tolist() == [0, 0, 1, 1]
+
+    on_ranks(2, job)
+    assert steps(waypost.open(folder)) == [2]
+
+
+def test_a_long_list_of_dtensors_keeps_every_ranks_shards(folder, monkeypatch):
+    monkeypatch.setattr("waypost.distributed._flat._MOST_ITEMS", 2)
+
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2,))
+
+        def shards(*values):
+            return [DTensor.from_local(torch.tensor([each]), mesh, [Shard(0)]) for each in values]
+
+        with Run(folder) as run:
+            run.track(averages=(averages := shards(rank, 2 + rank, 4 + rank)))
+            run.save(1)
+            averages[:] = shards(9, 9, 9)
+            run.resume()
+        return [each.full_tensor().tolist() for each in averages]
+
+    assert on_ranks(2, job) == [[[0, 1], [2, 3], [4, 5]]] * 2
+
+
+def test_ranks_find_each_other_whatever_an_earlier_life_left_in_the_store(folder):
+    def job(rank):
+        # After an elastic restart, torchrun's machines disagree on this.
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+        for alone in (0, 1):
+            if rank == alone:
+                with pytest.raises(TimeoutError, match=f"rank {1 - alone} did not come to Run"):
+                    Run(folder, timeout=0.1)
+            dist.barrier()
+            with Run(folder, timeout=30) as run:
+                run.save(alone)
+
+    on_ranks(2, job)
+    assert steps(waypost.open(folder)) == [0, 1]
+
+
+def test_steady_saves_do_not_plan_again(folder, monkeypatch):
+    planned, plan = [], _planning.create_default_local_save_plan
+    monkeypatch.setattr(
+        _planning, plan.__name__, lambda *args: planned.append(run.step) or plan(*args)
+    )
+    with Run(folder) as run:
+        run.track(weights=(state := {}))
+        for step in range(1, 6):
+            state.update(weights(step, count=2 if step < 4 else 3))
+            assert_same(run.save(step).wait().load()["weights"], state)
+    assert planned == [0, 3]
 
 
 def test_any_split_of_a_tensor_resumes_as_any_other(folder, tmp_path):

@@ -5,23 +5,25 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from waypost._errors import UsageError
 
 KeyPath: TypeAlias = tuple[str | int, ...]
 
 _MOST_ITEMS = 1024  # A longer list, such as a replay memory, is stored whole.
+_CONTAINERS = (dict, list)
 
 
-def _is_opened(value: Any, above: tuple[int, ...]) -> bool:
-    if not isinstance(value, dict | list) or id(value) in above:
+def _is_opened(value: Any, above: tuple[int, ...], shard: type) -> bool:
+    if not isinstance(value, _CONTAINERS) or id(value) in above:
         return False
     if isinstance(value, dict):
         return True
+    if len(value) > _MOST_ITEMS:
+        return isinstance(value[0], shard)
     inside = (*above, id(value))
-    return len(value) <= _MOST_ITEMS and any(
-        isinstance(item, torch.Tensor) or _is_opened(item, inside) for item in value
-    )
+    return any(isinstance(item, torch.Tensor) or _is_opened(item, inside, shard) for item in value)
 
 
 def key_of(path: KeyPath) -> str:
@@ -29,19 +31,26 @@ def key_of(path: KeyPath) -> str:
 
 
 def map_entries(
-    value: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any], above: tuple[int, ...] = ()
+    value: Any,
+    path: KeyPath,
+    change: Callable[[KeyPath, Any], Any],
+    shard: type = DTensor,
+    above: tuple[int, ...] = (),
 ) -> Any:
-    """A copy of the containers, with what `change` returns in place of each entry."""
-    if not _is_opened(value, above):
+    """A copy of the containers, with what `change` returns in place of each entry.
+
+    A list of the type `shard` is opened however long it is, since no one rank has its values.
+    """
+    if not _is_opened(value, above, shard):
         return change(path, value)
     above = (*above, id(value))
-    copied = copy.copy(value)
-    if isinstance(value, dict):
-        for key, item in value.items():
-            copied[key] = map_entries(item, (*path, str(key)), change, above)
-    else:
-        for index, item in enumerate(value):
-            copied[index] = map_entries(item, (*path, index), change, above)
+    copied, is_dict = copy.copy(value), isinstance(value, dict)
+    for key, item in value.items() if is_dict else enumerate(value):
+        inner = (*path, str(key) if is_dict else key)
+        if isinstance(item, _CONTAINERS):
+            copied[key] = map_entries(item, inner, change, shard, above)
+        else:
+            copied[key] = change(inner, item)
     return copied
 
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from waypost.distributed._flat import KeyPath, key_of
 
 
-def _block(template: Any) -> tuple[list[int], list[int]]:
+def block_of(template: Any) -> tuple[list[int], list[int]]:
     """Offsets and sizes."""
     if template.device_mesh.get_coordinate() is None:
         return [0] * template.ndim, [0] * template.ndim
@@ -37,7 +37,7 @@ class Layouts:
         for key, shape in shapes.items():
             if (template := self._template(key, shape)) is not None:
                 self._narrowed[key] = template
-        return {key: [shapes[key], *_block(each)] for key, each in self._narrowed.items()}
+        return {key: [shapes[key], *block_of(each)] for key, each in self._narrowed.items()}
 
     def fit(self, path: KeyPath, saved: Any) -> Any:
         if not isinstance(saved, torch.Tensor):
@@ -46,7 +46,7 @@ class Layouts:
         template = self._narrowed.get(key)
         if template is None and (template := self._template(key, saved.shape)) is not None:
             cuts = [
-                slice(start, start + size) for start, size in zip(*_block(template), strict=True)
+                slice(start, start + size) for start, size in zip(*block_of(template), strict=True)
             ]
             saved = saved.detach()[tuple(cuts)].clone()
         if template is not None:

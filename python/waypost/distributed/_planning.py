@@ -12,12 +12,15 @@ from torch.distributed.checkpoint.default_planner import (
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.tensor import DTensor
 
+from waypost import _core
 from waypost._errors import UsageError, some, warn
 from waypost._tracking.base import is_a
 from waypost.distributed._flat import KeyPath
+from waypost.distributed._layouts import block_of
 
 Entries = Mapping[str, tuple[KeyPath, Any]]
 _SAMPLES = 64
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LOCAL_ADVICE = "pass what belongs to one rank to track_local"
 
 
@@ -28,7 +31,8 @@ class Offer:
     forms: dict[str, tuple[Any, ...]]  # Of its tensors, by key.
     items: list[WriteItem]  # What it could write of them.
     ties: dict[str, str]  # Keys, and the earlier ones whose memory they share.
-    samples: dict[str, str]  # Of the values that should be the same on every rank.
+    # By key: which shard it has, if any, and a sample that all who have that should share.
+    samples: dict[str, tuple[Any, str]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Duty:
 
 def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
     placements = tensor.placements if isinstance(tensor, DTensor) else None
-    return tuple(tensor.shape), tensor.dtype, placements
+    return tensor.shape, tensor.dtype, placements
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -51,29 +55,71 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are tied."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(tensor):
+    if type(tensor) not in _PLAIN or not _is_dense(tensor):
         return id(tensor)
-    if tensor.device.type not in ("cpu", "cuda") or tensor.numel() == 0:
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.numel() == 0:
         return id(tensor)
     view = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), view
 
 
-def _sample(value: Any) -> str | None:
-    if isinstance(value, DTensor):
-        return None
-    if isinstance(value, torch.Tensor) and _is_dense(value):
-        return repr(value.detach().flatten()[:: value.numel() // _SAMPLES + 1].tolist())
-    return repr(value) if isinstance(value, int | float) else None
+def _sample(value: Any, depth: int = 0) -> str:
+    """Empty for the kinds whose text may differ between equal values."""
+    if isinstance(value, torch.Tensor):
+        if not _is_dense(local := _local(value).detach()):
+            return ""
+        return repr(local.flatten()[:: local.numel() // _SAMPLES + 1].tolist())
+    if is_a(value, "numpy", "ndarray") and not value.dtype.hasobject:
+        return repr(value.flat[:: value.size // _SAMPLES + 1].tolist())
+    if isinstance(value, list | tuple) and depth < 2:
+        chosen = value[:: len(value) // _SAMPLES + 1]
+        return repr((len(value), [_sample(each, depth + 1) for each in chosen]))
+    is_number = isinstance(value, int | float) or is_a(value, "numpy", "number")
+    return repr(value) if is_number else ""
+
+
+def _shard_of(key: str, tensor: DTensor) -> Hashable:
+    """Which part this rank holds. Refuses one that would be saved, and not come back."""
+    if any(each.is_partial() for each in tensor.placements):
+        raise UsageError(
+            f"{key!r} is a DTensor that is not yet reduced over the ranks ({tensor.placements}); "
+            "save its full_tensor(), or redistribute it"
+        )
+    held, (offsets, placed) = _local(tensor).shape, block_of(tensor)
+    if list(held) != placed and (held.numel() or (placed and all(placed))):
+        raise UsageError(
+            f"the shard of {key!r} has shape {tuple(held)}, but its placements give this rank "
+            f"{tuple(placed)}; split it as torch.chunk does, or {_LOCAL_ADVICE}"
+        )
+    return tuple(offsets), tuple(held)
+
+
+def refuse_buried_shards(snapshot: _core.Snapshot, own_key: str) -> None:
+    """A DTensor inside a value that rank 0 stores whole would lose the other ranks' shards."""
+    for name, key in snapshot.suspects(set()):
+        is_dtensor = name == f"{DTensor.__module__}.{DTensor.__qualname__}"
+        if is_dtensor and not key.startswith(own_key + "."):
+            raise UsageError(
+                f"cannot save {key!r}: it holds a DTensor inside a tuple or an object, where "
+                "only rank 0's shard would be stored. Keep DTensors in dicts and lists"
+            )
 
 
 def _chunk_size(item: WriteItem) -> int:
     return 0 if item.tensor_data is None else item.tensor_data.chunk.sizes.numel()
+
+
+def _differing(offers: list[Offer]) -> list[str]:
+    def differs(key: str) -> bool:
+        seen = {offer.samples.get(key, (None, None)) for offer in offers}
+        return len(seen) > len({shard for shard, _ in seen})
+
+    return list(filter(differs, dict.fromkeys(key for each in offers for key in each.samples)))
 
 
 class Planner:
@@ -89,17 +135,21 @@ class Planner:
     def offer(self, entries: Entries, first_only: Container[str]) -> Offer | None:
         """None if the last one stands. Of `first_only`, only rank 0's values count."""
         tensors: dict[str, torch.Tensor] = {}
+        shards = []
         for key, (_, value) in entries.items():
-            if isinstance(value, DTensor):
+            if type(value) in _PLAIN:  # Most are, and this loop is part of every save's stall.
+                if key not in first_only and _is_dense(value):
+                    tensors[key] = value
+            elif isinstance(value, DTensor):
                 tensors[key] = value
+                shards.append((value.device_mesh, _local(value).shape))
             elif isinstance(value, torch.Tensor):
                 if is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
                     raise TypeError(f"{key!r} is a ShardedTensor; use FSDP2 or DTensor instead")
                 if key not in first_only and _is_dense(value):
                     tensors[key] = value
         forms = {key: _form(tensor) for key, tensor in tensors.items()}
-        meshes = [each.device_mesh for each in tensors.values() if isinstance(each, DTensor)]
-        self._offered = (forms, meshes)
+        self._offered = (forms, shards)
         if self._offered == self._planned:
             return None
         self._planned = None
@@ -109,13 +159,14 @@ class Planner:
             for key, tensor in tensors.items()
             if (first := firsts.setdefault((_place(_local(tensor)), forms[key]), key)) != key
         }
+        places = {k: _shard_of(k, each) for k, each in tensors.items() if isinstance(each, DTensor)}
         items = create_default_local_save_plan(tensors, self._rank == 0).items
         # An empty shard may have the offsets of one that is not.
         items = [each for each in items if _chunk_size(each) or not tensors[each.index.fqn].numel()]
         samples = {
-            key: sample
+            key: (places.get(key), _sample(value))
             for key, (_, value) in entries.items()
-            if self._size > 1 and key not in first_only and (sample := _sample(value)) is not None
+            if self._size > 1 and key not in first_only
         }
         return Offer(forms, items, ties, samples)
 
@@ -140,12 +191,10 @@ class Planner:
                     f"rank 0 and rank {rank} do not both have {some(odd)} in one shape and dtype; "
                     f"{_LOCAL_ADVICE}"
                 )
-        differing = [
-            key
-            for key, sample in first.samples.items()
-            if any(offer.samples.get(key) != sample for offer in offers)
-        ]
-        undealt = {*differing, *first.ties}
+        differing = _differing(offers)
+        # Rank 0 writes these, but cannot stand in for the holders of a DTensor.
+        whole = {key for key in differing if first.samples.get(key, (None,))[0] is None}
+        undealt = {*whole, *first.ties}
         plans = [
             # The largest first, which evens out the shares.
             SavePlan(sorted(items, key=_chunk_size, reverse=True))
@@ -157,7 +206,7 @@ class Planner:
             {item.index.fqn: tuple(item.index.offset or ()) for item in plan.items}
             for plan in planner.create_global_plan(plans)[0]
         ]
-        ties = [(key, twin) for key, twin in first.ties.items() if key not in differing]
+        ties = [(key, twin) for key, twin in first.ties.items() if key not in whole]
         for share in shares:
             share.update({key: share[twin] for key, twin in ties if twin in share})
         dealt = frozenset(key for share in shares for key in share)
@@ -171,7 +220,7 @@ class Planner:
         self._duty = duty or self._duty
         if self._rank == 0 and (new := [k for k in self._duty.differing if k not in self._warned]):
             self._warned.update(new)
-            warn(f"the ranks differ in {some(new)}, and only rank 0's is saved; {_LOCAL_ADVICE}")
+            warn(f"the ranks differ in {some(new)}, and only one rank's is saved; {_LOCAL_ADVICE}")
 
     @torch.no_grad()
     def items(self, entries: Entries) -> list[tuple[Any, ...]]:

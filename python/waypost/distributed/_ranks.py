@@ -79,12 +79,34 @@ class Ranks:
             raise UsageError(f"group must be a process group that has this rank, not {group!r}")
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._store: Any = dist.distributed_c10d._get_process_group_store(group)
-        # torchrun's store outlives a restart, with what the failed ranks left in it.
-        life = f"waypost/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._prefix = f"{life}/{self._store.add(f'{life}/opened/{self.rank}', 1)}"
+        # torchrun's store outlives a restart, with what the earlier ranks left in it, and its
+        # machines count restarts differently. So rank 0 hands out a fresh prefix for the keys.
+        self._name = os.urandom(8).hex().encode()
+        self._prefix = self._name.decode() if self.rank == 0 else None
+
+    def _greet(self) -> bool:
+        """Asks rank 0 for the prefix. False if the time ran out."""
+        welcome = f"waypost/welcome/{self.rank}"
+        self._store.set(f"waypost/hello/{self.rank}", self._name)
+
+        def is_welcomed() -> bool:
+            reply = self._store.get(welcome) if self._store.check([welcome]) else b""
+            if reply.startswith(self._name):
+                self._prefix = reply.removeprefix(self._name).decode()
+            return self._prefix is not None
+
+        return _poll(is_welcomed, self.timeout_s)
+
+    def _welcome(self, greeted: dict[int, bytes]) -> None:
+        """A greeting may be left from an earlier life, so only a question shows who has come."""
+        for rank in self._absent():
+            hello = f"waypost/hello/{rank}"
+            if self._store.check([hello]) and (name := self._store.get(hello)) != greeted.get(rank):
+                greeted[rank] = name
+                self._store.set(f"waypost/welcome/{rank}", name + self._name)
 
     def _key(self, kind: str, rank: int) -> str:
-        return f"{self._prefix}/{self._round}/{kind}/{rank}"
+        return f"waypost/{self._prefix}/{self._round}/{kind}/{rank}"
 
     def _absent(self) -> list[int]:
         return [
@@ -159,6 +181,8 @@ class Ranks:
         return _Failure(TimeoutError(problem), is_final=True)
 
     def _ask(self, call: str, posted: Any) -> Any:
+        if self._prefix is None and not self._greet():
+            return self._timed_out(call, [0])
         question, answer = self._key("ask", self.rank), self._key("answer", self.rank)
         self._store.set(question, pickle.dumps((call, posted)))
 
@@ -206,8 +230,14 @@ class Ranks:
         if not keys:
             return [(call, posted)], []
         self._store.set(self._key("ask", 0), b"here")
-        complete = _poll(lambda: self._store.check(keys), self.timeout_s)
-        if not complete and (absent := self._absent()):
+        greeted: dict[int, bytes] = {}
+
+        def is_complete() -> bool:
+            if self._round == 0:
+                self._welcome(greeted)
+            return bool(self._store.check(keys))
+
+        if not _poll(is_complete, self.timeout_s) and (absent := self._absent()):
             return [], absent
         return [(call, posted), *map(pickle.loads, self._store.multi_get(keys))], []
 

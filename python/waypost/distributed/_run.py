@@ -11,6 +11,7 @@ from typing import Any
 from waypost import _core, _run
 from waypost._arguments import PathLike, to_metrics, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
+from waypost._collector import collector_paused
 from waypost._encode import encoded
 from waypost._errors import DamagedError, Error, UsageError, relaying, warn
 from waypost._pending import Pending
@@ -18,7 +19,7 @@ from waypost._rules import Interval, Rule
 from waypost._tracking import ResumeOptions
 from waypost._urls import Url
 from waypost.distributed._flat import key_of
-from waypost.distributed._planning import Planner
+from waypost.distributed._planning import Planner, refuse_buried_shards
 from waypost.distributed._ranks import Ranks
 from waypost.distributed._tracker import RANKS, Captured, RankTracker
 
@@ -149,6 +150,7 @@ class Run(_run.Run):
         return bool(due)
 
     @relaying
+    @collector_paused()
     def save(
         self,
         step: int,
@@ -185,6 +187,8 @@ class Run(_run.Run):
             named = {key: value for key, _, value, _, _ in items}
             outline = captured.outline if ranks.rank == 0 else None
             snapshot = stack.enter_context(encoded({**named, "": (items, outline)}))
+            if ranks.rank == 0:
+                refuse_buried_shards(snapshot, key_of(own_path))
             return bool(wait)
 
         def begin(waits: list[bool]) -> list[tuple[bytes, bool]]:

@@ -15,7 +15,7 @@ from waypost._decode import Decoding
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_a
-from waypost._tracking.modules import TrackedModule
+from waypost._tracking.modules import TrackedModule, _all_modules
 from waypost._tracking.optimizers import TrackedOptimizer
 from waypost.distributed._flat import KeyPath, flatten, key_of, map_entries, marker
 from waypost.distributed._layouts import Layouts
@@ -70,13 +70,19 @@ class RankTracker(Tracker):
         shared, outline = flatten(state)
         outline[RANKS] = {rank: marker(f"{RANKS}.{rank}") for rank in range(self._size)}
         # DDP sends rank 0's buffers to the others at each forward pass.
-        modules = [each.obj for each in self._all() if isinstance(each, TrackedModule)]
-        buffers = {_memory_of(buffer) for module in modules for buffer in module.buffers()}
+        modules = [each for each in self._all() if isinstance(each, TrackedModule)]
+        buffers = {
+            _memory_of(buffer)
+            for each in modules
+            for module in _all_modules(each.obj)
+            for buffer in module._buffers.values()
+            if buffer is not None
+        }
         first_only = {
             key
             for key, (path, value) in shared.items()
             if path[0] in extra
-            or (isinstance(value, torch.Tensor) and _memory_of(value) in buffers)
+            or (buffers and isinstance(value, torch.Tensor) and _memory_of(value) in buffers)
         }
         facts = {
             "world_size": self._size,
@@ -157,7 +163,7 @@ class RankTracker(Tracker):
 
     def _fit(self, tracked: Tracked, saved: Any, restoring: Restoring) -> Any:
         if tracked.path in self._tracked and tracked.path not in self._own_names():
-            saved = map_entries(saved, (tracked.path,), self._layouts.fit)
+            saved = map_entries(saved, (tracked.path,), self._layouts.fit, torch.Tensor)
         is_stock = isinstance(tracked, TrackedOptimizer) and tracked.path not in restoring.notes
         if is_stock and isinstance(saved, dict) and "param_groups" in saved:
             return self._from_stock_dcp(tracked, saved, restoring)
