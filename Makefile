@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 
-.PHONY: setup demo s3-server test test-sanitizers fuzz bench lint format clean
+.PHONY: setup demo s3-server test test-sanitizers fuzz bench lint format dist clean
 
 setup:
 	@$(SETUP) build
@@ -30,7 +30,7 @@ test: setup
 	@cmake --preset release -DWAYPOST_TESTS=ON > /dev/null
 	cmake --build --preset release -j $(JOBS)
 	ctest --preset release -j $(JOBS) --progress
-	python -m pytest
+	python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 test-sanitizers:
 	@$(SETUP) build test
@@ -57,5 +57,11 @@ format:
 	@$(SETUP) build lint
 	scripts/lint.sh --fix
 
+dist:
+	@$(SETUP) build package
+	rm -rf dist
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m build --outdir dist
+	scripts/check-wheel.sh dist/*.whl
+
 clean:
-	rm -rf build .venv python/waypost/_core.*.so
+	rm -rf build dist .venv python/waypost/_core.*.so

@@ -37,6 +37,23 @@ if(NOT TARGET ZLIB::ZLIB)
   add_library(ZLIB::ZLIB ALIAS zlibstatic)
 endif()
 
+# A wheel carries libdeflate inside it, since few systems have one. An archive that was not compiled
+# for use in a shared library is passed over.
+if(SKBUILD)
+  include(CheckCXXSourceCompiles)
+  find_library(deflate_archive libdeflate.a NO_CACHE)
+  if(deflate_archive)
+    set(CMAKE_REQUIRED_FLAGS "-fPIC -shared")
+    set(CMAKE_REQUIRED_LIBRARIES ${deflate_archive})
+    check_cxx_source_compiles(
+      "#include <libdeflate.h>\nint main() { return libdeflate_crc32(0, 0, 0); }" deflate_archive_fits)
+    unset(CMAKE_REQUIRED_FLAGS)
+    unset(CMAKE_REQUIRED_LIBRARIES)
+  endif()
+  if(deflate_archive_fits)
+    set(WAYPOST_DEFLATE_LIBRARY ${deflate_archive})
+  endif()
+endif()
 include(${CMAKE_CURRENT_LIST_DIR}/FindDeflate.cmake)
 if(NOT TARGET waypost::deflate)
   set(LIBDEFLATE_BUILD_SHARED_LIB OFF)

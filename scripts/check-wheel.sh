@@ -1,11 +1,20 @@
 #!/usr/bin/env bash
-# Installs the package into an empty environment, and uses it from outside the tree, without torch.
+# Checks what a wheel needs of the system. Then installs it into an empty environment, and uses it
+# from outside the tree, without torch.
 set -euo pipefail
+wheel=$(realpath "$1")
 cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+
+.venv/bin/auditwheel show "$wheel" | tee "$scratch/audit"
+tr '\n' ' ' < "$scratch/audit" | grep -q 'is consistent with the following platform tag: "manylinux' || {
+  echo "The wheel needs a library that not every Linux has." >&2
+  exit 1
+}
+
 .venv/bin/python -m venv "$scratch/env"
-CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) "$scratch/env/bin/pip" install --quiet . numpy
+"$scratch/env/bin/pip" install --quiet --disable-pip-version-check "$wheel" numpy
 cd "$scratch"
 env/bin/python - <<'PYTHON'
 import numpy, waypost

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the named groups (build, demo, test, bench, fuzz, lint) need and do not have yet.
+# Installs what the named groups (build, demo, test, bench, fuzz, lint, package) need and do not have yet.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -14,10 +14,11 @@ declare -A system_packages=(
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy torchdata scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs"
   [bench]="torch numpy safetensors matplotlib transformers lightning orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy types-PyYAML"
+  [package]="build auditwheel"
 )
 
 install_system() {
