@@ -125,6 +125,10 @@ class Audit {
     require(ledger_.failed ||
                 std::includes(remembered.begin(), remembered.end(), all.begin(), all.end()),
             "the history has the retired checkpoints");
+    for (std::size_t tag = 0; tag < ledger_.attempts.size(); ++tag) {
+      require(ledger_.failed || ledger_.attempts[tag].removed == false || remembered.contains(tag),
+              "the history has the removed checkpoints");
+    }
   }
 
   std::optional<std::size_t> best_of(const Tags& tags) const {
