@@ -53,7 +53,7 @@ class CheckpointIO(_Interface):
             raise TypeError(
                 "waypost's CheckpointIO writes local files, and takes no storage_options"
             )
-        callback = _caller(ModelCheckpoint, "_save_checkpoint")
+        callback = _direct_saver()
         trainer = _caller(pl.Trainer, "save_checkpoint")
         wait = self.wait
         if wait is None:
@@ -101,6 +101,19 @@ def _caller(kind: type[_T], method: str) -> _T | None:
     while frame is not None:
         if frame.f_code.co_name == method and isinstance(owner := frame.f_locals.get("self"), kind):
             return owner
+        frame = frame.f_back
+    return None
+
+
+def _direct_saver() -> ModelCheckpoint | None:
+    """The callback that asks for this save, unless a signal handler or an override is between."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        package, method = frame.f_globals.get("__package__") or "", frame.f_code.co_name
+        passes_it_on = package.startswith("lightning.") and method == "save_checkpoint"
+        if package != "waypost" and not passes_it_on:
+            owner = frame.f_locals.get("self") if method == "_save_checkpoint" else None
+            return owner if isinstance(owner, ModelCheckpoint) else None
         frame = frame.f_back
     return None
 

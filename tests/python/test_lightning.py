@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import functools
 import os
 import pickle
 import resource
@@ -23,6 +24,8 @@ from support import ROOT, assert_same, cli, cli_json, damage, names, run_python
 L = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint  # noqa: E402
 from lightning.pytorch.loggers import CSVLogger  # noqa: E402
+from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
+from lightning.pytorch.strategies.launchers import multiprocessing as launcher  # noqa: E402
 
 from waypost.lightning import CheckpointIO  # noqa: E402
 
@@ -221,6 +224,42 @@ def test_a_logger_or_subclass_that_uploads_finds_the_file(tmp_path, background_s
     assert (steps, background_saves) == ([2, 4, 2, 4], [])
 
 
+def test_an_override_that_uploads_finds_the_file(tmp_path, background_saves):
+    steps = []
+
+    class Plugin(CheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            super().save_checkpoint(checkpoint, path)
+            steps.append(torch.load(path)["global_step"])
+
+    class Strategy(SingleDeviceStrategy):
+        def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+            super().save_checkpoint(checkpoint, filepath)
+            steps.append(torch.load(filepath)["global_step"])
+
+    fit(ModelCheckpoint(tmp_path / "a"), io=Plugin, max_epochs=1)
+    fit(ModelCheckpoint(tmp_path / "b"), strategy=Strategy(), max_epochs=1)
+    assert (steps, background_saves) == ([2, 2], [])
+
+
+def test_a_signal_handler_waits_even_if_it_interrupts_model_checkpoint(folder, background_saves):
+    """As SLURM's does, which then has the job killed."""
+    signals = [signal.SIGUSR1]
+
+    def interrupt(trainer, module, checkpoint):
+        if signals:
+            signal.signal(signals[0], lambda *_: trainer.save_checkpoint(folder / "hpc.ckpt"))
+            signal.raise_signal(signals.pop())
+
+    before = signal.getsignal(signal.SIGUSR1)
+    try:
+        fit(ModelCheckpoint(folder), LambdaCallback(on_save_checkpoint=interrupt), max_epochs=1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert names(folder) == ["epoch=0-step=2.ckpt", "hpc.ckpt"]
+    assert background_saves == [str(folder / "epoch=0-step=2.ckpt")]
+
+
 def test_a_load_waits_for_the_save(path):
     io = CheckpointIO(wait=False)
     for value in range(3):
@@ -270,11 +309,15 @@ class LoadsWhenFitEnds(L.Callback):
 
 def test_every_rank_finds_the_last_save_and_the_weights_come_back(folder, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # Lightning refuses a fork of a fork for CUDA's sake, even on a CPU.
+    monkeypatch.setattr(launcher, "_check_bad_cuda_fork", lambda: None)
 
     def job():
         model = Model(SLOW)
         callbacks = ModelCheckpoint(folder), LoadsWhenFitEnds()
-        trainer = fit(*callbacks, model=model, strategy="ddp_spawn", devices=2, max_epochs=2)
+        # "ddp_spawn" has the same launcher, but pickles the plug-in and imports all again.
+        io = functools.partial(pickle.loads, pickle.dumps(CheckpointIO()))
+        trainer = fit(*callbacks, model=model, io=io, strategy="ddp_fork", devices=2, max_epochs=2)
         saved = torch.load(trainer.checkpoint_callback.best_model_path)
         assert_same(saved["state_dict"]["layer.weight"], model.layer.weight.detach())
 
