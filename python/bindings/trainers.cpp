@@ -29,6 +29,9 @@ void bind_trainers(nb::module_& module) {
       "newest_sound_trainer_checkpoint",
       [](const Path& path) { return newest_sound_trainer_checkpoint(real_file_system(), path); },
       WithoutGil());
+  module.def(
+      "check_loaded_best", [](const Path& path) { check_loaded_best(real_file_system(), path); },
+      WithoutGil());
 }
 
 }  // namespace waypost::bindings

@@ -45,6 +45,7 @@ class SealCheckpoints(TrainerCallback):
     """Syncs and checksums each `checkpoint-N`, and only then applies `save_total_limit`.
 
     Folders without a seal are never deleted. List it after any callback that changes their files.
+    Training ends with `DamagedError` if `load_best_model_at_end` has loaded damaged weights.
     """
 
     _active = False
@@ -95,6 +96,9 @@ class SealCheckpoints(TrainerCallback):
         _wait_for_all_ranks(args)
         args.save_total_limit = vars(args).pop(_LIMIT, None)
         self._active, self._folder = False, None
+        # No event comes between the last save and the load, so the check has to follow it.
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            _core.check_loaded_best(state.best_model_checkpoint)
 
     def _seal(self, args: TrainingArguments, state: TrainerState, steps: set[int]) -> None:
         if self._folder is None:

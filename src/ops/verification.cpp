@@ -9,6 +9,7 @@
 #include "format/dcp_metadata.hpp"
 #include "format/reader.hpp"
 #include "ops/listing.hpp"
+#include "run/files.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
 
@@ -66,6 +67,28 @@ std::size_t report_incomplete(const Path& path, const std::vector<layouts::Found
   return count;
 }
 
+// The checkpoints that no record vouches for.
+std::vector<layouts::Found> survey_others(const Inventory& inventory) {
+  return holds_a_run(inventory) ? find_unsealed(inventory)
+                                : layouts::survey_folder(inventory.folder()).checkpoints;
+}
+
+// Each file of a Trainer's checkpoint can be sound while its seal, or another file, is missing.
+// This is what a check of the folder above would say of it.
+std::vector<layouts::Found> as_seen_from_above(FileSystem& fs, const Path& path) {
+  const Path whole = absolute_path(path);
+  const std::string name = whole.filename();
+  if (!name.starts_with("checkpoint-") || fs.stat(whole / kManifestName, Follow::Yes) ||
+      is_dcp_folder(fs, whole)) {
+    return {};
+  }
+  Inventory above(Folder{fs, whole.parent_path()});
+  above.rescan();
+  auto found = survey_others(above);
+  std::erase_if(found, [&](const layouts::Found& each) { return each.id != name; });
+  return found;
+}
+
 // Returns how many it found.
 std::size_t verify_folder(FileSystem& fs, const Path& path,
                           const std::function<void(const Verification&)>& on_result) {
@@ -111,9 +134,7 @@ std::size_t verify_folder(FileSystem& fs, const Path& path,
       others.push_back(link);
     }
   }
-  const std::vector<layouts::Found> surveyed =
-      holds_a_run(inventory) ? find_unsealed(inventory)
-                             : layouts::survey_folder(inventory.folder()).checkpoints;
+  const std::vector<layouts::Found> surveyed = survey_others(inventory);
   for (const layouts::Found& found : surveyed) {
     if (is_dcp_folder(fs, path / found.id)) {
       faulty.insert(found.files.begin(), found.files.end());  // It is reported whole, below.
@@ -158,7 +179,18 @@ void verify_all(FileSystem& fs, const Path& path,
     const auto info = fs.stat(path, Follow::Yes);
     if (!info || info->type != FileType::Directory) {
       on_result(verify_one(fs, path));
-    } else if (verify_folder(fs, path, on_result) == 0) {
+      return;
+    }
+    bool sound = true;
+    std::size_t count = verify_folder(fs, path, [&](const Verification& result) {
+      sound = sound && result.report.ok();
+      on_result(result);
+    });
+    if (sound) {
+      count += report_incomplete(absolute_path(path).parent_path(), as_seen_from_above(fs, path),
+                                 {}, on_result);
+    }
+    if (count == 0) {
       fail<UsageError>("there is no checkpoint in {}", quote_path(path));
     }
   });

@@ -199,4 +199,26 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
       quote_path(folder.path), passed_over);
 }
 
+void check_loaded_best(FileSystem& fs, const Path& path) {
+  const auto seal = fs.stat(path / kManifestName, Follow::Yes);
+  if (!seal) {
+    return;
+  }
+  const Folder folder{fs, path};
+  Entry entry = read_entry(folder, ".", Shape::Directory, *seal).value();
+  // Only the weights were loaded, and people delete the optimizer's state to make room.
+  const auto is_other = [](const Member& member) {
+    return member.name.find("model") == std::string::npos;
+  };
+  if (!std::ranges::all_of(entry.record.members, is_other)) {
+    std::erase_if(entry.record.members, is_other);
+  }
+  if (const Report report = verify_entry(folder, entry); !report.ok()) {
+    fail<DamagedError>(
+        "the Trainer has loaded its best weights from {}, which is damaged: {}. Do not use the "
+        "model as it is; training has finished, so load a checkpoint that `waypost verify` passes",
+        quote_path(path), report.problems.front());
+  }
+}
+
 }  // namespace waypost

@@ -40,4 +40,7 @@ class TrainerFolder {
 // passes over, and changes nothing. Throws DamagedError if there are some and none is sound.
 std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& path);
 
+// Throws DamagedError unless the weights in that checkpoint match its seal, if it has one.
+void check_loaded_best(FileSystem& fs, const Path& path);
+
 }  // namespace waypost

@@ -172,7 +172,8 @@ def test_a_trainer_killed_in_mid_save_resumes_exactly(folder, whole, event, acti
     killed(lambda: train(folder, On(event, 6, action), save_total_limit=1), by)
     assert (folder / "checkpoint-6" / "model.safetensors").exists()
     assert rows(folder, status=1) == {4: "ok", 6: "damaged"}
-    assert "checkpoint-6" in cli("verify", folder, status=1).stdout
+    for checked in (folder, folder / "checkpoint-6"):
+        assert "checkpoint-6" in cli("verify", checked, status=1).stdout
     with pytest.warns(UserWarning, match="passing over:\n  checkpoint-6"):
         checkpoint = latest_checkpoint(folder)
     assert Path(checkpoint).name == "checkpoint-4"
@@ -236,6 +237,18 @@ def test_damage_to_any_file_causes_a_fallback_and_never_a_fresh_start(folder):
         latest_checkpoint(folder)
 
 
+def test_a_damaged_best_is_not_loaded_silently_when_training_ends(tmp_path):
+    def train_and_change(name):
+        file = tmp_path / name / "checkpoint-4" / name
+        change = On("on_step_end", 5, lambda: flip(file, file.stat().st_size - 4))
+        train(tmp_path / name, change, max_steps=6, **RANKED)
+
+    with pytest.raises(waypost.DamagedError, match="checkpoint-4.*model.safetensors"):
+        train_and_change("model.safetensors")
+    assert latest(tmp_path / "model.safetensors") == 6
+    train_and_change("optimizer.pt")  # That one is not loaded.
+
+
 def test_a_damaged_seal_is_damage_to_every_tool(folder):
     train(folder, max_steps=4)
     flip(folder / "checkpoint-4" / ".waypost-record", 20)
@@ -243,6 +256,13 @@ def test_a_damaged_seal_is_damage_to_every_tool(folder):
     for checked in (folder, folder / "checkpoint-4"):
         assert "record is unreadable" in cli("verify", checked, status=1).stdout
     with pytest.warns(UserWarning, match="checkpoint-4: its record is unreadable"):
+        assert latest(folder) == 2
+    (folder / "checkpoint-4" / ".waypost-record").unlink()
+    for checked in (folder, folder / "checkpoint-4", f"{folder}/checkpoint-4/"):
+        assert "seal is missing" in cli("verify", checked, status=1).stdout
+    (folder / "checkpoint-4" / ".waypost-record").mkdir()
+    assert rows(folder, status=1) == {2: "ok", 4: "damaged"}
+    with pytest.warns(UserWarning, match="checkpoint-4: its seal is missing"):
         assert latest(folder) == 2
 
 
@@ -279,6 +299,7 @@ def test_folders_from_before_are_resumed_and_never_deleted(folder, whole):
     assert_same(resumed.model.state_dict(), whole)
     assert rows(folder) == {2: "ok", 4: "ok", 10: "ok"}
     assert latest(folder) == 10
+    cli("verify", folder / "checkpoint-2")
     assert before and all(path.read_bytes() == data for path, data in before.items())
 
 

@@ -92,7 +92,8 @@ void fill(Found& found, const Folder& folder, std::optional<TrainerState>& newes
     throw DamagedError("its weights, or the index of their shards, are missing");
   }
   const auto has = [&](const char* name) {
-    return folder.fs.stat(folder.path / found.id / name, Follow::Yes).has_value();
+    const auto info = folder.fs.stat(folder.path / found.id / name, Follow::Yes);
+    return info && info->type == FileType::Regular;
   };
   if (has("checkpoint-is-incomplete.txt")) {
     throw DamagedError("the Trainer has marked it as incomplete");
