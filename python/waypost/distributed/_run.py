@@ -11,7 +11,6 @@ from typing import Any
 from waypost import _core, _run
 from waypost._arguments import PathLike, to_metrics, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
-from waypost._collector import collector_paused
 from waypost._encode import encoded
 from waypost._errors import DamagedError, Error, UsageError, relaying, warn
 from waypost._pending import Pending
@@ -150,7 +149,6 @@ class Run(_run.Run):
         return bool(due)
 
     @relaying
-    @collector_paused()
     def save(
         self,
         step: int,
