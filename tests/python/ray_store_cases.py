@@ -57,7 +57,10 @@ def cluster():
         include_dashboard=False, no_monitor=True, _system_config=notice_deaths_soon, **small
     )
     ray.init(address=cluster.address)
-    cluster.named = {name: cluster.add_node(resources={name: 1}, **small) for name in "ab"}
+    cluster.named = {
+        name: cluster.add_node(wait=False, resources={name: 1}, **small) for name in "ab"
+    }
+    cluster.wait_for_nodes()
     yield cluster
     ray.shutdown()
     cluster.shutdown()
@@ -290,7 +293,7 @@ def test_the_manual_runs(cluster, tmp_path, monkeypatch):
 def test_a_killed_actor_is_reported_to_every_handle_and_repeats_no_version(store, workers, run):
     told, absent = workers[0], workers[2]
     join([told, absent], store, MB)
-    store["weights"] = weights(1)
+    store.update({"weights": weights(1), "stop": True})
     run.track(store=store)
     run.save(1)
     run.save(2).wait()
@@ -307,8 +310,8 @@ def test_a_killed_actor_is_reported_to_every_handle_and_repeats_no_version(store
     for call in (store.keys, store.state_dict, lambda: store.increment("games")):
         with pytest.raises(waypost.DamagedError, match="load_state_dict"):
             call()
-    assert run.resume().step == 2
-    assert store.version("weights") > newest and "games" not in store
+    assert run.resume(skip=["store.stop"]).step == 2
+    assert store.version("weights") > newest and store.keys() == ["weights"]
     assert store["weights"]["w"][0] == 1
     # A handle that has yet to hear of the loss resumes too.
     with unaware, waypost.Run(run.path) as again:

@@ -8,8 +8,12 @@ from support import ROOT, run_python
 def test_the_store_keeps_its_promises_on_three_nodes(tmp_path):
     """One cluster serves all the cases, since starting it is most of the cost."""
     cases = Path(__file__).with_name("ray_store_cases.py")
-    code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    options = ["-p", "no:cacheprovider", "--basetemp", tmp_path / "cases", "--durations=5"]
+    code = """
+        import os, sys, pytest
+        os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        sys.exit(pytest.main(["-p", "timeout", "-p", "no:cacheprovider", *sys.argv[1:]]))
+    """
+    options = ["--basetemp", tmp_path / "cases", "--durations=5"]
     printed = run_with_ray(code, cases, *options, timeout_s=280)
     print(printed)
     assert f" {cases.read_text().count('def test_')} passed" in printed
@@ -24,11 +28,27 @@ def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path):
             RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
         )
         import ray
-        example, folder = sys.argv[1:]
-        small = {"num_cpus": 1, "object_store_memory": 100 << 20}
-        ray.init(address="local", include_dashboard=False, **small)
-        sys.argv = [example, folder]
-        runpy.run_path(example, run_name="__main__")
+        from ray.cluster_utils import Cluster
+        from ray.train.torch import TorchTrainer
+        from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+
+        class NoDatasets(WorkerGroupCallback):
+            def before_init_train_context(self, workers):
+                return {"dataset_shard_provider": [None] * len(workers)}
+
+        # These start three processes that the example never calls, and each imports pandas.
+        idle = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+        usual = TorchTrainer._create_default_callbacks
+        TorchTrainer._create_default_callbacks = lambda self: [
+            NoDatasets(), *(each for each in usual(self) if type(each).__name__ not in idle)
+        ]
+        small = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_log_monitor": False}
+        cluster = Cluster()
+        cluster.add_node(include_dashboard=False, no_monitor=True, **small)
+        ray.init(address=cluster.address)
+        sys.argv = sys.argv[1:]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+        ray.shutdown()  # Or it outlives the cluster, and fails the process.
     """
     printed = run_with_ray(code, ROOT / "examples" / "run_in_ray_train.py", tmp_path, timeout_s=280)
     resumed = re.search(r"Attempt 2 began after step (\d+)", printed)
