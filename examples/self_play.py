@@ -73,7 +73,7 @@ def act(store: waypost.SharedStore, number: int) -> None:
 def train(folder: str, steps: int, actors: int) -> None:
     torch.set_num_threads(1)
     policy = make_policy()
-    optimizer = torch.optim.Adam(policy.parameters(), lr=5e-3)
+    optimizer = torch.optim.Adam(policy.parameters(), lr=4e-3)
     with (
         waypost.SharedStore() as store,
         waypost.Run(folder, keep=[waypost.Last(2)], every=20) as run,
@@ -95,7 +95,10 @@ def train(folder: str, steps: int, actors: int) -> None:
             batches = list(store.get_many(used).values())
             moves = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
             chosen = choices(policy, moves["boards"])
-            gain = chosen.log_prob(moves["cells"]) * moves["results"] + 0.05 * chosen.entropy()
+            # The first player wins most games, whatever the moves, so that lead is taken off.
+            sides = 1 + 2 * moves["boards"].sum(1)
+            advantage = moves["results"] - sides * (sides * moves["results"]).mean()
+            gain = chosen.log_prob(moves["cells"]) * advantage + 0.25 * chosen.entropy()
             optimizer.zero_grad()
             (-gain.mean()).backward()
             optimizer.step()
