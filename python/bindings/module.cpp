@@ -42,12 +42,20 @@ void bind_memory(nb::module_& module) {
       WithoutGil());
 }
 
+PyThreadState* attached_state() {
+#if PY_VERSION_HEX >= 0x030D0000
+  return PyThreadState_GetUnchecked();
+#else
+  return _PyThreadState_UncheckedGet();
+#endif
+}
+
 }  // namespace
 
 Unlocked::Unlocked()
     : state_(PyEval_SaveThread()), interrupts_([this] {
         // Python code that the core called back has called it again, keeping the GIL.
-        if (_PyThreadState_UncheckedGet() == state_) {
+        if (attached_state() == state_) {
           return;
         }
         relock();
