@@ -3,6 +3,7 @@
 #include "loading.hpp"
 #include "run/engine.hpp"
 #include "snapshot.hpp"
+#include "value/messages.hpp"
 
 namespace waypost::bindings {
 namespace {

@@ -5,13 +5,14 @@
 
 #include <array>
 
+#include "value/messages.hpp"
+
 // From 1.20 libdeflate multiplies 256 bits at a time, which is twice as fast. Debian 12 and
 // Ubuntu 24.04 ship older versions, so for those the bulk of the work is done here.
 #if defined(__x86_64__) && LIBDEFLATE_VERSION_MAJOR == 1 && LIBDEFLATE_VERSION_MINOR < 20
 #define WAYPOST_WIDE_CRC
 #include <immintrin.h>
 
-#include "value/messages.hpp"
 #endif
 
 namespace waypost {
