@@ -40,9 +40,8 @@ class AverageCommand final : public Command {
       result.update({{"inputs", names}, {"newest", newest}, {"averaged", mean.averaged()}});
       print_json(result);
     } else {
-      print_line(fmt::format("averaged {} of {}; all else is from {}",
-                             count_text(mean.averaged(), "tensor"), quote_some(names),
-                             quote(newest)));
+      print_line(compose("averaged {} of {}; all else is from {}",
+                         count_text(mean.averaged(), "tensor"), quote_some(names), quote(newest)));
       print_written(output, written);
     }
     return Status::Fine;

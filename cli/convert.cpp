@@ -51,8 +51,8 @@ class Convert final : public Command {
 
 void print_written(const Output& output, const Written& written) {
   print_line(
-      printable(fmt::format("wrote {}: {}, {}", output.path.native(),
-                            count_text(written.tensors, "tensor"), size_text(written.size_bytes))));
+      printable(compose("wrote {}: {}, {}", output.path.native(),
+                        count_text(written.tensors, "tensor"), size_text(written.size_bytes))));
   if (!written.left_out.empty()) {
     print_line(paint("left out, as safetensors holds only tensors: " + quote_some(written.left_out),
                      Colour::Yellow));

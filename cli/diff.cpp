@@ -19,10 +19,9 @@ std::vector<Table::Cell> change_cells(const Change& change) {
       {change.key},
       {alike ? *change.before : *change.before + " -> " + *change.after}};
   if (const auto& distance = change.distance; distance && distance->changed > 0) {
-    cells.push_back({fmt::format("largest {:.3g}", distance->largest)});
-    cells.push_back({fmt::format("relative {:.3g}", distance->relative)});
-    cells.push_back(
-        {fmt::format("{} of {} changed", distance->changed, change.elements), Colour::Dim});
+    cells.push_back({compose("largest {:.3g}", distance->largest)});
+    cells.push_back({compose("relative {:.3g}", distance->relative)});
+    cells.push_back({compose("{} of {} changed", distance->changed, change.elements), Colour::Dim});
   } else if (distance && !alike) {
     cells.push_back({"equal values", Colour::Dim});
   } else if (alike) {
@@ -42,10 +41,10 @@ void print_difference(const Difference& difference) {
   }
   table.print();
   print_line(difference.changes.empty()
-                 ? fmt::format("no difference in {}", count_text(difference.same, "key"))
-                 : fmt::format("{} changed, {} added, {} removed, {} the same",
-                               difference.changes.size() - added - removed, added, removed,
-                               difference.same));
+                 ? compose("no difference in {}", count_text(difference.same, "key"))
+                 : compose("{} changed, {} added, {} removed, {} the same",
+                           difference.changes.size() - added - removed, added, removed,
+                           difference.same));
 }
 
 Json difference_json(const Difference& difference) {

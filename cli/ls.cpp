@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "catalog/retention.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
 #include "ops/listing.hpp"
@@ -31,8 +32,6 @@ std::vector<std::string> metric_names(const Listing& listing, const std::vector<
   return names;
 }
 
-const char* mode_text(Mode mode) { return mode == Mode::Min ? "min" : "max"; }
-
 Table::Cell kept_cell(const Listing& listing, const ListedCheckpoint& row) {
   if (row.status == "damaged" || row.status == "unreadable") {
     return {row.status + ": " + row.problem, Colour::Red};
@@ -43,7 +42,7 @@ Table::Cell kept_cell(const Listing& listing, const ListedCheckpoint& row) {
   if (row.kept_for.empty()) {
     return {"(no rule keeps it)", Colour::Dim};
   }
-  return {fmt::format("{}", fmt::join(row.kept_for, ", ")),
+  return {compose("{}", fmt::join(row.kept_for, ", ")),
           row.status == "ok" ? Colour::None : Colour::Yellow};
 }
 
@@ -63,7 +62,7 @@ void print_table(const Listing& listing, std::span<const std::string> metrics) {
     std::vector<Table::Cell> cells = {{row.name}, {row.step ? std::to_string(*row.step) : "?"}};
     for (const std::string& metric : metrics) {
       const auto value = row.metrics.find(metric);
-      cells.push_back({value == row.metrics.end() ? absent : fmt::format("{:.5g}", value->second)});
+      cells.push_back({value == row.metrics.end() ? absent : compose("{:.5g}", value->second)});
     }
     const bool best = row.name == listing.best;
     const bool latest = row.name == listing.latest;
@@ -95,8 +94,8 @@ void print_history(const Listing& listing) {
     if (values.size() > 1) {
       table.add({{metric},
                  {sparkline(values, 40)},
-                 {fmt::format("{:.5g} to {:.5g} over {} {}", values.front(), values.back(),
-                              values.size(), listing.is_run() ? "saves" : "values"),
+                 {compose("{:.5g} to {:.5g} over {} {}", values.front(), values.back(),
+                          values.size(), listing.is_run() ? "saves" : "values"),
                   Colour::Dim}});
     }
   }
@@ -105,15 +104,15 @@ void print_history(const Listing& listing) {
 
 // Another program's folder may not say which is best or latest.
 std::string layout_text(const Listing& listing) {
-  std::string text = fmt::format("; {} layout", listing.layout);
+  std::string text = compose("; {} layout", listing.layout);
   if (listing.checkpoints.empty()) {
     return text;
   }
   if (!listing.best) {
     text += "; best ?";
   } else if (listing.metric) {
-    text += fmt::format("; best by {} ({})", *listing.metric,
-                        listing.mode ? mode_text(*listing.mode) : "min or max ?");
+    text += compose("; best by {} ({})", *listing.metric,
+                    listing.mode ? mode_text(*listing.mode) : "min or max ?");
   }
   return listing.latest ? text : text + "; latest ?";
 }
@@ -126,10 +125,10 @@ void print_listing(const std::string& path, const Listing& listing) {
   for (const ListedCheckpoint& row : listing.checkpoints) {
     total += row.size;
   }
-  std::string summary = fmt::format(
+  std::string summary = compose(
       "{}: {}, {}", path, count_text(listing.checkpoints.size(), "checkpoint"), size_text(total));
   if (!listing.rules.empty()) {
-    summary += fmt::format("; keeps {}", fmt::join(listing.rules, ", "));
+    summary += compose("; keeps {}", fmt::join(listing.rules, ", "));
   }
   print_line(printable(listing.is_run() ? summary : summary + layout_text(listing)));
   if (!listing.checkpoints.empty()) {

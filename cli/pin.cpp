@@ -1,12 +1,12 @@
 // `pin` and `unpin`.
 #include <cerrno>
-#include <charconv>
 
 #include "catalog/folder.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
 #include "run/files.hpp"
 #include "terminal.hpp"
+#include "value/parse.hpp"
 #include "waypost/run.hpp"
 
 namespace waypost::cli {
@@ -16,16 +16,14 @@ Selector parse_which(const std::string& text) {
   if (text == "best" || text == "latest") {
     return text == "best" ? Which::Best : Which::Latest;
   }
-  std::int64_t step = 0;
-  const char* end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, step);
-  if (parsed.ec != std::errc() || parsed.ptr != end) {
+  const auto step = parse_whole<std::int64_t>(text);
+  if (!step) {
     fail<UsageError>(
         "{} is not a step, 'best' or 'latest'; give one of those after the run, or a "
         "checkpoint's path alone",
         quote(text));
   }
-  return step;
+  return *step;
 }
 
 // The run in which a checkpoint lies.
@@ -54,10 +52,10 @@ class Pin final : public Command {
     return {name,
             pins_ ? "Keep a checkpoint for good, whatever the run's rules say"
                   : "Hand a pinned checkpoint back to the run's rules",
-            fmt::format("  waypost {0} runs/demo/step-00000500.pt\n"
-                        "  waypost {0} runs/demo 500\n"
-                        "  waypost {0} runs/demo best\n",
-                        name),
+            compose("  waypost {0} runs/demo/step-00000500.pt\n"
+                    "  waypost {0} runs/demo 500\n"
+                    "  waypost {0} runs/demo best\n",
+                    name),
             {{"PATH", &path_, "A checkpoint, or the folder of a run", true},
              {"WHICH", &which_, "After a run: a step, 'best' or 'latest'"}}};
   }
@@ -74,9 +72,9 @@ class Pin final : public Command {
                   {"metrics", metrics_json(checkpoint.metrics)},
                   {"pinned", checkpoint.pinned}});
     } else {
-      print_line(fmt::format("{} {} (step {}){}", pins_ ? "Pinned" : "Unpinned",
-                             paint(name, Colour::Bold), checkpoint.step,
-                             pins_ ? "" : "; the rules apply at the next save or prune"));
+      print_line(compose("{} {} (step {}){}", pins_ ? "Pinned" : "Unpinned",
+                         paint(name, Colour::Bold), checkpoint.step,
+                         pins_ ? "" : "; the rules apply at the next save or prune"));
     }
     return Status::Fine;
   }

@@ -60,9 +60,9 @@ void ProgressBar::draw(std::uint64_t done, std::uint64_t total) {
   }
   next_draw_ = now + kRedrawTime;
   const double share = static_cast<double>(done) / static_cast<double>(total);
-  const std::string line = fmt::format("{} {:3.0f}% [{:<{}}] {} of {}", label_, 100 * share,
-                                       std::string(static_cast<std::size_t>(share * kWidth), '#'),
-                                       kWidth, size_text(done), size_text(total));
+  const std::string line = compose("{} {:3.0f}% [{:<{}}] {} of {}", label_, 100 * share,
+                                   std::string(static_cast<std::size_t>(share * kWidth), '#'),
+                                   kWidth, size_text(done), size_text(total));
   std::fputs((kEraseLine + line.substr(0, terminal_columns() - 1)).c_str(), stderr);
   drawn_ = true;
 }

@@ -115,7 +115,7 @@ class Prune final : public Command {
     }
     table.print();
     if (pruning.absent_metric) {
-      print_line(fmt::format(
+      print_line(compose(
           "No checkpoint has the metric {} that a Best rule ranks by, so all stay; report it, or "
           "correct the rule.",
           quote(*pruning.absent_metric)));
@@ -124,10 +124,10 @@ class Prune final : public Command {
     for (const std::string& rule : rule_texts(inventory)) {
       rules += (rules.empty() ? "" : ", ") + rule;
     }
-    print_line(fmt::format(
-        "{} {} ({}), leaving {}. Rules: {}", dry_run_ ? "Would remove" : "Removed",
-        count_text(pruning.removed.size(), "checkpoint"), size_text(total_size(pruning.removed)),
-        kept_, rules.empty() ? "keep all" : rules));
+    print_line(compose("{} {} ({}), leaving {}. Rules: {}", dry_run_ ? "Would remove" : "Removed",
+                       count_text(pruning.removed.size(), "checkpoint"),
+                       size_text(total_size(pruning.removed)), kept_,
+                       rules.empty() ? "keep all" : rules));
   }
 
   std::string path_;

@@ -24,7 +24,7 @@ Table::Cell note_cell(const Contents& contents, const Line& line) {
     add((node.same_as ? "the same as " : "tied to ") + quote(contents.nodes[*twin].name));
   }
   if (line.alike > 0) {
-    add(fmt::format("and {} more like it", line.alike));
+    add(compose("and {} more like it", line.alike));
   }
   return {note, Colour::Dim};
 }
@@ -35,7 +35,7 @@ void add_statistics(const std::optional<Statistics>& found, std::vector<Table::C
     return;
   }
   for (const double number : {found->min, found->max, found->mean}) {
-    cells.push_back({std::isnan(number) ? "-" : fmt::format("{:.4g}", number)});
+    cells.push_back({std::isnan(number) ? "-" : compose("{:.4g}", number)});
   }
   for (const std::uint64_t count : {found->nans, found->infinities}) {
     cells.push_back({std::to_string(count), count > 0 ? Colour::Red : Colour::None});
@@ -58,7 +58,7 @@ void print_tree(const Contents& contents, bool fold, bool statistics) {
     const std::string indent(2 * std::min(line.depth, kDeepestIndent), ' ');
     folded = folded || line.skipped + line.alike > 0;
     if (line.skipped > 0) {
-      table.add({{fmt::format("{}... {} more", indent, line.skipped), Colour::Dim}});
+      table.add({{compose("{}... {} more", indent, line.skipped), Colour::Dim}});
       continue;
     }
     std::string text =
@@ -144,9 +144,9 @@ class Show final : public Command {
       print_json(contents_json(index, contents));
       return Status::Fine;
     }
-    print_line(printable(fmt::format(
-        "{}: {}, {}, {}{}", path_, format_name(index.format), count_text(total.tensors, "tensor"),
-        size_text(total.size_bytes), index.checksummed ? "" : ", no checksums")));
+    print_line(printable(compose("{}: {}, {}, {}{}", path_, format_name(index.format),
+                                 count_text(total.tensors, "tensor"), size_text(total.size_bytes),
+                                 index.checksummed ? "" : ", no checksums")));
     print_tree(contents, !all_, statistics_);
     return Status::Fine;
   }

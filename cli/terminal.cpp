@@ -43,8 +43,7 @@ std::string paint(std::string_view text, Colour colour) {
   if (!enabled || colour == Colour::None || text.empty()) {
     return printable(text);
   }
-  return fmt::format("\x1b[{}m{}\x1b[0m", kCodes.at(static_cast<std::size_t>(colour)),
-                     printable(text));
+  return compose("\x1b[{}m{}\x1b[0m", kCodes.at(static_cast<std::size_t>(colour)), printable(text));
 }
 
 void print_line(std::string_view line) {
@@ -54,32 +53,32 @@ void print_line(std::string_view line) {
 
 void print_error(std::string_view message) {
   std::fflush(stdout);
-  fmt::print(stderr, "waypost: error: {}\n", message);
+  std::fputs(compose("waypost: error: {}\n", message).c_str(), stderr);
 }
 
 std::string size_text(std::uint64_t bytes) {
   auto size = static_cast<double>(bytes);
   for (const char* unit : {"B", "kB", "MB", "GB", "TB", "PB"}) {
     if (size < 999.5) {
-      return fmt::format("{:.3g} {}", size, unit);
+      return compose("{:.3g} {}", size, unit);
     }
     size /= 1000;
   }
-  return fmt::format("{:.3g} EB", size);
+  return compose("{:.3g} EB", size);
 }
 
 std::string age_text(double seconds) {
   constexpr double kMinute = 60;
   constexpr double kHour = 60 * kMinute;
   constexpr double kDay = 24 * kHour;
-  return seconds < 2 * kMinute ? fmt::format("{:.0f} s", std::max(seconds, 0.0))
-         : seconds < 2 * kHour ? fmt::format("{:.0f} min", seconds / kMinute)
-         : seconds < 2 * kDay  ? fmt::format("{:.0f} h", seconds / kHour)
-                               : fmt::format("{:.0f} d", seconds / kDay);
+  return seconds < 2 * kMinute ? compose("{:.0f} s", std::max(seconds, 0.0))
+         : seconds < 2 * kHour ? compose("{:.0f} min", seconds / kMinute)
+         : seconds < 2 * kDay  ? compose("{:.0f} h", seconds / kHour)
+                               : compose("{:.0f} d", seconds / kDay);
 }
 
 std::string count_text(std::uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+  return compose("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 std::string sparkline(std::span<const double> values, std::size_t most_characters) {

@@ -19,25 +19,25 @@ void print_result(const Verification& result) {
   }
   const Report& report = result.report;
   if (!report.ok()) {
-    print_line(fmt::format("{}  {}", paint("DAMAGED", Colour::Red), path));
+    print_line(compose("{}  {}", paint("DAMAGED", Colour::Red), path));
   } else if (!report.checksummed) {
-    print_line(fmt::format(
-        "{}  {} (no checksums: its structure is sound, but changed values would not show)",
-        paint("ok?    ", Colour::Yellow), path));
+    print_line(
+        compose("{}  {} (no checksums: its structure is sound, but changed values would not show)",
+                paint("ok?    ", Colour::Yellow), path));
   } else {
-    print_line(fmt::format("{}  {}", paint("ok     ", Colour::Green), path));
+    print_line(compose("{}  {}", paint("ok     ", Colour::Green), path));
   }
   const std::size_t shown = std::min(report.problems.size(), kMostProblemsShown);
   for (const std::string& problem : std::span(report.problems).first(shown)) {
     print_line("         " + printable(problem));
   }
   if (shown < report.problems.size()) {
-    print_line(fmt::format("         and {} more; see --json", report.problems.size() - shown));
+    print_line(compose("         and {} more; see --json", report.problems.size() - shown));
   }
   for (const Suspect& suspect : result.suspects) {
-    print_line("         " + paint(fmt::format("outside the safe set: {} at {}", suspect.name,
-                                               quote(suspect.key)),
-                                   Colour::Yellow));
+    print_line("         " +
+               paint(compose("outside the safe set: {} at {}", suspect.name, quote(suspect.key)),
+                     Colour::Yellow));
   }
   std::fflush(stdout);
 }

@@ -8,10 +8,11 @@
 #include "catalog/layouts/survey.hpp"
 #include "format/torch_writer.hpp"
 #include "io/parallel_write.hpp"
+#include "ops/verification.hpp"
+#include "rules.hpp"
 #include "run/files.hpp"
 #include "run/viewer.hpp"
 #include "snapshot.hpp"
-#include "value/messages.hpp"
 
 namespace waypost::bindings {
 namespace {
@@ -36,11 +37,6 @@ Names native_names(const std::vector<Path>& paths) {
     names.insert(names.end(), path.native());
   }
   return names;
-}
-
-nb::object file_name_text(const std::string& name) {
-  return nb::steal(
-      PyUnicode_DecodeFSDefaultAndSize(name.data(), static_cast<Py_ssize_t>(name.size())));
 }
 
 nb::tuple holdings_rows(const Holdings& holdings) {
@@ -73,24 +69,13 @@ std::unique_ptr<Catalog> open_catalog(const Path& path, std::string filename, st
                                       const Convention& convention) {
   CatalogOptions options{std::move(filename), std::move(best_link), std::move(latest_link)};
   options.convention = convention;
-  for (const nb::handle rule : keep) {
-    options.rules.push_back(nb::isinstance<Last>(rule)   ? KeepRule(nb::cast<Last>(rule))
-                            : nb::isinstance<Best>(rule) ? KeepRule(nb::cast<Best>(rule))
-                                                         : KeepRule(nb::cast<Every>(rule)));
-  }
+  options.rules = to_rules(keep);
   const Unlocked unlocked;
   return std::make_unique<Catalog>(real_file_system(), absolute_path(path), options);
 }
 
-// Gives a draft its place after the newest checkpoint. With `afresh`, its helper's earlier ones are
-// abandoned.
 Draft continuing(Catalog& catalog, Draft draft, bool afresh) {
-  if (const Entry* head = catalog.inventory().head()) {
-    draft.lineage = {head->record.commit, head->record.lineage.abandoned};
-    if (afresh) {
-      draft.lineage = fresh_lineage(catalog.inventory(), catalog.last_commit());
-    }
-  }
+  draft.lineage = next_lineage(catalog.inventory(), catalog.last_commit(), afresh);
   return draft;
 }
 
@@ -232,13 +217,7 @@ void bind_catalogs(nb::module_& module) {
   module.def(
       "verify_checkpoint",
       [](const Path& path, const Path& name) {
-        Inventory inventory(existing_folder(real_file_system(), path));
-        inventory.rescan();
-        const Entry* entry = inventory.find(name.native());
-        if (entry == nullptr) {
-          fail<UsageError>("{} is no checkpoint of {}", quote_path(name), quote_path(path));
-        }
-        const Report report = verify_entry(inventory.folder(), *entry);
+        const Report report = verify_checkpoint(real_file_system(), path, name);
         return std::pair(report.checksummed, report.problems);
       },
       WithoutGil());

@@ -38,6 +38,12 @@ class Unlocked {
 
 using WithoutGil = nb::call_guard<Unlocked>;
 
+template <class Work>
+auto without_gil(const Work& work) {
+  const Unlocked unlocked;
+  return work();
+}
+
 // Memory of the core, lent to Python through the buffer protocol.
 struct Memory {
   std::shared_ptr<void> owner;
@@ -46,6 +52,14 @@ struct Memory {
 
 // Bytes that are not UTF-8 become escapes.
 nb::str to_text(std::string_view text);
+
+// As `os.fsdecode` gives it.
+inline nb::object file_name_text(const std::string& name) {
+  return nb::steal(
+      PyUnicode_DecodeFSDefaultAndSize(name.data(), static_cast<Py_ssize_t>(name.size())));
+}
+
+inline nb::bytes bytes_from(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 inline std::byte* to_pointer(std::uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): an address is the cheapest thing torch gives out.
@@ -71,6 +85,8 @@ void bind_pending(nb::module_& module, const char* name) {
 void bind_messages(nb::module_& module);
 void bind_saving(nb::module_& module);
 void bind_loading(nb::module_& module);
+void bind_rules(nb::module_& module);
+void bind_view(nb::module_& module);
 void bind_runs(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_catalogs(nb::module_& module);

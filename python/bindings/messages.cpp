@@ -27,7 +27,7 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const IoError& error) {
-    const nb::object path = nb::steal(PyUnicode_DecodeFSDefault(error.path().c_str()));
+    const nb::object path = file_name_text(error.path());
     PyErr_SetObject(PyExc_OSError,
                     nb::make_tuple(error.code(), to_text(error.reason()), path).ptr());
   } catch (const TimeoutError& error) {

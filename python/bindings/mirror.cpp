@@ -9,31 +9,19 @@
 namespace waypost::bindings {
 namespace {
 
-nb::object key_text(const std::string& key) {
-  return nb::steal(PyUnicode_DecodeFSDefault(key.c_str()));
-}
-
 template <class Keys>
-nb::list key_texts(const Keys& keys) {
+nb::list file_name_texts(const Keys& keys) {
   nb::list texts;
   for (const std::string& key : keys) {
-    texts.append(key_text(key));
+    texts.append(file_name_text(key));
   }
   return texts;
-}
-
-nb::bytes bytes_from(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
-template <class Work>
-auto without_gil(const Work& work) {
-  const Unlocked unlocked;
-  return work();
 }
 
 nb::list range_rows(const std::vector<ListedFiles::Range>& ranges) {
   nb::list rows;
   for (const auto& range : ranges) {
-    rows.append(nb::make_tuple(key_text(range.key), range.start, range.end));
+    rows.append(nb::make_tuple(file_name_text(range.key), range.start, range.end));
   }
   return rows;
 }
@@ -68,10 +56,11 @@ void bind_listed_files(nb::module_& module) {
 
 void bind_parcel(nb::module_& module) {
   nb::class_<Parcel>(module, "Parcel")
-      .def_prop_ro("name", [](const Parcel& parcel) { return key_text(parcel.name); })
+      .def_prop_ro("name", [](const Parcel& parcel) { return file_name_text(parcel.name); })
       .def_ro("commit", &Parcel::commit)
-      .def_prop_ro("keys", [](const Parcel& parcel) { return key_texts(parcel.keys); })
-      .def_prop_ro("marker_key", [](const Parcel& parcel) { return key_text(parcel.marker_key); })
+      .def_prop_ro("keys", [](const Parcel& parcel) { return file_name_texts(parcel.keys); })
+      .def_prop_ro("marker_key",
+                   [](const Parcel& parcel) { return file_name_text(parcel.marker_key); })
       .def_prop_ro("marker", [](const Parcel& parcel) { return bytes_from(parcel.marker); })
       .def_ro("blocked", &Parcel::blocked);
 }
@@ -80,9 +69,9 @@ nb::tuple chore_rows(Mirror& mirror) {
   const Chores chores = without_gil([&] { return mirror.chores(); });
   nb::list writes;
   for (const auto& [key, bytes] : chores.writes) {
-    writes.append(nb::make_tuple(key_text(key), bytes_from(bytes)));
+    writes.append(nb::make_tuple(file_name_text(key), bytes_from(bytes)));
   }
-  return nb::make_tuple(writes, key_texts(chores.removals));
+  return nb::make_tuple(writes, file_name_texts(chores.removals));
 }
 
 // The file may be unlinked as soon as this returns.
@@ -129,7 +118,7 @@ void bind_mirror(nb::module_& module) {
              return problem ? nb::object(to_text(*problem)) : nb::none();
            })
       .def("adopt", &Mirror::adopt, WithoutGil())
-      .def("names", [](const Mirror& mirror) { return key_texts(mirror.names()); })
+      .def("names", [](const Mirror& mirror) { return file_name_texts(mirror.names()); })
       .def("has_best", &Mirror::has_best);
   module.def("open_download", open_download);
   module.def("queue_warning", [](const std::string& message) { warn(message); });

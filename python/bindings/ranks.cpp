@@ -34,16 +34,6 @@ Loader loader_for(const DcpFolder& folder, std::int64_t rank, std::int64_t world
   }));
 }
 
-template <class Make>
-nb::bytes message_from(const Make& make) {
-  std::string text;
-  {
-    const Unlocked unlocked;
-    text = make();
-  }
-  return nb::bytes(text.data(), text.size());
-}
-
 // `visit` returns what is damaged, or None.
 std::optional<Checkpoint> resume_together(Engine& engine, const Selector& source,
                                           nb::handle visit) {
@@ -82,7 +72,8 @@ void bind_ranks(nb::module_& module) {
       .def("join", &Engine::join, WithoutGil())
       .def("begin_together",
            [](Engine& engine, std::int64_t step, const Metrics& metrics, bool pin) {
-             return message_from([&] { return engine.begin_together(step, metrics, pin); });
+             return bytes_from(
+                 without_gil([&] { return engine.begin_together(step, metrics, pin); }));
            })
       .def("save_share",
            [](Engine& engine, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,

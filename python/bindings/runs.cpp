@@ -1,75 +1,12 @@
 #include <algorithm>
 
 #include "loading.hpp"
+#include "rules.hpp"
 #include "run/engine.hpp"
 #include "snapshot.hpp"
 
 namespace waypost::bindings {
 namespace {
-
-void bind_rules(nb::module_& module) {
-  nb::class_<Last>(module, "Last").def(nb::init<std::int64_t>());
-  nb::class_<Best>(module, "Best")
-      .def("__init__", [](Best* rule, std::int64_t count, std::string metric, bool highest) {
-        new (rule) Best(count, std::move(metric), highest ? Mode::Max : Mode::Min);
-      });
-  nb::class_<Every>(module, "Every")
-      .def_static("steps", [](std::int64_t steps) { return Every(steps); })
-      .def_static("seconds", [](double seconds) { return Every(Seconds(seconds)); });
-}
-
-// Rules have no default constructor, which the variant caster needs.
-KeepRule to_rule(nb::handle rule) {
-  if (nb::isinstance<Last>(rule)) {
-    return nb::cast<Last>(rule);
-  }
-  return nb::isinstance<Best>(rule) ? KeepRule(nb::cast<Best>(rule)) : nb::cast<Every>(rule);
-}
-
-void bind_view(nb::module_& module) {
-  nb::enum_<Which>(module, "Which").value("LATEST", Which::Latest).value("BEST", Which::Best);
-  nb::class_<Checkpoint>(module, "Checkpoint")
-      .def_ro("path", &Checkpoint::path)
-      .def_ro("step", &Checkpoint::step)
-      .def_ro("metrics", &Checkpoint::metrics)
-      .def_ro("size", &Checkpoint::size)
-      .def_ro("pinned", &Checkpoint::pinned)
-      .def_ro("commit", &Checkpoint::commit)
-      .def_prop_ro("time_s", [](const Checkpoint& checkpoint) {
-        return Seconds(checkpoint.time.time_since_epoch()).count();
-      });
-  nb::class_<Hold>(module, "Hold")
-      .def("checkpoint", &Hold::checkpoint, nb::rv_policy::copy)
-      .def("release", &Hold::release);
-  nb::class_<Follower>(module, "Follower")
-      .def("next", &Follower::next, WithoutGil())
-      .def("close", &Follower::close);
-  nb::class_<RunView>(module, "View")
-      .def_static("open", open, WithoutGil())
-      .def("path", &RunView::path)
-      .def("checkpoints", &RunView::checkpoints, WithoutGil())
-      .def("history", &RunView::history, WithoutGil())
-      .def("latest", &RunView::latest, WithoutGil())
-      .def("best", &RunView::best, WithoutGil())
-      .def("worst", &RunView::worst, WithoutGil())
-      .def("pin", &RunView::pin, WithoutGil())
-      .def("unpin", &RunView::unpin, WithoutGil())
-      .def("hold", &RunView::hold, WithoutGil())
-      .def("report", &RunView::report, WithoutGil())
-      .def(
-          "follow",
-          [](const RunView& view, std::optional<double> timeout_s) {
-            return view.follow(to_seconds(timeout_s));
-          },
-          "timeout_s"_a.none(), WithoutGil())
-      .def(
-          "ranking_metric",
-          [](const RunView& view) {
-            const auto rule = view.ranking();
-            return rule ? std::optional(rule->metric) : std::nullopt;
-          },
-          WithoutGil());
-}
 
 std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
                                     std::vector<Every> every, const nb::bytes& filename,
@@ -81,9 +18,7 @@ std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
                      {filename.c_str(), filename.size()},
                      std::move(stop_on),
                      max_staging_bytes};
-  for (const nb::handle rule : keep) {
-    options.keep.push_back(to_rule(rule));
-  }
+  options.keep = to_rules(keep);
   const Unlocked unlocked;
   return Engine::open(real_file_system(), path, options, {rank, world_size, Seconds(timeout_s)});
 }
@@ -106,10 +41,6 @@ struct Overlapped {
   std::shared_ptr<LateCopy> copy;
 };
 
-const std::byte* to_address(std::uintptr_t number) {
-  return reinterpret_cast<const std::byte*>(number);  // NOLINT(performance-no-int-to-ptr)
-}
-
 void bind_late_copy(nb::module_& module) {
   module.attr("LEAST_LATE_BYTES") = LateCopy::kLeastBytes;
   nb::class_<Overlapped>(module, "LateCopy")
@@ -119,7 +50,7 @@ void bind_late_copy(nb::module_& module) {
             std::vector<LateCopy::Region> regions;
             regions.reserve(offered.size());
             for (const auto& [address, size_bytes] : offered) {
-              regions.emplace_back(to_address(address), size_bytes);
+              regions.emplace_back(to_pointer(address), size_bytes);
             }
             new (self) Overlapped{std::make_shared<LateCopy>(std::move(regions))};
           })
@@ -129,7 +60,7 @@ void bind_late_copy(nb::module_& module) {
       .def("finish", [](Overlapped& self, const std::vector<std::uintptr_t>& changed,
                         const Snapshot& snapshot) {
         LateCopy::Starts starts(changed.size());
-        std::transform(changed.begin(), changed.end(), starts.begin(), to_address);
+        std::transform(changed.begin(), changed.end(), starts.begin(), to_pointer);
         nb::list culprits;
         for (const std::byte* start : self.copy->finish(starts, snapshot.root())) {
           culprits.append(reinterpret_cast<std::uintptr_t>(start));

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <random>
 
 #include "catalog/codec.hpp"
+#include "io/process.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -30,11 +30,6 @@ Folder created(FileSystem& fs, const Path& path, const CatalogOptions& options) 
   return folder;
 }
 
-std::string new_run_id() {
-  std::random_device random;
-  return compose("{:08x}{:08x}", random(), random());
-}
-
 }  // namespace
 
 Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options)
@@ -42,7 +37,7 @@ Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options
       naming_(options.filename),
       folder_(created(fs, path, options)),
       lock_(std::in_place, folder_),
-      inventory_(folder_, Settings{new_run_id(), options.filename, options.best_link,
+      inventory_(folder_, Settings{random_id(), options.filename, options.best_link,
                                    options.latest_link, options.rules, options.convention}),
       keeper_(inventory_) {
   keeper_.recover(lock_->is_enforced());

@@ -3,7 +3,7 @@
 #include <cerrno>
 
 #include "catalog/catalog.hpp"
-#include "catalog/codec.hpp"
+#include "catalog/manifest.hpp"
 
 namespace waypost {
 namespace {
@@ -42,8 +42,7 @@ void Catalog::seal(Draft draft) {
   }
   folder_.fs.sync_directory(folder_.path);
   const Path manifest = anchor_path(folder_, record.name, Shape::Directory);
-  replace_file(folder_.fs, manifest, text_producer(checksummed_line(encode(record))),
-               Scratch::Catalog);
+  replace_file(folder_.fs, manifest, manifest_producer(record), Scratch::Catalog);
 
   Entry entry{record.name, Shape::Directory, record, {}, 0, {}};
   entry.info = folder_.fs.stat(manifest, Follow::Yes).value_or(FileInfo());

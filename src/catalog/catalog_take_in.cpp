@@ -3,7 +3,7 @@
 #include <cerrno>
 
 #include "catalog/catalog.hpp"
-#include "catalog/codec.hpp"
+#include "catalog/manifest.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -44,8 +44,7 @@ void Catalog::take_in(Draft draft, std::span<const std::string> files) {
   const Path anchor = anchor_path(folder_, record.name, shape);
   if (shape == Shape::Group) {
     make_directories(folder_.fs, folder_.groups());
-    replace_file(folder_.fs, anchor, text_producer(checksummed_line(encode(record))),
-                 Scratch::Catalog, Overwrite::No);
+    replace_file(folder_.fs, anchor, manifest_producer(record), Scratch::Catalog, Overwrite::No);
   }
   Entry entry{record.name, shape, record, {}, 0, {}};
   entry.info = folder_.fs.stat(anchor, Follow::Yes).value_or(FileInfo());

@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "catalog/retention.hpp"
 #include "format/version.hpp"
 #include "io/crc32.hpp"
 #include "io/source.hpp"
@@ -79,7 +80,7 @@ Json rules_json(const std::vector<KeepRule>& rules) {
     if (const auto* last = std::get_if<Last>(&rule)) {
       json.push_back({{"last", last->count}});
     } else if (const auto* best = std::get_if<Best>(&rule)) {
-      const char* mode = best->mode == Mode::Min ? "min" : "max";
+      const char* mode = mode_text(best->mode);
       json.push_back({{"best", best->count}, {"metric", best->metric}, {"mode", mode}});
     } else if (const auto& every = std::get<Every>(rule); every.steps > 0) {
       json.push_back({{"every_steps", every.steps}});

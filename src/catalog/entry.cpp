@@ -1,6 +1,7 @@
 #include "catalog/entry.hpp"
 
 #include "catalog/codec.hpp"
+#include "catalog/manifest.hpp"
 #include "format/reader.hpp"
 #include "format/zip_reader.hpp"
 #include "io/crc32.hpp"
@@ -44,7 +45,7 @@ bool read_file_entry(FileSystem& fs, const Path& path, Entry& entry) {
 }
 
 void read_manifest_entry(const Folder& folder, const Path& manifest, Entry& entry) {
-  auto record = decode_record(checked_json(read_file(folder.fs, manifest).value_or("")));
+  auto record = read_manifest(folder.fs, manifest);
   if (!record) {
     entry.problem = kUnreadable;
     return;
@@ -99,7 +100,7 @@ std::optional<Record> embedded_record(const Source& source) {
 std::optional<Record> record_at(FileSystem& fs, const Path& path) {
   const auto info = fs.stat(path, Follow::Yes);
   if (info && info->type == FileType::Directory) {
-    return decode_record(checked_json(read_file(fs, path / kManifestName).value_or("")));
+    return read_manifest(fs, path / kManifestName);
   }
   const bool file = info && info->type == FileType::Regular;
   return file ? embedded_record(*open_source(fs, path)) : std::nullopt;

@@ -69,7 +69,14 @@ bool hold_different_models(const Convention& convention, std::span<const Entry* 
          });
 }
 
-Lineage fresh_lineage(const Inventory& inventory, std::uint64_t last_commit) {
+Lineage next_lineage(const Inventory& inventory, std::uint64_t last_commit, bool afresh) {
+  const Entry* head = inventory.head();
+  if (head == nullptr) {
+    return {};
+  }
+  if (!afresh) {
+    return {head->record.commit, head->record.lineage.abandoned};
+  }
   Lineage lineage;
   std::uint64_t first = 1;
   const auto abandon_before = [&](std::uint64_t commit) {

@@ -20,7 +20,7 @@ std::vector<const Entry*> ruled_entries(const Inventory& inventory);
 // Whether they differ in their models, as those of two `Checkpoint` objects do.
 bool hold_different_models(const Convention& convention, std::span<const Entry* const> entries);
 
-// Makes a save abandon all before it that the convention rules.
-Lineage fresh_lineage(const Inventory& inventory, std::uint64_t last_commit);
+// Places a save after the newest. With `afresh`, it abandons all that the convention rules.
+Lineage next_lineage(const Inventory& inventory, std::uint64_t last_commit, bool afresh);
 
 }  // namespace waypost

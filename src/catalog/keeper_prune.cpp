@@ -17,14 +17,9 @@ std::unique_ptr<FileLock> lock_to_prune(const Folder& folder, bool dry_run) {
     make_directories(folder.fs, folder.state());
     return take_short_lock(folder);
   }
-  try {
+  return unless_read_only([&] {
     return folder.fs.stat(folder.locks(), Follow::Yes) ? take_short_lock(folder) : nullptr;
-  } catch (const IoError& error) {
-    if (means_read_only(error)) {
-      return nullptr;
-    }
-    throw;
-  }
+  });
 }
 
 // A writer takes a save back if its sync fails, so that counts only once it is in the journal.

@@ -34,6 +34,19 @@ class WriterLock {
 // Whether taking a lock failed because this process may not write to the folder.
 bool means_read_only(const IoError& error);
 
+// Null if the folder is read-only to this process.
+template <class Take>
+std::unique_ptr<FileLock> unless_read_only(const Take& take) {
+  try {
+    return take();
+  } catch (const IoError& error) {
+    if (means_read_only(error)) {
+      return nullptr;
+    }
+    throw;
+  }
+}
+
 // For the rest, the caller holds the short lock: exclusive, but for `take_hold`.
 
 // Keeps a checkpoint from being retired. Null where locks do not work.

@@ -1,9 +1,9 @@
 #include "catalog/naming.hpp"
 
-#include <charconv>
 #include <cmath>
 
 #include "value/messages.hpp"
+#include "value/parse.hpp"
 
 namespace waypost {
 namespace {
@@ -18,12 +18,6 @@ std::string formatted_metric(const std::string& format, double value) {
     return formatted(format, value);
   }
   return std::abs(value) < 1e18 ? formatted(format, std::llround(value)) : formatted("", value);
-}
-
-template <class Number>
-bool parses_whole(std::string_view text, Number& number) {
-  const auto result = std::from_chars(text.begin(), text.end(), number);
-  return result.ec == std::errc() && result.ptr == text.end();
 }
 
 }  // namespace
@@ -118,11 +112,17 @@ bool Naming::match_from(std::size_t field, std::string_view rest, std::int64_t& 
     return rest.empty();
   }
   const std::string& after = fields_[field].text_after;
+  const auto fits = [&](std::string_view text) {
+    if (fields_[field].name != "step") {
+      return parse_whole<double>(text).has_value();
+    }
+    const auto number = parse_whole<std::int64_t>(text);
+    step = number.value_or(step);
+    return number.has_value();
+  };
   for (std::size_t length = rest.size(); length > 0; --length) {
-    double metric = 0;
     const std::string_view text = rest.substr(0, length);
-    if (rest.substr(length).starts_with(after) &&
-        (fields_[field].name == "step" ? parses_whole(text, step) : parses_whole(text, metric)) &&
+    if (rest.substr(length).starts_with(after) && fits(text) &&
         match_from(field + 1, rest.substr(length + after.size()), step)) {
       return true;
     }

@@ -3,7 +3,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "catalog/codec.hpp"
+#include "catalog/manifest.hpp"
 #include "io/durable.hpp"
 
 namespace waypost {
@@ -36,7 +36,7 @@ void remove_members(const Inventory& inventory, const Path& manifest) {
 }  // namespace
 
 std::vector<Member> members_in(const Folder& folder, const Path& manifest) {
-  const auto record = decode_record(checked_json(read_file(folder.fs, manifest).value_or("")));
+  const auto record = read_manifest(folder.fs, manifest);
   return record ? record->members : std::vector<Member>();
 }
 

@@ -170,8 +170,7 @@ std::string rule_text(const KeepRule& rule) {
     return compose("Last({})", last->count);
   }
   if (const auto* best = std::get_if<Best>(&rule)) {
-    return compose("Best({}, {}, {})", best->count, printable(best->metric),
-                   best->mode == Mode::Min ? "min" : "max");
+    return compose("Best({}, {}, {})", best->count, printable(best->metric), mode_text(best->mode));
   }
   const auto& every = std::get<Every>(rule);
   return every.steps > 0 ? compose("Every({})", every.steps)

@@ -52,6 +52,8 @@ bool lacks_a_score(const Entry& entry, std::span<const KeepRule> rules);
 // Whether they keep the same, in any order.
 bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b);
 
+inline const char* mode_text(Mode mode) { return mode == Mode::Min ? "min" : "max"; }
+
 // As in "Best(3, val_loss, min)".
 std::string rule_text(const KeepRule& rule);
 

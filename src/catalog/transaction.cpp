@@ -2,7 +2,7 @@
 
 #include <cerrno>
 
-#include "catalog/codec.hpp"
+#include "catalog/manifest.hpp"
 #include "catalog/removal.hpp"
 #include "value/messages.hpp"
 
@@ -91,7 +91,7 @@ void Transaction::publish_by_rename() {
   FileSystem& fs = folder_.fs;
   const Path& from = staged(record_.name);
   if (shape_ == Shape::Directory) {
-    write_new_file(fs, from / kManifestName, text_producer(checksummed_line(encode(record_))));
+    write_new_file(fs, from / kManifestName, manifest_producer(record_));
     fs.sync_directory(from);
   }
   fs.rename(from, path(), overwrite_);
@@ -135,7 +135,7 @@ void Transaction::publish_group() {
   make_directories(fs, folder_.groups());
   fs.sync_directory(folder_.path);
   const ScratchGuard draft(fs, scratch_path(manifest, Scratch::Catalog));
-  write_new_file(fs, draft.path(), text_producer(checksummed_line(encode(record_))));
+  write_new_file(fs, draft.path(), manifest_producer(record_));
   const std::optional<Path> dropped = note_dropped_members(manifest);
   const auto release_members = [&] {
     for (const Member& member : record_.members) {
@@ -175,7 +175,7 @@ std::optional<Path> Transaction::note_dropped_members(const Path& manifest) cons
   }
   // Harmless if the commit never comes, since the old group then still uses them.
   Path note = retired_manifest_path(folder_);
-  write_new_file(folder_.fs, note, text_producer(checksummed_line(encode(dropped))));
+  write_new_file(folder_.fs, note, manifest_producer(dropped));
   folder_.fs.sync_directory(folder_.groups());
   return note;
 }

@@ -5,20 +5,13 @@
 #include "catalog/layouts/names.hpp"
 
 namespace waypost {
-namespace {
-
-std::optional<std::int64_t> trainer_step(std::string_view name) {
-  return layouts::parse_step(layouts::between(name, "checkpoint-", "").value_or(""));
-}
-
-}  // namespace
 
 std::vector<layouts::Found> find_unsealed(const Inventory& inventory) {
   const Settings& settings = inventory.settings();
   const auto& foreign = inventory.foreign();
   // A folder that was copied without `.waypost` has no settings.
   if ((!settings.filename.empty() && settings.convention.layout != kTrainerLayout) ||
-      std::none_of(foreign.begin(), foreign.end(), trainer_step)) {
+      std::none_of(foreign.begin(), foreign.end(), layouts::trainer_step)) {
     return {};
   }
   auto found = layouts::survey_as(kTrainerLayout, inventory.folder()).checkpoints;
@@ -33,7 +26,8 @@ std::vector<TrainerCandidate> trainer_candidates(const Inventory& inventory,
   const Entry* head = inventory.head();
   std::vector<TrainerCandidate> candidates;
   for (const Entry& entry : inventory.entries()) {
-    if (const auto step = trainer_step(entry.name); step && entry.shape == Shape::Directory) {
+    if (const auto step = layouts::trainer_step(entry.name);
+        step && entry.shape == Shape::Directory) {
       const bool abandoned = head != nullptr && entry.standing != Standing::Copy &&
                              head->record.lineage.abandons(entry.record.commit);
       candidates.push_back({entry.name, &entry, nullptr, *step, abandoned});

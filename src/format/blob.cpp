@@ -57,12 +57,6 @@ bool read_deflated(const BlobRead& read, bool check) {
   return !check || blob.crc.value_or(crc) == crc;
 }
 
-void swap_bytes(std::span<std::byte> bytes, std::size_t width) {
-  for (std::size_t at = 0; at + width <= bytes.size(); at += width) {
-    std::reverse(bytes.data() + at, bytes.data() + at + width);
-  }
-}
-
 }  // namespace
 
 std::vector<const Blob*> read_blobs(std::span<const BlobRead> reads, bool check) {
@@ -107,6 +101,12 @@ std::string read_blob_text(const Blob& blob, bool check) {
     fail<DamagedError>("record {} does not match its checksum", quote(blob.name));
   }
   return text;
+}
+
+void swap_bytes(std::span<std::byte> bytes, std::size_t width) {
+  for (std::size_t at = 0; at + width <= bytes.size(); at += width) {
+    std::reverse(bytes.data() + at, bytes.data() + at + width);
+  }
 }
 
 }  // namespace waypost

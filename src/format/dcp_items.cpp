@@ -23,12 +23,6 @@ class SliceSource final : public Source {
     }
   }
 
-  bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*size_bytes*/) const override {
-    return true;
-  }
-
-  std::shared_ptr<std::byte> map() const override { return nullptr; }
-
  private:
   std::shared_ptr<const Source> whole_;
   std::uint64_t offset_;

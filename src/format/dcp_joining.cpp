@@ -46,12 +46,6 @@ class JoinedSource final : public Source {
     }
   }
 
-  bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*size_bytes*/) const override {
-    return true;
-  }
-
-  std::shared_ptr<std::byte> map() const override { return nullptr; }
-
  private:
   std::shared_ptr<const std::vector<std::byte>> joined() const {
     const std::lock_guard lock(room_->mutex);

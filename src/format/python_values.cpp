@@ -5,17 +5,10 @@
 #include "value/limits.hpp"
 #include "value/messages.hpp"
 #include "value/utf8.hpp"
+#include "value/walk.hpp"
 
 namespace waypost {
 namespace {
-
-const std::vector<Value>* items_of(const Value& value) {
-  if (const auto* list = value.get_if<List>()) {
-    return &list->items;
-  }
-  const auto* tuple = value.get_if<Tuple>();
-  return tuple == nullptr ? nullptr : &tuple->items;
-}
 
 std::optional<Value> fold_latin1(const std::vector<Value>& args) {
   if (args.size() != 2 || args[0].kind() != Kind::String || args[1].kind() != Kind::String ||

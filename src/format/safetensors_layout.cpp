@@ -19,6 +19,14 @@ std::vector<std::size_t> order_by_name(const std::vector<SafetensorsEntry>& entr
   return order;
 }
 
+const std::string* repeated_name(const std::vector<SafetensorsEntry>& entries,
+                                 const std::vector<std::size_t>& by_name) {
+  const auto twin = std::adjacent_find(
+      by_name.begin(), by_name.end(),
+      [&](std::size_t a, std::size_t b) { return entries[a].name == entries[b].name; });
+  return twin == by_name.end() ? nullptr : &entries[*twin].name;
+}
+
 std::string safetensors_digest(const std::vector<SafetensorsEntry>& entries,
                                std::initializer_list<std::string_view> metadata) {
   std::string facts = compose("{}\n", fmt::join(metadata, "\n"));

@@ -34,6 +34,10 @@ struct SafetensorsEntry {
 // Positions in `entries`, in order of name.
 std::vector<std::size_t> order_by_name(const std::vector<SafetensorsEntry>& entries);
 
+// Null if all the names differ.
+const std::string* repeated_name(const std::vector<SafetensorsEntry>& entries,
+                                 const std::vector<std::size_t>& by_name);
+
 // A checksum of the names, dtypes and shapes, and of `metadata`.
 std::string safetensors_digest(const std::vector<SafetensorsEntry>& entries,
                                std::initializer_list<std::string_view> metadata);

@@ -158,10 +158,8 @@ Index index_safetensors(const std::shared_ptr<const Source>& source, bool check)
   Metadata metadata;
   read_header(source->read_string(start.size(), header_size), entries, metadata);
   const std::vector<std::size_t> by_name = order_by_name(entries);
-  for (std::size_t rank = 1; rank < by_name.size(); ++rank) {
-    if (entries[by_name[rank]].name == entries[by_name[rank - 1]].name) {
-      fail<DamagedError>("there are two tensors named {}", quote(entries[by_name[rank]].name));
-    }
+  if (const std::string* name = repeated_name(entries, by_name)) {
+    fail<DamagedError>("there are two tensors named {}", quote(*name));
   }
 
   Index index;

@@ -133,10 +133,8 @@ Plan plan_safetensors(const Value& root) {
     entries.push_back({key.as_string(), tensor.dtype, tensor.shape, 0, tensor.size_bytes()});
   }
   const std::vector<std::size_t> by_name = order_by_name(entries);
-  for (std::size_t rank = 1; rank < by_name.size(); ++rank) {
-    if (entries[by_name[rank]].name == entries[by_name[rank - 1]].name) {
-      fail<UsageError>("there are two tensors named {}", quote(entries[by_name[rank]].name));
-    }
+  if (const std::string* name = repeated_name(entries, by_name)) {
+    fail<UsageError>("there are two tensors named {}", quote(*name));
   }
 
   // The widest first, which aligns them all without the gaps that the format forbids.

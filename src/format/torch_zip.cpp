@@ -7,6 +7,7 @@
 #include "format/zip_reader.hpp"
 #include "io/crc32.hpp"
 #include "value/messages.hpp"
+#include "value/numbers.hpp"
 
 namespace waypost {
 namespace {
@@ -69,8 +70,7 @@ std::vector<Blob> blobs_of(const ZipIndex& zip, const std::shared_ptr<const Sour
 }
 
 std::uint8_t number_width(DType dtype) {
-  const bool complex = dtype >= DType::Complex32 && dtype <= DType::Complex128;
-  return static_cast<std::uint8_t>(item_size(dtype) / (complex ? 2 : 1));
+  return static_cast<std::uint8_t>(item_size(dtype) / (is_complex(dtype) ? 2 : 1));
 }
 
 class Archive {

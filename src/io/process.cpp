@@ -10,10 +10,12 @@
 #include <csignal>
 #include <fstream>
 #include <limits>
+#include <random>
 #include <vector>
 
 #include "io/crc32.hpp"
 #include "io/source.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -120,6 +122,11 @@ std::uint64_t available_memory_bytes() {
     }
   }
   return available;
+}
+
+std::string random_id() {
+  std::random_device random;
+  return compose("{:08x}{:08x}", random(), random());
 }
 
 }  // namespace waypost

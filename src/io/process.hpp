@@ -25,4 +25,7 @@ std::size_t usable_cpus();
 // What could be allocated without swapping or passing the control group's limit.
 std::uint64_t available_memory_bytes();
 
+// 16 hex digits that no other call, in any process, is likely to get.
+std::string random_id();
+
 }  // namespace waypost

@@ -3,6 +3,7 @@
 #include <cerrno>
 
 #include "io/source.hpp"
+#include "io/transfer.hpp"
 
 namespace waypost {
 namespace {
@@ -39,19 +40,9 @@ class FileSink final : public Sink {
 }  // namespace
 
 void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes, Cache cache) {
-  while (!bytes.empty()) {
-    try {
-      const std::size_t count = file.write_some(offset, bytes, cache);
-      if (count == 0) {
-        throw IoError(EIO, {}, "the file system accepted no bytes");
-      }
-      offset += count;
-      bytes = bytes.subspan(count);
-    } catch (const IoError& error) {
-      if (error.code() != EINTR) {
-        throw;
-      }
-    }
+  const auto write = [&](std::uint64_t at, auto rest) { return file.write_some(at, rest, cache); };
+  if (!move_all(offset, bytes, write)) {
+    throw IoError(EIO, {}, "the file system accepted no bytes");
   }
 }
 

@@ -53,12 +53,6 @@ class MemorySource final : public Source {
     }
   }
 
-  bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*size_bytes*/) const override {
-    return true;
-  }
-
-  std::shared_ptr<std::byte> map() const override { return nullptr; }
-
  private:
   std::span<const std::byte> bytes_;
 };

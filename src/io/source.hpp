@@ -17,9 +17,11 @@ class Source {
   virtual std::uint64_t size() const = 0;
   // Fills `into` up to the end of the source. Throws IoError, or DamagedError if the file shrank.
   virtual void read(std::uint64_t offset, std::span<std::byte> into, Cache cache) const = 0;
-  virtual bool is_cached(std::uint64_t offset, std::uint64_t size_bytes) const = 0;
+  virtual bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*size_bytes*/) const {
+    return true;
+  }
   // A private, writable view of all the bytes. Null if there can be none.
-  virtual std::shared_ptr<std::byte> map() const = 0;
+  virtual std::shared_ptr<std::byte> map() const { return nullptr; }
 
   // Shorter than `size_bytes` only at the end of the source.
   std::string read_string(std::uint64_t offset, std::uint64_t size_bytes) const;

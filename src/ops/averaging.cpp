@@ -6,11 +6,11 @@
 
 #include "ops/describe.hpp"
 #include "ops/measures.hpp"
-#include "ops/numbers.hpp"
 #include "run/viewer.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"
+#include "value/numbers.hpp"
 #include "value/walk.hpp"
 
 namespace waypost {

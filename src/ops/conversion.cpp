@@ -4,11 +4,11 @@
 #include <array>
 #include <unordered_set>
 
-#include "ops/numbers.hpp"
 #include "ops/tree.hpp"
 #include "run/files.hpp"
 #include "value/dtype_table.hpp"
 #include "value/messages.hpp"
+#include "value/numbers.hpp"
 #include "value/walk.hpp"
 
 namespace waypost {

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "io/threads.hpp"
-#include "ops/numbers.hpp"
 #include "value/geometry.hpp"
+#include "value/numbers.hpp"
 
 namespace waypost {
 namespace {

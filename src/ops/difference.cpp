@@ -8,6 +8,7 @@
 #include "ops/describe.hpp"
 #include "ops/tree.hpp"
 #include "value/dtype_table.hpp"
+#include "value/walk.hpp"
 
 namespace waypost {
 namespace {
@@ -111,13 +112,13 @@ class Comparison {
 
   // Looks past what a description cuts short, but only one level down.
   bool equal(const Value& a, const Value& b, const std::string& key) {
-    if (a.kind() != b.kind() || (a.kind() != Kind::List && a.kind() != Kind::Tuple)) {
+    if (a.kind() != b.kind() || items_of(a) == nullptr) {
       return equal_items(a, b, key);
     }
     const auto [known, fresh] = sequences_.try_emplace({a.identity(), b.identity()});
     if (fresh) {
-      const auto& xs = a.kind() == Kind::List ? a.as<List>().items : a.as<Tuple>().items;
-      const auto& ys = a.kind() == Kind::List ? b.as<List>().items : b.as<Tuple>().items;
+      const auto& xs = *items_of(a);
+      const auto& ys = *items_of(b);
       known->second =
           std::equal(xs.begin(), xs.end(), ys.begin(), ys.end(),
                      [&](const Value& x, const Value& y) { return equal_items(x, y, key); });

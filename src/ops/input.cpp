@@ -7,6 +7,7 @@
 #include "io/crc32.hpp"
 #include "io/durable.hpp"
 #include "io/threads.hpp"
+#include "io/transfer.hpp"
 #include "ops/tree.hpp"
 #include "run/files.hpp"
 #include "value/messages.hpp"
@@ -29,22 +30,9 @@ bool is_framed_soundly(const Blob& blob) {
          matches(blob.offset + blob.stored_size, blob.after);
 }
 
-// `move(offset, bytes)` returns how many it read or wrote.
-template <class Move>
-void move_all(std::uint64_t offset, std::span<std::byte> bytes, const Move& move) {
-  while (!bytes.empty()) {
-    try {
-      const std::size_t count = move(offset, bytes);
-      if (count == 0) {
-        throw IoError(EIO, std::filesystem::temp_directory_path(), "a temporary file ended early");
-      }
-      offset += count;
-      bytes = bytes.subspan(count);
-    } catch (const IoError& error) {
-      if (error.code() != EINTR) {
-        throw;
-      }
-    }
+void check_moved(bool whole) {
+  if (!whole) {
+    throw IoError(EIO, std::filesystem::temp_directory_path(), "a temporary file ended early");
   }
 }
 
@@ -93,9 +81,8 @@ void Input::read_stored(Stored& stored, std::uint64_t offset, std::span<std::byt
     stored.crc = crc32(into, stored.crc);
     stored.checked += into.size();
   }
-  const std::size_t width = blob.swap_width;
-  for (std::size_t at = 0; width > 1 && at + width <= into.size(); at += width) {
-    std::reverse(into.data() + at, into.data() + at + width);
+  if (blob.swap_width > 1) {
+    swap_bytes(into, blob.swap_width);
   }
 }
 
@@ -109,8 +96,9 @@ void Input::read_deflated(Stored& stored, std::uint64_t offset, std::span<std::b
     }
     spill(stored);  // Inflating from the start for each piece would take quadratic time.
   }
-  move_all(stored.spilled_at.value_or(0) + offset, into,
-           [&](std::uint64_t at, auto bytes) { return spill_->read_some(at, bytes, Cache::Use); });
+  check_moved(move_all(
+      stored.spilled_at.value_or(0) + offset, into,
+      [&](std::uint64_t at, auto bytes) { return spill_->read_some(at, bytes, Cache::Use); }));
 }
 
 void Input::start_inflating(const Blob& blob) {
@@ -138,9 +126,9 @@ void Input::spill(Stored& stored) {
   while (inflated_ < stored.blob->size) {
     slice.resize(std::min(kSliceBytes, stored.blob->size - inflated_));
     inflate(slice);
-    move_all(spill_bytes_, slice, [&](std::uint64_t at, auto bytes) {
+    check_moved(move_all(spill_bytes_, std::span(slice), [&](std::uint64_t at, auto bytes) {
       return spill_->write_some(at, bytes, Cache::Use);
-    });
+    }));
     spill_bytes_ += slice.size();
     poll_interrupt();
   }

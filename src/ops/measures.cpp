@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "io/threads.hpp"
-#include "ops/numbers.hpp"
 #include "value/dtype_table.hpp"
+#include "value/numbers.hpp"
 
 namespace waypost {
 namespace {

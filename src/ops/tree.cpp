@@ -20,13 +20,6 @@ struct Child {
 
 using Children = std::vector<Child>;
 
-const std::vector<Value>* items_of(const Value& value) {
-  if (const auto* list = value.get_if<List>()) {
-    return &list->items;
-  }
-  return value.kind() == Kind::Tuple ? &value.as<Tuple>().items : nullptr;
-}
-
 void add_items(const std::vector<Value>& items, Children& children) {
   for (std::size_t i = 0; i < items.size(); ++i) {
     children.push_back({std::to_string(i), items[i]});

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "ops/numbers.hpp"
+#include "value/numbers.hpp"
 
 namespace waypost {
 namespace {

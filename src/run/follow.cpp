@@ -12,19 +12,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Null if the folder is read-only to this process.
-template <class Take>
-std::unique_ptr<FileLock> unless_read_only(const Take& take) {
-  try {
-    return take();
-  } catch (const IoError& error) {
-    if (means_read_only(error)) {
-      return nullptr;
-    }
-    throw;
-  }
-}
-
 std::unique_ptr<FileLock> lock_to_hold(const Folder& folder) {
   return unless_read_only([&] {
     make_directories(folder.fs, folder.state());

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "catalog/codec.hpp"
+#include "catalog/manifest.hpp"
 #include "catalog/retention.hpp"
 #include "value/messages.hpp"
 
@@ -78,7 +79,7 @@ std::vector<std::string> Mirror::find_leftovers(const Inventory& remote) {
   std::vector<std::string> keys;
   for (const std::string& name : folder.list_if_present(markers_in(folder))) {
     const Path marker = markers_in(folder) / name;
-    const auto record = decode_record(checked_json(read_file(files_, marker).value_or("")));
+    const auto record = read_manifest(files_, marker);
     if (record && remote.find(name) == nullptr) {
       for (const Member& member : record->members) {
         keys.push_back(name + "/" + member.name);

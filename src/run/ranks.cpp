@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
-#include <random>
 #include <set>
 #include <thread>
 #include <unordered_map>
 
 #include "catalog/codec.hpp"
 #include "format/reader.hpp"
+#include "io/process.hpp"
 #include "io/threads.hpp"
 #include "value/messages.hpp"
 
@@ -34,11 +34,6 @@ struct Notice {
 
 Path verdicts_path(const Folder& folder) { return folder.state() / "verdicts"; }
 std::string receipt_name(std::int64_t rank) { return compose(".receipt-{}", rank); }
-
-std::string new_attempt() {
-  std::random_device random;
-  return compose("{:08x}{:08x}", random(), random());
-}
 
 std::string notice_line(const std::string& attempt, int code, const std::string& text) {
   std::string body = compose("{} {} {}", attempt, code, printable(text));
@@ -138,7 +133,7 @@ std::string ranks_text(const std::set<std::int64_t>& ranks) {
 
 Ticket Ticket::for_transaction(Transaction& transaction) {
   const Path staging = transaction.staging_path(kDcpMetadataName).parent_path();
-  return {new_attempt(), staging.filename(), transaction.record()};
+  return {random_id(), staging.filename(), transaction.record()};
 }
 
 std::string Ticket::text() const { return attempt + staging + "/" + encode(record); }
@@ -158,7 +153,7 @@ std::string leave_mark(const Folder& folder) {
   if (!info || info->size < kVerdictSlots * kVerdictBytes) {
     write_slot(folder, 0, std::string(kVerdictSlots * kVerdictBytes, '\n'));
   }
-  std::string mark = new_attempt();
+  std::string mark = random_id();
   write_slot(folder, kVerdictSlots, notice_line(mark, 0, ""));
   return mark;
 }

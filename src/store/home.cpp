@@ -8,10 +8,10 @@
 
 #include <algorithm>
 #include <memory>
-#include <random>
 #include <thread>
 #include <utility>
 
+#include "io/process.hpp"
 #include "value/messages.hpp"
 
 namespace waypost::shm {
@@ -23,7 +23,7 @@ constexpr int kFolderFlags = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
 // A dash and the name follow it, or a dot for a folder that is being made or removed.
 std::string user_prefix() { return compose("waypost-{}", ::geteuid()); }
 
-Path passing_path() { return Path(kSharedMemory) / (user_prefix() + "." + unique_store_name()); }
+Path passing_path() { return Path(kSharedMemory) / (user_prefix() + "." + random_id()); }
 
 Path path_of_store(const std::string& name) {
   constexpr std::size_t kLongest = 200;
@@ -55,11 +55,6 @@ bool is_store_file(const std::string& name) {
 }
 
 }  // namespace
-
-std::string unique_store_name() {
-  std::random_device source;
-  return compose("{:08x}{:08x}", source(), source());
-}
 
 Home::Home(Path path) : path_(std::move(path)), folder_(::open(path_.c_str(), kFolderFlags)) {
   struct stat status {};

@@ -16,8 +16,6 @@ inline constexpr std::string_view kLogPrefix = "log-";
 inline constexpr std::string_view kBlockPrefix = "block-";
 inline constexpr std::string_view kSparePrefix = "spare-";
 
-std::string unique_store_name();
-
 // A member holds a shared lock on the folder, which forked children inherit and the kernel drops
 // at death. Whoever can lock it exclusively removes it.
 class Home {

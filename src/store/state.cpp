@@ -21,25 +21,17 @@ const Dict* dict_under(const Dict* parent, const char* key) {
   return found != nullptr ? found->get_if<Dict>() : nullptr;
 }
 
-const std::vector<Value>* sequence_items(const Value& value) {
-  if (const auto* list = value.get_if<List>()) {
-    return &list->items;
-  }
-  const auto* tuple = value.get_if<Tuple>();
-  return tuple != nullptr ? &tuple->items : nullptr;
-}
-
 [[noreturn]] void refuse_series() {
   fail<MismatchError>("{} must map each name to a list of (t, value) pairs", quote(kSeriesKey));
 }
 
 void read_points(const Value& list, Store::Field& field) {
-  const auto* points = sequence_items(list);
+  const auto* points = items_of(list);
   if (points == nullptr) {
     refuse_series();
   }
   for (const Value& point : *points) {
-    const auto* pair = sequence_items(point);
+    const auto* pair = items_of(point);
     if (pair == nullptr || pair->size() != 2) {
       refuse_series();
     }

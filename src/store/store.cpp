@@ -7,6 +7,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "io/process.hpp"
 #include "io/threads.hpp"
 #include "store/payload.hpp"
 #include "value/messages.hpp"
@@ -62,7 +63,7 @@ std::vector<std::string> keys_with(const Table& table, Store::Parts parts) {
 }  // namespace
 
 std::shared_ptr<Store> Store::create(const std::optional<std::string>& name) {
-  const std::string chosen = name ? *name : unique_store_name();
+  const std::string chosen = name ? *name : random_id();
   return std::make_shared<Store>(chosen, Home::create(chosen, [](const Home& home) {
                                    Control::create(home);
                                    const Control control(home);

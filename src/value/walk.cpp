@@ -169,4 +169,12 @@ Value deep_copy(const Value& root) {
   return copy;
 }
 
+const std::vector<Value>* items_of(const Value& value) {
+  if (const auto* list = value.get_if<List>()) {
+    return &list->items;
+  }
+  const auto* tuple = value.get_if<Tuple>();
+  return tuple == nullptr ? nullptr : &tuple->items;
+}
+
 }  // namespace waypost

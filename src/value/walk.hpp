@@ -16,6 +16,9 @@ std::string_view kind_name(Kind kind);
 std::string key_text(const Value& key);
 std::vector<std::string> key_texts(const Dict& dict);
 
+// Those of a List or Tuple; null for any other value.
+const std::vector<Value>* items_of(const Value& value);
+
 // Calls `visit(child, key)` for each reference that a node holds. `key` is None for the children
 // that have no name of their own.
 void for_each_child(const Value& node, const std::function<void(Value&, const Value&)>& visit);

@@ -16,10 +16,6 @@ constexpr const char* kStateName = "trainer_state.json";
 // bytes, older checkpoints take their metrics from the newest log.
 constexpr std::uint64_t kStateBudgetBytes = 32U << 20U;
 
-std::optional<std::int64_t> step_of(std::string_view name) {
-  return parse_step(between(name, "checkpoint-", "").value_or(""));
-}
-
 // A shard is none without its index. DeepSpeed and FSDP keep theirs in subfolders.
 bool is_weights(std::string_view file) {
   const std::string_view leaf = leaf_of(file);
@@ -69,7 +65,7 @@ bool is_huggingface(const Scan& scan) {
                                  "config.json",       "adapter_config.json",
                                  "model.safetensors", "pytorch_model.bin"};
   return std::any_of(scan.folders.begin(), scan.folders.end(), [&](const std::string& name) {
-    return step_of(name) && std::any_of(kSigns.begin(), kSigns.end(), [&](const char* sign) {
+    return trainer_step(name) && std::any_of(kSigns.begin(), kSigns.end(), [&](const char* sign) {
              return scan.folder.fs.stat(scan.folder.path / name / sign, Follow::Yes).has_value();
            });
   });
@@ -106,7 +102,7 @@ void fill(Found& found, const Folder& folder, std::optional<TrainerState>& newes
 Survey read_huggingface(const Scan& scan) {
   Survey survey;
   for (const std::string& name : scan.folders) {
-    if (const auto step = step_of(name)) {
+    if (const auto step = trainer_step(name)) {
       Found& found = survey.checkpoints.emplace_back();
       found.id = name;
       found.step = step;

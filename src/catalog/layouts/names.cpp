@@ -3,19 +3,13 @@
 #include <algorithm>
 #include <charconv>
 
+#include "value/parse.hpp"
+
 namespace waypost::layouts {
 namespace {
 
 constexpr std::string_view kSeparators = "-_./ =";
 constexpr std::string_view kDigits = "0123456789";
-
-template <class T>
-std::optional<T> parse_whole(std::string_view text) {
-  T number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number)
-                                                                  : std::nullopt;
-}
 
 bool starts_word(std::string_view name, std::size_t at) {
   return at == 0 || kSeparators.find(name[at - 1]) != name.npos;
@@ -103,6 +97,10 @@ bool names_the_best(std::string_view name) { return has_word(name, "best"); }
 
 bool names_the_latest(std::string_view name) {
   return has_word(name, "last") || has_word(name, "latest");
+}
+
+std::optional<std::int64_t> trainer_step(std::string_view name) {
+  return parse_step(between(name, "checkpoint-", "").value_or(""));
 }
 
 }  // namespace waypost::layouts

@@ -25,6 +25,9 @@ Metrics named_numbers(std::string_view name);
 // As in "iter_500_ema.pt", "model-500.pt" and "500.pt", but not "resnet50.pt".
 std::optional<std::int64_t> step_in_name(std::string_view name);
 
+// Of a Trainer's folder, as in "checkpoint-500".
+std::optional<std::int64_t> trainer_step(std::string_view name);
+
 // Whether "best", or "last" or "latest", is a word of the name.
 bool names_the_best(std::string_view name);
 bool names_the_latest(std::string_view name);

@@ -1,13 +1,13 @@
 #include "catalog/layouts/peek.hpp"
 
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <cmath>
-#include <cstring>
 
 #include "format/numpy_pickle.hpp"
 #include "io/threads.hpp"
 #include "value/messages.hpp"
+#include "value/numbers.hpp"
 
 namespace waypost::layouts {
 namespace {
@@ -17,39 +17,15 @@ constexpr std::uint64_t kMostScoreStorageBytes = 64U << 10U;
 // Beyond this, a dict's numbers are data and not metrics.
 constexpr std::size_t kMostNumbers = 256;
 
-template <class T>
-T load(const std::byte* bytes) {
-  T value;
-  std::memcpy(&value, bytes, sizeof value);
-  return value;
-}
-
-double from_half(std::uint16_t bits) {
-  const int exponent = (bits >> 10) & 0x1f;
-  const int fraction = bits & 0x3ff;
-  const double size = exponent == 0x1f ? (fraction == 0 ? HUGE_VAL : std::nan(""))
-                      : exponent == 0  ? std::ldexp(fraction, -24)
-                                       : std::ldexp(fraction + 0x400, exponent - 25);
-  return (bits & 0x8000) != 0 ? -size : size;
-}
-
-std::optional<double> decode(DType dtype, const std::byte* bytes) {
-  switch (dtype) {
-    case DType::Float64:
-      return load<double>(bytes);
-    case DType::Float32:
-      return load<float>(bytes);
-    case DType::Float16:
-      return from_half(load<std::uint16_t>(bytes));
-    case DType::BFloat16:
-      return std::bit_cast<float>(std::uint32_t{load<std::uint16_t>(bytes)} << 16U);
-    case DType::Int64:
-      return static_cast<double>(load<std::int64_t>(bytes));
-    case DType::Int32:
-      return load<std::int32_t>(bytes);
-    default:
-      return std::nullopt;
+std::optional<double> decode_score(DType dtype, const std::byte* bytes) {
+  constexpr std::array kScoreTypes = {DType::Float64,  DType::Float32, DType::Float16,
+                                      DType::BFloat16, DType::Int64,   DType::Int32};
+  if (std::find(kScoreTypes.begin(), kScoreTypes.end(), dtype) == kScoreTypes.end()) {
+    return std::nullopt;
   }
+  double number = 0;
+  decode_numbers(dtype, bytes, {&number, 1});
+  return number;
 }
 
 // A state dict has single-element tensors too, such as "bias" and "norm.num_batches_tracked".
@@ -130,8 +106,8 @@ std::optional<double> Peek::element(const Tensor& tensor) {
   std::optional<double> value;
   attempt([&] {
     reader.read_into({&destination, 1});
-    value = decode(tensor.dtype,
-                   &bytes[static_cast<std::size_t>(tensor.offset) * item_size(tensor.dtype)]);
+    value = decode_score(tensor.dtype,
+                         &bytes[static_cast<std::size_t>(tensor.offset) * item_size(tensor.dtype)]);
   });
   return value && tensor.negated ? -*value : value;
 }

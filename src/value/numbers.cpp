@@ -1,4 +1,4 @@
-#include "ops/numbers.hpp"
+#include "value/numbers.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -1,0 +1,35 @@
+#include "rules.hpp"
+
+namespace waypost::bindings {
+namespace {
+
+// Rules have no default constructor, which the variant caster needs.
+KeepRule to_rule(nb::handle rule) {
+  if (nb::isinstance<Last>(rule)) {
+    return nb::cast<Last>(rule);
+  }
+  return nb::isinstance<Best>(rule) ? KeepRule(nb::cast<Best>(rule)) : nb::cast<Every>(rule);
+}
+
+}  // namespace
+
+void bind_rules(nb::module_& module) {
+  nb::class_<Last>(module, "Last").def(nb::init<std::int64_t>());
+  nb::class_<Best>(module, "Best")
+      .def("__init__", [](Best* rule, std::int64_t count, std::string metric, bool highest) {
+        new (rule) Best(count, std::move(metric), highest ? Mode::Max : Mode::Min);
+      });
+  nb::class_<Every>(module, "Every")
+      .def_static("steps", [](std::int64_t steps) { return Every(steps); })
+      .def_static("seconds", [](double seconds) { return Every(Seconds(seconds)); });
+}
+
+std::vector<KeepRule> to_rules(const nb::list& keep) {
+  std::vector<KeepRule> rules;
+  for (const nb::handle rule : keep) {
+    rules.push_back(to_rule(rule));
+  }
+  return rules;
+}
+
+}  // namespace waypost::bindings
