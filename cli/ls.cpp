@@ -7,8 +7,8 @@
 #include "command.hpp"
 #include "json_output.hpp"
 #include "ops/listing.hpp"
-#include "run/viewer.hpp"
 #include "terminal.hpp"
+#include "waypost/pending.hpp"
 
 namespace waypost::cli {
 namespace {

@@ -4,7 +4,6 @@
 #include "catalog/folder.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
-#include "run/files.hpp"
 #include "terminal.hpp"
 #include "value/parse.hpp"
 #include "waypost/run.hpp"

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <string>
 
+#include "io/progress.hpp"
 #include "io/threads.hpp"
 
 namespace waypost::cli {

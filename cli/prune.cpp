@@ -1,7 +1,7 @@
+#include "catalog/inventory.hpp"
 #include "catalog/keeper.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
-#include "run/viewer.hpp"
 #include "terminal.hpp"
 
 namespace waypost::cli {

@@ -5,6 +5,7 @@
 #include "json_output.hpp"
 #include "ops/contents.hpp"
 #include "ops/describe.hpp"
+#include "ops/outline.hpp"
 #include "progress.hpp"
 #include "terminal.hpp"
 

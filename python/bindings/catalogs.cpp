@@ -5,13 +5,12 @@
 #include "catalog/codec.hpp"
 #include "catalog/helpers.hpp"
 #include "catalog/holdings.hpp"
+#include "catalog/inventory.hpp"
 #include "catalog/layouts/survey.hpp"
 #include "format/torch_writer.hpp"
 #include "io/parallel_write.hpp"
 #include "ops/verification.hpp"
 #include "rules.hpp"
-#include "run/files.hpp"
-#include "run/viewer.hpp"
 #include "snapshot.hpp"
 
 namespace waypost::bindings {

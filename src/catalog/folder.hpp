@@ -26,6 +26,9 @@ struct Folder {
   }
 };
 
+// Throws IoError if `path` is no folder.
+Folder existing_folder(FileSystem& fs, const Path& path);
+
 // The manifest inside a checkpoint that is a folder.
 inline constexpr const char* kManifestName = ".waypost-record";
 

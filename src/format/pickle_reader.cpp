@@ -1,15 +1,12 @@
 #include "format/pickle_reader.hpp"
 
-#include <bit>
-#include <charconv>
 #include <unordered_map>
+#include <utility>
 
-#include "format/little_endian.hpp"
-#include "format/pickle_opcodes.hpp"
+#include "format/pickle_input.hpp"
 #include "format/python_values.hpp"
 #include "format/safe_set.hpp"
 #include "value/messages.hpp"
-#include "value/utf8.hpp"
 
 namespace waypost {
 namespace {
@@ -49,144 +46,24 @@ bool copies_its_input(const Value& type) {
 class Machine {
  public:
   Machine(std::string_view bytes, PickleDialect& dialect, CycleGuard& cycles)
-      : in_(bytes, "the pickle"),
-        dialect_(dialect),
-        cycles_(cycles),
-        size_(bytes.size()),
-        budget_(16 * bytes.size() + (16U << 20U)) {}
+      : in_(bytes), dialect_(dialect), cycles_(cycles), size_(bytes.size()) {}
 
   ParsedPickle run() {
     try {
       for (auto op = in_.get<Op>(); op != Op::Stop; op = in_.get<Op>()) {
-        if (auto literal = read_literal(op)) {
+        if (auto literal = in_.read_literal(op)) {
           stack_.push_back(std::move(*literal));
         } else if (!collect(op) && !construct(op) && !arrange(op)) {
-          malformed(compose("unknown opcode 0x{:02x}", static_cast<unsigned>(op)));
+          in_.malformed(compose("unknown opcode 0x{:02x}", static_cast<unsigned>(op)));
         }
       }
       return {pop(), in_.position()};
     } catch (const MismatchError& error) {  // From an accessor: the file holds the wrong kind.
-      malformed(error.what());
+      in_.malformed(error.what());
     }
   }
 
  private:
-  [[noreturn]] void malformed(std::string_view what) const {
-    fail<DamagedError>("the pickle is malformed at byte {}: {}", in_.position(), what);
-  }
-
-  // A few bytes can refer to a large value again and again, and have it copied each time.
-  void spend(std::size_t cost) {
-    if (cost > budget_) {
-      throw LimitError("the pickle copies the same values far more often than any real one does");
-    }
-    budget_ -= cost;
-  }
-
-  template <class Length>
-  std::string counted() {
-    return std::string(in_.take(in_.get<Length>()));
-  }
-
-  Value text(std::string bytes) const {
-    if (!is_utf8(bytes)) {
-      malformed("a string is not UTF-8");
-    }
-    return bytes;
-  }
-
-  // Python 2 has one type for text and bytes.
-  static Value old_string(std::string bytes) {
-    return is_utf8(bytes) ? Value(std::move(bytes)) : Value(Bytes{std::move(bytes)});
-  }
-
-  template <class Number>
-  Number number_line() {
-    const std::string_view line = in_.line();
-    Number number{};
-    if (std::from_chars(line.begin(), line.end(), number).ptr != line.end() || line.empty()) {
-      malformed("expected a number");
-    }
-    return number;
-  }
-
-  Value integer_line() {
-    std::string_view line = in_.line();
-    if (line == "00" || line == "01") {
-      return line == "01";
-    }
-    line.remove_suffix(line.ends_with('L') ? 1 : 0);
-    return integer_from_text(line);
-  }
-
-  Value global(std::string_view module, std::string_view name) {
-    spend(module.size() + name.size());
-    if (!is_utf8(module) || !is_utf8(name) || module.find('\n') != std::string_view::npos ||
-        name.find('\n') != std::string_view::npos) {
-      malformed("the name of a class is not a line of text");
-    }
-    return modern_name(module, name);
-  }
-
-  std::optional<Value> read_literal(Op op) {
-    switch (op) {
-      case Op::None:
-        return Value();
-      case Op::NewTrue:
-      case Op::NewFalse:
-        return op == Op::NewTrue;
-      case Op::BinInt1:
-        return in_.get<std::uint8_t>();
-      case Op::BinInt2:
-        return in_.get<std::uint16_t>();
-      case Op::BinInt:
-        return in_.get<std::int32_t>();
-      case Op::Long1:
-        return integer_from_bytes(counted<std::uint8_t>());
-      case Op::Long4:
-        return integer_from_bytes(counted<std::uint32_t>());
-      case Op::TextInt:
-      case Op::TextLong:
-        return integer_line();
-      case Op::BinFloat:
-        return std::bit_cast<double>(__builtin_bswap64(in_.get<std::uint64_t>()));
-      case Op::TextFloat:
-        return number_line<double>();
-      case Op::ShortBinUnicode:
-        return text(counted<std::uint8_t>());
-      case Op::BinUnicode:
-        return text(counted<std::uint32_t>());
-      case Op::BinUnicode8:
-        return text(counted<std::uint64_t>());
-      case Op::ShortBinString:
-        return old_string(counted<std::uint8_t>());
-      case Op::BinString:
-        return old_string(counted<std::uint32_t>());
-      case Op::ShortBinBytes:
-        return Bytes{counted<std::uint8_t>()};
-      case Op::BinBytes:
-        return Bytes{counted<std::uint32_t>()};
-      case Op::BinBytes8:
-        return Bytes{counted<std::uint64_t>()};
-      case Op::ByteArray8:
-        return builtin_call("bytearray", Bytes{counted<std::uint64_t>()});
-      case Op::EmptyTuple:
-        return Tuple{};
-      case Op::EmptyList:
-        return List{};
-      case Op::EmptyDict:
-        return Dict{};
-      case Op::EmptySet:
-        return builtin_call("set", List{});
-      case Op::Global: {
-        const std::string_view module = in_.line();
-        return global(module, in_.line());
-      }
-      default:
-        return std::nullopt;
-    }
-  }
-
   // Opcodes that make and fill containers.
   bool collect(Op op) {
     switch (op) {
@@ -236,7 +113,7 @@ class Machine {
       case Op::Obj: {
         auto parts = pop_marked();
         if (parts.empty()) {
-          malformed("an object has no class");
+          in_.malformed("an object has no class");
         }
         const Value type = parts.front();
         parts.erase(parts.begin());
@@ -245,7 +122,7 @@ class Machine {
       }
       case Op::StackGlobal: {
         const auto parts = pop_last(2);
-        return push(global(parts[0].as_string(), parts[1].as_string()));
+        return push(in_.global(parts[0].as_string(), parts[1].as_string()));
       }
       case Op::BinPersId:
         return push(dialect_.persistent(pop()));
@@ -261,7 +138,7 @@ class Machine {
     switch (op) {
       case Op::Proto:
         if (in_.get<std::uint8_t>() > 5) {
-          malformed("the protocol is newer than 5");
+          in_.malformed("the protocol is newer than 5");
         }
         return true;
       case Op::Frame:
@@ -284,13 +161,13 @@ class Machine {
       case Op::LongBinPut:
         return remember(in_.get<std::uint32_t>());
       case Op::TextPut:
-        return remember(number_line<std::size_t>());
+        return remember(in_.number_line<std::size_t>());
       case Op::BinGet:
         return recall(in_.get<std::uint8_t>());
       case Op::LongBinGet:
         return recall(in_.get<std::uint32_t>());
       case Op::TextGet:
-        return recall(number_line<std::size_t>());
+        return recall(in_.number_line<std::size_t>());
       default:
         return false;
     }
@@ -312,7 +189,7 @@ class Machine {
 
   void require(std::size_t count) const {
     if (available() < count) {
-      malformed("an operand is missing");
+      in_.malformed("an operand is missing");
     }
   }
 
@@ -339,7 +216,7 @@ class Machine {
 
   std::vector<Value> pop_marked() {
     if (marks_.empty()) {
-      malformed("a mark is missing");
+      in_.malformed("a mark is missing");
     }
     auto values = pop_last(available());
     marks_.pop_back();
@@ -348,7 +225,7 @@ class Machine {
 
   bool remember(std::size_t index) {
     if (index > size_ + 255) {
-      malformed("a memo index is out of range");
+      in_.malformed("a memo index is out of range");
     }
     if (index >= memo_.size()) {
       memo_.resize(index + 1);
@@ -360,7 +237,7 @@ class Machine {
 
   bool recall(std::size_t index) {
     if (index >= memo_.size() || !memo_[index]) {
-      malformed("it refers to a value that it never stored");
+      in_.malformed("it refers to a value that it never stored");
     }
     return push_again(*memo_[index]);
   }
@@ -386,7 +263,7 @@ class Machine {
   bool add_to_set(std::vector<Value> values) {
     const Object* set = get_call(target(), "builtins", "set");
     if (set == nullptr || set->args.as<Tuple>().items.size() != 1) {
-      malformed("it adds members to something that is no set");
+      in_.malformed("it adds members to something that is no set");
     }
     push_again(set->args.as<Tuple>().items.front());
     append(std::move(values));
@@ -399,7 +276,7 @@ class Machine {
     auto& entries =
         node.kind() == Kind::Object ? node.as<Object>().entries : node.as<Dict>().entries;
     if (values.size() % 2 != 0) {
-      malformed("a key has no value");
+      in_.malformed("a key has no value");
     }
     for (std::size_t i = 0; i < values.size(); i += 2) {
       check_key_size(values[i]);
@@ -409,11 +286,11 @@ class Machine {
   }
 
   bool build(Value state) {
-    spend(shallow_size(state));
+    in_.spend(shallow_size(state));
     const auto* object = top().get_if<Object>();
     if (object != nullptr && copies_its_input(object->type) && state.kind() == Kind::Tuple) {
       for (const Value& part : state.as<Tuple>().items) {
-        spend(shallow_size(part));
+        in_.spend(shallow_size(part));
       }
     }
     const Value& node = target();
@@ -424,11 +301,11 @@ class Machine {
   }
 
   bool call(Object object) {
-    spend(object.args.as<Tuple>().items.size());
+    in_.spend(object.args.as<Tuple>().items.size());
     std::optional<Value> folded = dialect_.fold(object);
     if (!folded && copies_its_input(object.type)) {
       for (const Value& argument : object.args.as<Tuple>().items) {
-        spend(shallow_size(argument));
+        in_.spend(shallow_size(argument));
       }
     }
     if (!folded && !object.via_new) {
@@ -459,11 +336,10 @@ class Machine {
     return true;
   }
 
-  Cursor in_;
+  PickleInput in_;
   PickleDialect& dialect_;
   CycleGuard& cycles_;
   const std::size_t size_;
-  std::size_t budget_;
   std::vector<Value> stack_;
   std::vector<std::size_t> marks_;
   std::vector<std::optional<Value>> memo_;

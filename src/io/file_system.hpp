@@ -95,4 +95,7 @@ FileSystem& real_file_system();
 // Whether an errno value means that the file system lacks a feature.
 bool means_unsupported(int code);
 
+// Relative to the working folder as it is now, and without a trailing separator.
+Path absolute_path(const Path& path);
+
 }  // namespace waypost

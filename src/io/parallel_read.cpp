@@ -7,6 +7,7 @@
 
 #include "io/crc32.hpp"
 #include "io/memory.hpp"
+#include "io/progress.hpp"
 #include "io/threads.hpp"
 
 namespace waypost {

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "io/crc32.hpp"
+#include "io/progress.hpp"
 #include "io/source.hpp"
 #include "io/threads.hpp"
 #include "value/geometry.hpp"

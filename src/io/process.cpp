@@ -1,83 +1,18 @@
 #include "io/process.hpp"
 
-#include <sched.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <fstream>
-#include <limits>
 #include <random>
-#include <vector>
 
 #include "io/crc32.hpp"
 #include "io/source.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
-namespace {
-
-// The numbers at the start of a kernel file. "max" and -1, which mean no limit, give none.
-std::vector<std::uint64_t> numbers_in(const Path& path) {
-  std::vector<std::uint64_t> numbers;
-  std::ifstream file(path);
-  for (std::int64_t number = 0; file >> number && number >= 0;) {
-    numbers.push_back(static_cast<std::uint64_t>(number));
-  }
-  return numbers;
-}
-
-std::optional<std::uint64_t> labelled_number(const Path& path, std::string_view label) {
-  std::ifstream file(path);
-  for (std::string word; file >> word;) {
-    std::uint64_t number = 0;
-    if (word == label && file >> number) {
-      return number;
-    }
-  }
-  return std::nullopt;
-}
-
-// This process's control group and its ancestors, in both versions of the hierarchy.
-std::vector<Path> control_groups(const std::string& controller) {
-  std::vector<Path> groups;
-  std::ifstream file("/proc/self/cgroup");
-  for (std::string line; std::getline(file, line);) {  // "<id>:<controllers>:<path>"
-    const std::size_t first = line.find(':');
-    const std::size_t second = line.find(':', first + 1);
-    const std::string controllers = line.substr(first + 1, second - first - 1);
-    if (!controllers.empty() &&
-        ("," + controllers + ",").find("," + controller + ",") == std::string::npos) {
-      continue;
-    }
-    Path group = Path("/sys/fs/cgroup") / controllers;
-    groups.push_back(group);
-    for (const Path& level : Path(line.substr(second + 1)).relative_path()) {
-      groups.push_back(group /= level);
-    }
-  }
-  return groups;
-}
-
-std::size_t cpu_quota() {
-  std::size_t cpus = std::numeric_limits<std::size_t>::max();
-  for (const Path& group : control_groups("cpu")) {
-    auto numbers = numbers_in(group / "cpu.max");
-    for (const char* name : {"cpu.cfs_quota_us", "cpu.cfs_period_us"}) {
-      const auto more = numbers_in(group / name);
-      numbers.insert(numbers.end(), more.begin(), more.end());
-    }
-    if (numbers.size() == 2 && numbers[1] > 0) {
-      cpus = std::min(cpus, (numbers[0] + numbers[1] - 1) / numbers[1]);
-    }
-  }
-  return cpus;
-}
-
-}  // namespace
 
 std::string host_name() {
   std::array<char, 256> name{};
@@ -96,32 +31,6 @@ std::optional<bool> is_alive(const ProcessId& process) {
     return std::nullopt;
   }
   return ::kill(process.pid, 0) == 0 || errno != ESRCH;
-}
-
-std::size_t usable_cpus() {
-  static const std::size_t quota = cpu_quota();
-  cpu_set_t allowed;
-  const long count = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                         ? CPU_COUNT(&allowed)
-                         : ::sysconf(_SC_NPROCESSORS_ONLN);
-  return std::max<std::size_t>(std::min(static_cast<std::size_t>(count), quota), 1);
-}
-
-std::uint64_t available_memory_bytes() {
-  const auto kibibytes = labelled_number("/proc/meminfo", "MemAvailable:");
-  std::uint64_t available =
-      kibibytes ? *kibibytes * 1024 : std::numeric_limits<std::uint64_t>::max();
-  for (const Path& group : control_groups("memory")) {
-    // The page cache counts towards the limit but gives way, so only anonymous memory is "used".
-    for (const auto& [limit_file, used_label] :
-         {std::pair{"memory.max", "anon"}, std::pair{"memory.limit_in_bytes", "total_rss"}}) {
-      for (const std::uint64_t limit : numbers_in(group / limit_file)) {
-        const std::uint64_t used = labelled_number(group / "memory.stat", used_label).value_or(0);
-        available = std::min(available, limit - std::min(limit, used));
-      }
-    }
-  }
-  return available;
 }
 
 std::string random_id() {

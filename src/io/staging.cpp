@@ -4,7 +4,7 @@
 #include <new>
 
 #include "io/file_system.hpp"
-#include "io/process.hpp"
+#include "io/resources.hpp"
 #include "io/threads.hpp"
 
 namespace waypost {

@@ -10,13 +10,12 @@
 #include <utility>
 #include <vector>
 
-#include "io/process.hpp"
+#include "io/resources.hpp"
 
 namespace waypost {
 namespace {
 
 thread_local InterruptScope* current_scope = nullptr;
-thread_local ProgressScope* current_progress = nullptr;
 
 class BlockedSignals {
  public:
@@ -99,24 +98,6 @@ void poll_interrupt() {
   if (now - current_scope->last_check_ >= kPollInterval) {
     current_scope->last_check_ = now;
     current_scope->check_();
-  }
-}
-
-ProgressScope::ProgressScope(std::function<void(std::uint64_t, std::uint64_t)> show)
-    : show_(std::move(show)), outer_(std::exchange(current_progress, this)) {}
-
-ProgressScope::~ProgressScope() { current_progress = outer_; }
-
-void expect_work(std::uint64_t size_bytes) {
-  if (current_progress != nullptr) {
-    current_progress->total_ += size_bytes;
-  }
-}
-
-void finish_work(std::uint64_t size_bytes) {
-  if (ProgressScope* scope = current_progress) {
-    scope->done_ = std::min(scope->done_ + size_bytes, scope->total_);
-    scope->show_(scope->done_, scope->total_);
   }
 }
 

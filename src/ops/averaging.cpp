@@ -4,14 +4,15 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "catalog/inventory.hpp"
 #include "ops/describe.hpp"
 #include "ops/measures.hpp"
-#include "run/viewer.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"
 #include "value/numbers.hpp"
 #include "value/walk.hpp"
+#include "waypost/files.hpp"
 
 namespace waypost {
 namespace {

@@ -1,6 +1,9 @@
 // What `waypost show` knows about a file.
 #pragma once
 
+#include <functional>
+#include <string_view>
+
 #include "ops/measures.hpp"
 #include "ops/tree.hpp"
 
@@ -16,6 +19,10 @@ struct Facts {
   std::size_t form = 0;  // A hash of the keys, dtypes and shapes inside.
 };
 
+inline std::size_t mix_hash(std::size_t hash, std::string_view text) {
+  return hash * 1'000'003 + std::hash<std::string_view>()(text);
+}
+
 struct Contents {
   std::vector<Node> nodes;
   std::vector<Facts> facts;  // One for each node.
@@ -23,16 +30,5 @@ struct Contents {
 
 // Reads the tensors only for `statistics`, and then checks them.
 Contents read_contents(Input& input, bool statistics);
-
-// A line of the folded tree.
-struct Line {
-  std::size_t node;
-  std::size_t depth;
-  std::size_t alike = 0;    // Later siblings that differ only in the numbers in their keys.
-  std::size_t skipped = 0;  // If not 0, the line stands for this many siblings, from `node` on.
-};
-
-// Folding never hides a tensor with a value that is not finite.
-std::vector<Line> outline(const Contents& contents, bool fold);
 
 }  // namespace waypost

@@ -54,6 +54,10 @@ std::string big_integer_text(const std::string& bytes) {
   return (negative ? "-" : "") + std::string(digits.rbegin(), digits.rend());
 }
 
+std::string shape_text(const Tensor::Shape& shape) {
+  return compose("[{}]", fmt::join(shape, ", "));
+}
+
 std::string items_text(const std::vector<Value>& items, char open, char close) {
   std::string text(1, open);
   std::size_t shown = 0;
@@ -80,10 +84,6 @@ std::string type_text(const Value& value) {
   static constexpr std::array kNames = {"None",  "bool", "int",   "float", "int",    "str",
                                         "bytes", "list", "tuple", "dict",  "tensor", "name"};
   return kNames.at(static_cast<std::size_t>(value.kind()));
-}
-
-std::string shape_text(const Tensor::Shape& shape) {
-  return compose("[{}]", fmt::join(shape, ", "));
 }
 
 std::string value_text(const Value& value) {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "io/threads.hpp"
+#include "io/progress.hpp"
 #include "ops/describe.hpp"
 #include "ops/tree.hpp"
 #include "value/dtype_table.hpp"

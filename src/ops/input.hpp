@@ -5,6 +5,7 @@
 
 #include "format/inflater.hpp"
 #include "format/reader.hpp"
+#include "ops/allowance.hpp"
 
 namespace waypost {
 
@@ -57,20 +58,6 @@ class Input {
   std::uint64_t inflated_ = 0;
   std::unique_ptr<File> spill_;  // Deflated storages that were not read from start to end.
   std::uint64_t spill_bytes_ = 0;
-};
-
-// Views can make a small file stand for any number of values. This bounds the work on them.
-class Allowance {
- public:
-  explicit Allowance(std::uint64_t stored_bytes);
-
-  // Throws LimitError, which names `key`, once too much has been asked for.
-  void spend(std::uint64_t size_bytes, std::string_view key);
-  std::uint64_t spent() const { return spent_; }
-
- private:
-  std::uint64_t limit_;
-  std::uint64_t spent_ = 0;
 };
 
 }  // namespace waypost

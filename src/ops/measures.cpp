@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "io/threads.hpp"
+#include "io/progress.hpp"
 #include "value/dtype_table.hpp"
 #include "value/numbers.hpp"
 

@@ -9,12 +9,12 @@
 #include "format/dcp_metadata.hpp"
 #include "format/reader.hpp"
 #include "ops/listing.hpp"
-#include "run/files.hpp"
-#include "run/viewer.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
 namespace {
+
+using OnResult = std::function<void(const Verification&)>;
 
 template <class Work>
 Verification attempt(const Path& path, const Work& work) {
@@ -47,7 +47,7 @@ Verification verify_one(FileSystem& fs, const Path& path) {
 // Reports the faults that no single file has shown, such as a missing member. Returns how many.
 std::size_t report_incomplete(const Path& path, const std::vector<layouts::Found>& checkpoints,
                               const std::unordered_set<std::string>& reported,
-                              const std::function<void(const Verification&)>& on_result) {
+                              const OnResult& on_result) {
   std::size_t count = 0;
   for (const layouts::Found& found : checkpoints) {
     if (found.is_sound() ||
@@ -90,91 +90,135 @@ std::vector<layouts::Found> as_seen_from_above(FileSystem& fs, const Path& path)
 }
 
 // Returns how many it found.
-std::size_t verify_folder(FileSystem& fs, const Path& path,
-                          const std::function<void(const Verification&)>& on_result) {
+std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_result);
+
+// Goes through a folder of several checkpoints, once.
+class FolderCheck {
+ public:
+  // `path` is the inventory's folder, as the caller wrote it.
+  FolderCheck(const Inventory& inventory, const Path& path, const OnResult& on_result)
+      : inventory_(inventory), fs_(inventory.folder().fs), path_(path), on_result_(on_result) {}
+
+  // Returns how many it found.
+  std::size_t run() && {
+    verify_entries();
+    std::vector<std::string> others = loose_names();
+    const std::vector<layouts::Found> surveyed = survey_others(inventory_);
+    add_nested_files(surveyed, others);
+    verify_files(others);
+    verify_subfolders(others);
+    return count_ + report_incomplete(path_, surveyed, faulty_, on_result_);
+  }
+
+ private:
+  void report(const Verification& result) {
+    if (!result.error || fs_.stat(result.path, Follow::No)) {  // Else a live writer retired it.
+      on_result_(result);
+      ++count_;
+    }
+  }
+
+  void verify_entries() {
+    for (const Entry& entry : inventory_.entries()) {
+      if (!entry.problem.empty()) {
+        faulty_.insert(entry.name);
+      }
+      const Path where = path_ / entry.name;
+      if (entry.shape == Shape::File || is_dcp_folder(fs_, where)) {
+        report(verify_one(fs_, where));
+      } else {
+        report(attempt(where, [&](Verification& result) {
+          result.report = verify_entry(inventory_.folder(), entry);
+        }));
+      }
+    }
+  }
+
+  // The foreign names, and the links that are copies.
+  std::vector<std::string> loose_names() const {
+    std::vector<std::string> names = inventory_.foreign();
+    const Settings& settings = inventory_.settings();
+    for (const std::string& link : {settings.best_link, settings.latest_link}) {
+      const auto info = link.empty() ? std::nullopt : fs_.stat(path_ / link, Follow::No);
+      if (info && info->type == FileType::Regular) {
+        names.push_back(link);
+      }
+    }
+    return names;
+  }
+
+  void add_nested_files(const std::vector<layouts::Found>& surveyed,
+                        std::vector<std::string>& names) {
+    for (const layouts::Found& found : surveyed) {
+      if (is_dcp_folder(fs_, path_ / found.id)) {
+        faulty_.insert(found.files.begin(), found.files.end());  // It is reported as a subfolder.
+        continue;
+      }
+      std::copy_if(found.files.begin(), found.files.end(), std::back_inserter(names),
+                   [](const std::string& file) { return Path(file).has_parent_path(); });
+    }
+  }
+
+  void verify_files(const std::vector<std::string>& names) {
+    for (const auto& file : layouts::checkpoint_files(inventory_.folder(), names)) {
+      const Verification result = verify_one(fs_, path_ / file.name);
+      if (result.error || !result.report.ok()) {
+        faulty_.insert(file.name);
+      }
+      report(result);
+    }
+  }
+
+  // An all-clear for a folder must hold for all that is below it.
+  void verify_subfolders(const std::vector<std::string>& verified) {
+    std::unordered_set<std::string> covered;
+    for (const std::string& name : verified) {
+      if (const std::size_t slash = name.find('/'); slash != std::string::npos) {
+        covered.insert(name.substr(0, slash));
+      }
+    }
+    for (const std::string& name : inventory_.foreign()) {
+      const auto info = fs_.stat(path_ / name, Follow::No);
+      if (info && info->type == FileType::Directory && !covered.contains(name)) {
+        const Verification below = attempt(path_ / name, [&](Verification& /*result*/) {
+          count_ += verify_folder(fs_, path_ / name, on_result_);
+        });
+        if (below.error) {
+          report(below);
+        }
+      }
+    }
+  }
+
+  const Inventory& inventory_;
+  FileSystem& fs_;
+  const Path& path_;
+  const OnResult& on_result_;
+  std::unordered_set<std::string> faulty_;  // Files whose fault has been reported.
+  std::size_t count_ = 0;
+};
+
+std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_result) {
   if (is_dcp_folder(fs, path)) {
     on_result(verify_one(fs, path));
     return 1;
   }
-  Inventory inventory(existing_folder(fs, path));
+  const Folder folder = existing_folder(fs, path);
   if (const auto seal = fs.stat(path / kManifestName, Follow::Yes)) {  // It is one checkpoint.
     on_result(attempt(path, [&](Verification& result) {
-      const Folder& own = inventory.folder();
-      result.report = verify_entry(own, read_entry(own, ".", Shape::Directory, *seal).value());
+      result.report =
+          verify_entry(folder, read_entry(folder, ".", Shape::Directory, *seal).value());
     }));
     return 1;
   }
+  Inventory inventory(folder);
   inventory.rescan();
-  std::size_t count = 0;
-  const auto report = [&](const Verification& result) {
-    if (!result.error || fs.stat(result.path, Follow::No)) {  // Else a live writer retired it.
-      on_result(result);
-      ++count;
-    }
-  };
-  std::unordered_set<std::string> faulty;
-  for (const Entry& entry : inventory.entries()) {
-    if (!entry.problem.empty()) {
-      faulty.insert(entry.name);
-    }
-    const Path where = path / entry.name;
-    if (entry.shape == Shape::File || is_dcp_folder(fs, where)) {
-      report(verify_one(fs, where));
-    } else {
-      report(attempt(where, [&](Verification& result) {
-        result.report = verify_entry(inventory.folder(), entry);
-      }));
-    }
-  }
-  std::vector<std::string> others = inventory.foreign();
-  for (const std::string& link :
-       {inventory.settings().best_link, inventory.settings().latest_link}) {
-    const auto info = link.empty() ? std::nullopt : fs.stat(path / link, Follow::No);
-    if (info && info->type == FileType::Regular) {
-      others.push_back(link);
-    }
-  }
-  const std::vector<layouts::Found> surveyed = survey_others(inventory);
-  for (const layouts::Found& found : surveyed) {
-    if (is_dcp_folder(fs, path / found.id)) {
-      faulty.insert(found.files.begin(), found.files.end());  // It is reported whole, below.
-      continue;
-    }
-    std::copy_if(found.files.begin(), found.files.end(), std::back_inserter(others),
-                 [](const std::string& file) { return Path(file).has_parent_path(); });
-  }
-  for (const auto& file : layouts::checkpoint_files(inventory.folder(), others)) {
-    const Verification result = verify_one(fs, path / file.name);
-    if (result.error || !result.report.ok()) {
-      faulty.insert(file.name);
-    }
-    report(result);
-  }
-  // An all-clear for a folder must hold for all that is below it.
-  std::unordered_set<std::string> covered;
-  for (const std::string& name : others) {
-    if (const std::size_t slash = name.find('/'); slash != std::string::npos) {
-      covered.insert(name.substr(0, slash));
-    }
-  }
-  for (const std::string& name : inventory.foreign()) {
-    const auto info = fs.stat(path / name, Follow::No);
-    if (info && info->type == FileType::Directory && !covered.contains(name)) {
-      const Verification below = attempt(path / name, [&](Verification& /*result*/) {
-        count += verify_folder(fs, path / name, on_result);
-      });
-      if (below.error) {
-        report(below);
-      }
-    }
-  }
-  return count + report_incomplete(path, surveyed, faulty, on_result);
+  return FolderCheck(inventory, path, on_result).run();
 }
 
 }  // namespace
 
-void verify_all(FileSystem& fs, const Path& path,
-                const std::function<void(const Verification&)>& on_result) {
+void verify_all(FileSystem& fs, const Path& path, const OnResult& on_result) {
   const Verification outer = attempt(path, [&](Verification& /*result*/) {
     const auto info = fs.stat(path, Follow::Yes);
     if (!info || info->type != FileType::Directory) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "catalog/codec.hpp"
-#include "run/files.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

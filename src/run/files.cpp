@@ -70,20 +70,6 @@ SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrit
 
 }  // namespace
 
-Path absolute_path(const Path& path) {
-  if (path.empty() || path.native().find('\0') != std::string::npos) {
-    fail<UsageError>("{} is not a path", quote_path(path));
-  }
-  // Not lexically_normal: "link/.." is not the folder that holds the link.
-  Path absolute;
-  for (const Path& part : std::filesystem::absolute(path)) {
-    if (!part.empty() && part != ".") {
-      absolute /= part;
-    }
-  }
-  return absolute;
-}
-
 void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder,
                Overwrite overwrite) {
   SaveJob job = make_job(fs, value, path, overwrite);

@@ -7,9 +7,6 @@
 
 namespace waypost {
 
-// Relative to the working folder as it is now, and without a trailing separator.
-Path absolute_path(const Path& path);
-
 // Saving picks the format by the name.
 inline bool is_safetensors_name(const Path& path) { return path.extension() == ".safetensors"; }
 

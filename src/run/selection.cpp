@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "catalog/retention.hpp"
-#include "run/files.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

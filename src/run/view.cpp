@@ -5,7 +5,6 @@
 #include "catalog/locks.hpp"
 #include "catalog/pins.hpp"
 #include "io/durable.hpp"
-#include "run/files.hpp"
 #include "run/selection.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
@@ -136,15 +135,6 @@ Checkpoint RunView::report(const Selector& checkpoint, const Metrics& metrics) c
     }
     return chosen;
   });
-}
-
-Folder existing_folder(FileSystem& fs, const Path& path) {
-  Folder folder{fs, absolute_path(path)};
-  const auto info = fs.stat(folder.path, Follow::Yes);
-  if (!info || info->type != FileType::Directory) {
-    throw IoError(info ? ENOTDIR : ENOENT, path, "expected the folder of a run");
-  }
-  return folder;
 }
 
 RunView open(const Path& path) {

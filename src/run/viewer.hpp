@@ -10,9 +10,6 @@
 
 namespace waypost {
 
-// Throws IoError if `path` is no folder.
-Folder existing_folder(FileSystem& fs, const Path& path);
-
 // The first sound checkpoint that `selector` means. Throws UsageError.
 const Entry& choose_sound(const Inventory& inventory, const Selector& selector);
 
