@@ -36,11 +36,14 @@ function(waypost_internal target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wconversion
                                            $<$<BOOL:${WAYPOST_WERROR}>:-Werror>)
   # With CMAKE_UNITY_BUILD, each folder is compiled as one file, which is several times quicker.
+  # A layer under src/ includes its subfolders.
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   get_target_property(files ${target} SOURCES)
   foreach(file IN LISTS files)
     cmake_path(ABSOLUTE_PATH file)
     cmake_path(GET file PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    string(REGEX REPLACE "^(src/[^/]+)/.*" "\\1" folder ${folder})
     cmake_path(GET folder FILENAME group)
     set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${group})
   endforeach()

@@ -1,8 +1,8 @@
 // What the Python side of a mirror asks of the core. Keys cross as the file system's names do.
-#include "run/mirror.hpp"
+#include "run/mirror/mirror.hpp"
 
 #include "loading.hpp"
-#include "run/outcome.hpp"
+#include "run/background/outcome.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
 

@@ -1,5 +1,5 @@
 // What `waypost.distributed` needs beside an Engine. Messages between ranks are bytes.
-#include "format/dcp_reader.hpp"
+#include "format/dcp/reader.hpp"
 #include "loading.hpp"
 #include "run/engine.hpp"
 #include "snapshot.hpp"

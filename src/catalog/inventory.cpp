@@ -7,7 +7,7 @@
 #include "catalog/codec.hpp"
 #include "catalog/pins.hpp"
 #include "catalog/retention.hpp"
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
 #include "io/durable.hpp"
 #include "io/threads.hpp"

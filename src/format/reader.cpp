@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "format/dcp_reader.hpp"
+#include "format/dcp/reader.hpp"
 #include "format/detect.hpp"
 #include "format/numpy_pickle.hpp"
 #include "format/safetensors_reader.hpp"

@@ -6,7 +6,7 @@
 #include "catalog/inventory.hpp"
 #include "catalog/layouts/scan.hpp"
 #include "catalog/unsealed.hpp"
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
 #include "ops/listing.hpp"
 #include "value/messages.hpp"

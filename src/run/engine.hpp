@@ -9,12 +9,12 @@
 #include "catalog/catalog.hpp"
 #include "format/reader.hpp"
 #include "format/torch_writer.hpp"
+#include "run/background/writer.hpp"
 #include "run/position.hpp"
 #include "run/ranks.hpp"
 #include "run/stop_signals.hpp"
 #include "run/turn.hpp"
 #include "run/viewer.hpp"
-#include "run/writer.hpp"
 #include "waypost/run.hpp"
 
 namespace waypost {

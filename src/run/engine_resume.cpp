@@ -1,5 +1,5 @@
 // Choosing what to resume from, and falling back past damage.
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/detect.hpp"
 #include "run/engine.hpp"
 #include "run/selection.hpp"

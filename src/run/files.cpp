@@ -9,8 +9,8 @@
 #include "format/reader.hpp"
 #include "format/safetensors_writer.hpp"
 #include "io/durable.hpp"
+#include "run/background/writer.hpp"
 #include "run/turn.hpp"
-#include "run/writer.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

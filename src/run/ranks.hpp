@@ -6,7 +6,7 @@
 #include <exception>
 
 #include "catalog/transaction.hpp"
-#include "format/dcp_member.hpp"
+#include "format/dcp/member.hpp"
 
 namespace waypost {
 

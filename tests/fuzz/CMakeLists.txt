@@ -1,6 +1,6 @@
 # The parsers need only the lowest layers, and instrumented code is slow to compile.
 set(layers ${core_sources})
-list(FILTER layers INCLUDE REGEX "/src/(value|io|format)/[^/]+$")
+list(FILTER layers INCLUDE REGEX "/src/(value|io|format)/")
 add_library(fuzzed_core STATIC ${layers} exercise.cpp)
 waypost_internal(fuzzed_core)
 target_compile_features(fuzzed_core PUBLIC cxx_std_20)

@@ -1,6 +1,6 @@
 // The pickle parser alone, where no checksum turns changed input away.
 #include "exercise.hpp"
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/numpy_pickle.hpp"
 #include "format/torch_dialect.hpp"
 

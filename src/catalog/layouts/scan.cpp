@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <set>
 
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/detect.hpp"
 #include "format/json.hpp"
 #include "format/safetensors_layout.hpp"

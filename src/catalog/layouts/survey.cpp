@@ -7,7 +7,7 @@
 #include "catalog/layouts/layout.hpp"
 #include "catalog/layouts/names.hpp"
 #include "catalog/retention.hpp"
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "value/messages.hpp"
 
 namespace waypost::layouts {

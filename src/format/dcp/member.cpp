@@ -1,4 +1,4 @@
-#include "format/dcp_member.hpp"
+#include "format/dcp/member.hpp"
 
 #include <unordered_map>
 

@@ -1,4 +1,4 @@
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 
 #include <algorithm>
 #include <limits>

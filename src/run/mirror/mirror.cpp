@@ -1,5 +1,5 @@
 // Reading a mirror, and deciding what to send to it and to retire there.
-#include "run/mirror.hpp"
+#include "run/mirror/mirror.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "format/blob.hpp"
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 
 namespace waypost {
 

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/index.hpp"
 
 namespace waypost {

@@ -1,4 +1,4 @@
-#include "run/listed_files.hpp"
+#include "run/mirror/listed_files.hpp"
 
 #include <algorithm>
 #include <cerrno>

@@ -1,4 +1,4 @@
-#include "run/outcome.hpp"
+#include "run/background/outcome.hpp"
 
 #include <pthread.h>
 #include <unistd.h>

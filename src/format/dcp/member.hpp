@@ -2,7 +2,7 @@
 // items, and whose records "items/N" are those items.
 #pragma once
 
-#include "format/dcp_metadata.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/index.hpp"
 #include "io/plan.hpp"
 

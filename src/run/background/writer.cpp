@@ -1,4 +1,4 @@
-#include "run/writer.hpp"
+#include "run/background/writer.hpp"
 
 #include <algorithm>
 #include <cstdio>

@@ -3,7 +3,7 @@
 
 #include "catalog/locks.hpp"
 #include "catalog/pins.hpp"
-#include "run/mirror.hpp"
+#include "run/mirror/mirror.hpp"
 #include "run/selection.hpp"
 #include "value/messages.hpp"
 

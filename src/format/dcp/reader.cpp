@@ -1,11 +1,11 @@
-#include "format/dcp_reader.hpp"
+#include "format/dcp/reader.hpp"
 
 #include <algorithm>
 #include <set>
 #include <unordered_map>
 
-#include "format/dcp_items.hpp"
-#include "format/dcp_joining.hpp"
+#include "format/dcp/items.hpp"
+#include "format/dcp/joining.hpp"
 #include "format/numpy_pickle.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"

@@ -9,8 +9,8 @@
 #include "io/plan.hpp"
 #include "io/sink.hpp"
 #include "io/staging.hpp"
-#include "run/late_copy.hpp"
-#include "run/outcome.hpp"
+#include "run/background/late_copy.hpp"
+#include "run/background/outcome.hpp"
 
 namespace waypost {
 

@@ -1,4 +1,4 @@
-#include "format/dcp_items.hpp"
+#include "format/dcp/items.hpp"
 
 #include <algorithm>
 

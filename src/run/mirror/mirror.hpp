@@ -6,7 +6,7 @@
 
 #include "catalog/inventory.hpp"
 #include "io/durable.hpp"
-#include "run/listed_files.hpp"
+#include "run/mirror/listed_files.hpp"
 #include "waypost/run.hpp"
 
 namespace waypost {

@@ -1,4 +1,4 @@
-#include "run/late_copy.hpp"
+#include "run/background/late_copy.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -7,7 +7,7 @@
 
 #include "io/guarded_copy.hpp"
 #include "io/threads.hpp"
-#include "run/outcome.hpp"
+#include "run/background/outcome.hpp"
 #include "value/messages.hpp"
 #include "value/walk.hpp"
 

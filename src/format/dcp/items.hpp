@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "format/dcp_member.hpp"
+#include "format/dcp/member.hpp"
 
 namespace waypost {
 

@@ -1,4 +1,4 @@
-#include "format/dcp_joining.hpp"
+#include "format/dcp/joining.hpp"
 
 #include <algorithm>
 #include <cstring>
