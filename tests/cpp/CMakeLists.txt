@@ -13,6 +13,7 @@ target_link_libraries(waypost_simulation PRIVATE waypost)
 
 add_executable(waypost_tests ${sources})
 waypost_internal(waypost_tests)
+target_compile_definitions(waypost_tests PRIVATE WAYPOST_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(waypost_tests PRIVATE waypost_simulation waypost ZLIB::ZLIB GTest::gtest_main)
 # Optimizing GoogleTest's macros takes much longer than running the tests does.
 target_compile_options(waypost_tests PRIVATE -O0)
