@@ -50,7 +50,7 @@ std::vector<const Entry*> best_first(const Inventory& inventory) {
   std::erase_if(entries, [&](const Entry* entry) {
     return head->record.lineage.abandons(entry->record.commit);
   });
-  auto ranked = rank(entries, *rule);
+  auto ranked = rank(entries, *rule, inventory.settings().convention);
   if (ranked.empty()) {
     fail<UsageError>("the run {} has no best checkpoint, because none has a value for {}",
                      quote_path(inventory.folder().path), quote(rule->metric));

@@ -263,5 +263,17 @@ TEST_F(CatalogTest, ANewerFormatIsNotTakenForDamage) {
   }
 }
 
+TEST_F(CatalogTest, SelectingTheBestBreaksTiesAsTheFolderDoes) {
+  CatalogOptions options;
+  options.convention = {"scored", Best(1, "score", Mode::Min), true};
+  Catalog catalog(real_file_system(), root_, options);
+  commit(catalog, {1, {{"score", 0.5}}}, "earlier");
+  const Checkpoint later = commit(catalog, {2, {{"score", 0.5}}}, "later");
+
+  const RunView view = open(root_);
+  EXPECT_EQ(view.best().value_or(Checkpoint()).path, later.path);
+  EXPECT_EQ(view.pin(Which::Best).path, later.path);
+}
+
 }  // namespace
 }  // namespace waypost
