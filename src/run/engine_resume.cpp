@@ -1,4 +1,7 @@
 // Choosing what to resume from, and falling back past damage.
+#include <algorithm>
+
+#include "catalog/layouts/names.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/detect.hpp"
 #include "run/engine.hpp"
@@ -26,7 +29,7 @@ void warn_of_strangers(const Inventory& inventory) {
   if (!names.empty()) {
     warn(compose(
         "starting a new run in {}, although it holds {}, which this run did not save under that "
-        "name; to go on from such a file, pass its path to resume",
+        "name; to go on from such a file, pass its path to resume, at this start only",
         quote_path(folder.path), quote_some(names)));
   }
 }
@@ -66,6 +69,16 @@ Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size
   const Value* step = entries == nullptr ? nullptr : entries->find("step");
   if (record.commit == 0 && step != nullptr && step->kind() == Kind::Int) {
     record.step = step->as_int();
+  } else if (record.commit == 0 && entries != nullptr) {
+    // Whether the loop's steps are those epochs or iterations is not ours to guess.
+    const auto counter = std::ranges::find_if(
+        layouts::kStepEntries, [&](const char* name) { return entries->find(name) != nullptr; });
+    if (counter != layouts::kStepEntries.end()) {
+      warn(compose(
+          "{} counts by {} and has no int under 'step', so the run goes on from step 0. To keep "
+          "the count, load that entry and pass it to save",
+          quote_path(path), quote(*counter)));
+    }
   }
   return to_checkpoint(path, record, size_bytes, false);
 }

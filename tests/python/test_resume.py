@@ -317,6 +317,39 @@ def test_trainable_leaves_frozen_parameters_out(folder):
     assert not torch.equal(new.body.weight, old.body.weight)
 
 
+def test_trainable_loads_its_entry_outside_a_run_and_still_checks_it(folder):
+    old, new, wider = make_model(), make_model(), make_model(outputs=5)
+    for model in (old, new, wider):
+        model.body.requires_grad_(False)
+    state = saved(folder, model=Trainable(old)).load()["model"]
+    Trainable(new).load_state_dict(state)
+    assert torch.equal(new.head.weight, old.head.weight)
+    with pytest.raises(MismatchError, match=r"shape \(2, 3\) in the state dict"):
+        Trainable(wider).load_state_dict(state)
+    with pytest.raises(MismatchError, match="the state dict lacks 'body.weight', 'body.bias'. No"):
+        Trainable(make_model()).load_state_dict(state)
+    with pytest.raises(MismatchError, match="lacks 'body.weight'.*freeze that and track Trainable"):
+        resumed(folder, {"model": make_model()})
+
+
+def test_one_error_names_all_that_changed_shape(folder):
+    saved(folder, model=make_model())
+    model, changed = make_model(outputs=5), ["model.head.weight", "model.head.bias"]
+    with pytest.raises(MismatchError, match="1 more changed shape") as caught:
+        resumed(folder, {"model": model})
+    assert f"skip={changed}" in str(caught.value)
+    assert resumed(folder, {"model": model}, skip=changed).step == 1
+
+
+def test_a_file_from_an_older_script_says_what_keeps_it_from_resuming(folder, path):
+    objects = {"model": make_model(), "box": Box(x=1)}
+    torch.save({"model_state_dict": objects["model"].state_dict(), "box": {}, "epoch": 7}, path)
+    with pytest.warns(UserWarning, match="counts by 'epoch'.*goes on from step 0"):
+        with pytest.raises(MismatchError, match="'model_state_dict'.*track it under that name"):
+            resumed(folder, objects, path)
+        assert resumed(folder, objects, path, only=["box"]).step == 0
+
+
 def test_generators_go_on_from_where_they_were(folder):
     generators = {
         "python": random.Random(1),

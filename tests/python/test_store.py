@@ -160,7 +160,7 @@ def test_pull_fills_arrays_in_place(store):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: network(8), r"'0.weight' has shape \(64, 32\) in the store and \(8, 32\) here\."),
+        (lambda: network(8), r"'0.weight' has shape \(64, 32\) in the store and \(8, 32\) here, "),
         (lambda: network()[:1], "the model lacks '1.weight'"),
         (lambda: network(8).state_dict(), r"\(64, 32\) in the store"),
     ],

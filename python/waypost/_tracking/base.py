@@ -34,6 +34,16 @@ class Trainable:
         self.model = model
         self._trained: set[str] = set()  # A parameter that is frozen later must still be saved.
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Loads the entry that a run saved, as an evaluator must. Only frozen keys may be absent.
+
+        Raises:
+            MismatchError: Names or shapes differ. The model is then unchanged.
+        """
+        from waypost._tracking.tracker import copy_into
+
+        copy_into(self, "model", state, "the state dict", holder="the state dict")
+
 
 def _is_within(path: str, pattern: str) -> bool:
     return path == pattern or path.startswith(pattern + ".")
@@ -110,7 +120,8 @@ class Restoring:
     parameter_names: Callable[[], Mapping[int, str]]
     notes: Mapping[str, Any]
     origins: Mapping[int, str]
-    pulling: bool = False  # From a store, which has no options and replaces no array.
+    # Where the state is from, if from no file. Then there are no options, and no array is replaced.
+    holder: str = ""
     confirm: Callable[[], object] | None = None  # Raises if another rank cannot go on.
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -123,8 +134,8 @@ class Restoring:
 
     def refuse(self, path: str, problem: str, option: str = "") -> NoReturn:
         """`option` says which argument of `resume` gets past the problem."""
-        if self.pulling:
-            raise mismatch(self.file, path, problem.replace("the file", "the store"))
+        if self.holder:
+            raise mismatch(self.file, path, problem.replace("the file", self.holder))
         raise mismatch(self.file, path, f"{problem}; {option}" if option else problem)
 
     def object_to(self, path: str, problem: str) -> None:

@@ -219,7 +219,7 @@ class _Container(Tracked):
             array = TrackedArray(path, current)
             is_view = (current._base if is_tensor(current) else current.base) is not None
             writable = not is_view and (is_tensor(current) or current.flags.writeable)
-            inner = array if restoring.pulling or (writable and array.fits(saved)) else None
+            inner = array if restoring.holder or (writable and array.fits(saved)) else None
         elif type(current) in (list, deque, set) and type(saved) is type(current):
             inner = TrackedItems(path, current)
         # One initial value under two keys must not get both of theirs.

@@ -213,13 +213,16 @@ class TrackedModule(Tracked):
                 self.path, f"no key matches: the file has {some(saved)}, and the model {some(keys)}"
             )
         if missing:
-            restoring.object_to(self.path, f"the file lacks {some(missing)}")
+            problem = f"the file lacks {some(missing)}"
+            if restoring.notes.get(self.path, {}).get("partial"):
+                problem += "; it leaves out what was frozen, so freeze that and track Trainable()"
+            restoring.object_to(self.path, problem)
         if unexpected:
             restoring.object_to(self.path, f"the model lacks {some(unexpected)}")
         return chosen
 
     def _check_tensors(self, pairs: list[tuple[str, Any, Any, bool]], restoring: Restoring) -> None:
-        converted = []
+        converted, reshaped = [], []
         first_at: dict[object, tuple[str, Any]] = {}
         for key, saved, live, may_resize in pairs:
             if not _has_shape(live):
@@ -229,12 +232,8 @@ class TrackedModule(Tracked):
             if live.is_meta != saved.is_meta:
                 restoring.refuse(self.path, f"{key!r} is on the meta device, which holds no values")
             if saved.shape != live.shape and not may_resize:
-                restoring.refuse(
-                    self.path,
-                    f"{key!r} has shape {tuple(saved.shape)} in the file and "
-                    f"{tuple(live.shape)} here",
-                    f"to leave it as it is, pass skip=['{self.path}.{key}']",
-                )
+                reshaped.append((key, tuple(saved.shape), tuple(live.shape)))
+                continue
             if saved.dtype != live.dtype:
                 converted.append(key)
             if _is_plain(live) and (live.is_cpu or live.is_cuda) and live.numel() > 0:
@@ -244,6 +243,15 @@ class TrackedModule(Tracked):
                     restoring.object_to(
                         self.path, f"{twin!r} and {key!r} are tied here, but differ in the file"
                     )
+        if reshaped:
+            (key, before, now), *others = reshaped
+            more = f", and {len(others)} more changed shape" if others else ""
+            paths = some(f"{self.path}.{each[0]}" for each in reshaped)
+            restoring.refuse(
+                self.path,
+                f"{key!r} has shape {before} in the file and {now} here{more}",
+                f"to leave what changed as it is, pass skip=[{paths}]",
+            )
         if converted:
             restoring.warnings.append(
                 f"the resume of {self.path!r} is not exact: {some(converted)} changed dtype"

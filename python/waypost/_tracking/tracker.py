@@ -183,6 +183,8 @@ class Tracker:
                 problem = f"the file has no such entry, only {some(present)}"
                 if not found:
                     restoring.refuse(name, f"{problem}; for starting weights, use init=")
+                if len(present) > len({*found, "step", "metrics", "rng"} & {*present}):
+                    problem += "; if it is one of those, track it under that name"
                 restoring.object_to(name, problem)
         for name in found:
             restoring.add(self._tracked[name], saved[name])
@@ -276,9 +278,9 @@ class Tracker:
                 )
 
 
-def copy_into(obj: Any, path: str, saved: Any, source: str) -> None:
-    """Restores one object, wholly or not at all. `path` and `source` are for messages."""
-    restoring = Restoring(source, Selection(None, []), True, dict, {}, {}, pulling=True)
+def copy_into(obj: Any, path: str, saved: Any, source: str, holder: str = "the store") -> None:
+    """Restores one object, wholly or not at all. The three strings are for messages."""
+    restoring = Restoring(source, Selection(None, []), True, dict, {}, {}, holder=holder)
     restoring.add(adapt(path, obj), saved)
     apply_changes(restoring, rng=None)
 

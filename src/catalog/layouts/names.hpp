@@ -1,12 +1,18 @@
 // What the names of checkpoint files say.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string_view>
 
 #include "waypost/checkpoint.hpp"
 
 namespace waypost::layouts {
+
+// The entries under which other programs keep their step, in order of preference.
+inline constexpr std::array kStepEntries = {"step",          "global_step", "steps",
+                                            "training_step", "iteration",   "iter",
+                                            "iter_num",      "num_updates", "epoch"};
 
 // The whole of `text`: digits only, or a float as Python prints it.
 std::optional<std::int64_t> parse_step(std::string_view text);

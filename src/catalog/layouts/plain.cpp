@@ -1,4 +1,5 @@
 // Any folder of checkpoint files, each of which stands alone.
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -10,10 +11,12 @@
 namespace waypost::layouts {
 namespace {
 
-// Where a step may stand, in order of preference. Null is the file's name.
-constexpr std::array<const char*, 10> kSources = {
-    "step", "global_step", "steps",       "training_step", "iteration",
-    "iter", "iter_num",    "num_updates", "epoch",         nullptr};
+// Where a step may stand, in order of preference. The last is null, for the file's name.
+constexpr auto kSources = [] {
+  std::array<const char*, kStepEntries.size() + 1> sources{};
+  std::copy(kStepEntries.begin(), kStepEntries.end(), sources.begin());
+  return sources;
+}();
 
 using Steps = std::array<std::optional<std::int64_t>, kSources.size()>;
 
