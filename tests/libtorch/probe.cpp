@@ -3,6 +3,7 @@
 #include <torch/optim/rmsprop.h>
 
 #include <iostream>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -79,12 +80,22 @@ void tensors(const Arguments& args) {
   waypost::save(results, args.at(1));
 }
 
+// The blocks of docs/libtorch.md, which the test writes into manual.inc, and then a save.
+void manual(const Arguments& /*args*/) {
+  const auto model = std::make_shared<Model>();
+  const auto owned = make_optimizer("SGD", *model);
+  optim::Optimizer& optimizer = *owned;
+#include "manual.inc"
+  run.save(run.step() + 1, {}, {.wait = true});
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::string command = argv[1];
+  const std::map<std::string, void (*)(const Arguments&)> commands = {
+      {"resume", resume}, {"load", load}, {"tensors", tensors}, {"manual", manual}};
   try {
-    (command == "resume" ? resume : command == "load" ? load : tensors)({argv + 2, argv + argc});
+    commands.at(argv[1])({argv + 2, argv + argc});
   } catch (const waypost::MismatchError& error) {
     std::cerr << "MismatchError: " << error.what() << '\n';
     return 1;

@@ -20,7 +20,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import waypost
-from support import ROOT
+from manual import blocks
 from waypost.ray import SharedStore
 from waypost.ray._messages import Ticket
 
@@ -285,9 +285,10 @@ def test_names_and_arguments_are_checked(store):
 
 def test_the_manual_runs(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "ray.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "__main__"})
+    given = {"__name__": "__main__"}
+    for block in blocks("docs/ray.md", "python"):
+        block.execute(given)
+    assert waypost.open("runs/play").latest.step == 1
 
 
 def test_a_killed_actor_is_reported_to_every_handle_and_repeats_no_version(store, workers, run):

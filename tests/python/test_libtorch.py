@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 from collections import OrderedDict
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import waypost
+from manual import blocks, shell
 from support import ROOT, assert_same
 
 pytestmark = pytest.mark.timeout(900)  # The first test compiles.
@@ -37,21 +37,17 @@ def call(*command, status=0):
 def programs(tmp_path_factory):
     """The folder of the example and the probe. LibTorch's headers are slow, so there are two."""
     outside = tmp_path_factory.mktemp("libtorch")
-    source, build = outside / "source", outside / "build"
+    source = outside / "examples" / "libtorch"
     call("cmake", "--install", ROOT / "build" / "release", "--prefix", outside / "installed")
-    prefix = (outside / "installed").rename(outside / "moved")
+    (outside / "installed").rename(outside / ".local")
     shutil.copytree(ROOT / "examples" / "libtorch", source)
     shutil.copy(ROOT / "tests" / "libtorch" / "probe.cpp", source)
+    (source / "manual.inc").write_text("".join(b.code for b in blocks("docs/libtorch.md", "cpp")))
     with open(source / "CMakeLists.txt", "a") as file:
         file.write(PROBE_TARGET)
-    settings = [
-        f"-DCMAKE_PREFIX_PATH={prefix}",
-        f"-DPYTHON_TORCH={Path(torch.__file__).parent}",
-        "-DCMAKE_CXX_FLAGS=-O0",
-    ]
-    call("cmake", "-S", source, "-B", build, "-G", "Ninja", *settings)
-    call("cmake", "--build", build)
-    return build
+    for block in blocks("docs/libtorch.md", "sh"):
+        shell(block.code, outside, CMAKE_GENERATOR="Ninja", CXXFLAGS="-O0")
+    return outside / "build" / "example"
 
 
 class Trainer:
@@ -280,3 +276,14 @@ def test_tensors_pass_both_ways_without_a_copy(programs, path):
 def test_a_tensor_without_values_is_refused(programs, path):
     torch.save([torch.empty(3, device="meta")], path)
     assert "MismatchError" in call(programs / "probe", "tensors", path, path, status=1)
+
+
+def test_the_manual_runs(programs, tmp_path):
+    assert waypost.open(programs.parents[1] / "runs" / "curve").latest.step == 1000
+    trainer = ProbeTrainer(SGD).train(1).save(tmp_path / "runs" / "demo", 7)
+    weights = ProbeTrainer(SGD).model.state_dict()
+    torch.save(weights, tmp_path / "weights.pt")
+    shell(f"{programs}/probe manual", tmp_path)
+    saved = latest(tmp_path / "runs" / "demo")
+    assert saved["step"] == 8
+    assert_equal_state(saved, {**trainer.state(), "model": weights})

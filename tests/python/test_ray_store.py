@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+from manual import blocks
 from ray_support import run_with_ray
 from support import ROOT, run_python
 
@@ -19,7 +20,7 @@ def test_the_store_keeps_its_promises_on_three_nodes(tmp_path):
     assert f" {cases.read_text().count('def test_')} passed" in printed
 
 
-def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path):
+def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path, monkeypatch):
     code = """
         import os, runpy, sys
         os.environ.update(
@@ -50,7 +51,10 @@ def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path):
         runpy.run_path(sys.argv[0], run_name="__main__")
         ray.shutdown()  # Or it outlives the cluster, and fails the process.
     """
-    printed = run_with_ray(code, ROOT / "examples" / "run_in_ray_train.py", tmp_path, timeout_s=280)
+    (command,) = blocks("docs/ray.md", "sh")
+    _, script, *arguments = command.code.split()
+    monkeypatch.chdir(tmp_path)
+    printed = run_with_ray(code, ROOT / script, *arguments, timeout_s=280)
     resumed = re.search(r"Attempt 2 began after step (\d+)", printed)
     assert resumed and 0 < int(resumed[1]) < 130, printed
     assert "equal, bit for bit" in printed

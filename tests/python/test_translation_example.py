@@ -10,6 +10,7 @@ import torch
 import yaml
 
 import waypost
+from manual import blocks, shell
 from support import ROOT, assert_same, steps
 
 sys.path.append(str(ROOT / "examples"))
@@ -71,16 +72,18 @@ def script_validation(monkeypatch, scores):
     monkeypatch.setattr(Trainer, "validate", lambda self: next(remaining))
 
 
-def test_it_learns_to_translate_sentences_it_never_saw(folder, capsys):
+def test_it_learns_to_translate_sentences_it_never_saw(tmp_path):
     untrained = Trainer(SHIPPED)
     seen = {tuple(row) for row in untrained.loader.dataset.tensors[0].tolist()}
     assert seen.isdisjoint(map(tuple, untrained.validation[0].tolist()))
     before = untrained.validate()
-    main([str(folder)])
-    after = waypost.open(folder).best.metrics
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (command,) = blocks("examples/translation/README.md", "sh")
+    printed = shell(command.code, tmp_path)
+    after = waypost.open(tmp_path / "runs" / "translation").best.metrics
     assert before["bleu"] < 5 and after["bleu"] > 80
     assert after["loss"] < before["loss"] and after["perplexity"] < before["perplexity"]
-    assert capsys.readouterr().out.count(" -> ") == 3
+    assert printed.count(" -> ") == 3
 
 
 def test_the_rewards_of_a_sentence_sum_to_its_bleu_and_the_last_target_is_the_reward_alone():
