@@ -1,5 +1,6 @@
 #include "command.hpp"
 #include "convert.hpp"
+#include "format/dcp/metadata.hpp"
 #include "ops/averaging.hpp"
 #include "progress.hpp"
 #include "terminal.hpp"
@@ -56,7 +57,7 @@ class AverageCommand final : public Command {
       return pick_checkpoints(fs, paths_.front(), best_ ? Pick::Best : Pick::Last, *count);
     }
     const auto info = fs.stat(paths_.front(), Follow::Yes);
-    if (info && info->type == FileType::Directory) {
+    if (info && info->type == FileType::Directory && !is_dcp_folder(fs, paths_.front())) {
       fail<UsageError>("{} is a folder; choose its checkpoints with --best N or --last N",
                        quote(paths_.front()));
     }

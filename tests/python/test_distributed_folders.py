@@ -152,6 +152,14 @@ def test_damage_is_named_by_every_reader(checkpoint, tmp_path, harm, message):
     assert not (tmp_path / "joined.pt").exists()
 
 
+def test_the_command_averages_folders_named_outright(tmp_path):
+    for name, shift in (("a", 0), ("b", 2)):
+        stock_save({"w": WHOLE + shift}, tmp_path / name)
+
+    cli("average", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "mean.pt")
+    assert_same(waypost.load(tmp_path / "mean.pt"), {"w": WHOLE + 1})
+
+
 def test_stock_folders_are_listed_and_checked(tmp_path):
     for step in (10, 20, 30):
         state = {"w": WHOLE.t() + step, "step": step, "groups": [{"lr": 0.1}, {"lr": 0.2}]}
