@@ -11,6 +11,7 @@
 #include "value/dtype_table.hpp"
 #include "value/limits.hpp"
 #include "value/messages.hpp"
+#include "value/parse.hpp"
 
 namespace waypost {
 namespace {
@@ -113,7 +114,8 @@ bool is_digest_sound(const std::vector<SafetensorsEntry>& entries, Metadata& met
 // `blobs` and `tensors` are in the order of the header.
 void apply_own_metadata(std::span<const std::size_t> by_name, Metadata& metadata,
                         std::vector<Blob>& blobs, std::vector<Dict::Entry>& tensors) {
-  if (metadata[kVersionKey] != std::to_string(kFormatVersion)) {
+  if (const int version = parse_whole<int>(metadata[kVersionKey]).value_or(0);
+      version < 1 || version > kFormatVersion) {
     fail<Error>("the file has format version {}; upgrade Waypost to read it",
                 printable(metadata[kVersionKey]));
   }
