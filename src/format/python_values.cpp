@@ -1,5 +1,6 @@
 #include "format/python_values.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "value/limits.hpp"
@@ -176,6 +177,23 @@ std::optional<Value> fold_builtin_call(const Object& call) {
 void check_key_size(const Value& key) {
   std::size_t count = 0;
   count_key_items(key, count);
+}
+
+Value shape_value(const Tensor::Shape& shape) { return Tuple{{shape.begin(), shape.end()}}; }
+
+Tensor::Shape shape_in(const Value& value) {
+  const Object* size = get_call(value, "torch", "Size");
+  const bool wrapped = size != nullptr && size->args.as<Tuple>().items.size() == 1;
+  const Value& sequence = wrapped ? size->args.as<Tuple>().items.front() : value;
+  const auto& items =
+      sequence.kind() == Kind::List ? sequence.as<List>().items : sequence.as<Tuple>().items;
+  if (items.size() > kMaxDimensions) {
+    fail<LimitError>("a tensor has more than {} dimensions", kMaxDimensions);
+  }
+  Tensor::Shape numbers(items.size());
+  std::transform(items.begin(), items.end(), numbers.begin(),
+                 [](const Value& item) { return item.as_int(); });
+  return numbers;
 }
 
 }  // namespace waypost

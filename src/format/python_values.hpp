@@ -16,6 +16,11 @@ Object* get_call(const Value& value, std::string_view module, std::string_view n
 // As in `set(argument)`.
 Value builtin_call(const char* name, Value argument);
 
+// A Tuple of integers.
+Value shape_value(const Tensor::Shape& shape);
+// From a Tuple or List of integers, or a torch.Size. Throws MismatchError or LimitError.
+Tensor::Shape shape_in(const Value& value);
+
 // Gives Python 2's names, which protocol 2 uses, their present ones.
 Global modern_name(std::string_view module, std::string_view name);
 

@@ -5,7 +5,6 @@
 #include "format/python_values.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
-#include "value/limits.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -36,21 +35,6 @@ DType named_dtype(const Global& global) {
     fail<Error>("the dtype {} is unknown to this version of Waypost", quote(global.full_name()));
   }
   return *dtype;
-}
-
-Tensor::Shape integers(const Value& value) {
-  const Object* size = get_call(value, "torch", "Size");
-  const bool wrapped = size != nullptr && size->args.as<Tuple>().items.size() == 1;
-  const Value& sequence = wrapped ? size->args.as<Tuple>().items.front() : value;
-  const auto& items =
-      sequence.kind() == Kind::List ? sequence.as<List>().items : sequence.as<Tuple>().items;
-  if (items.size() > kMaxDimensions) {
-    fail<LimitError>("a tensor has more than {} dimensions", kMaxDimensions);
-  }
-  Tensor::Shape numbers(items.size());
-  std::transform(items.begin(), items.end(), numbers.begin(),
-                 [](const Value& item) { return item.as_int(); });
-  return numbers;
 }
 
 bool truth(const Value& value) {
@@ -154,8 +138,8 @@ Tensor TorchDialect::rebuild_tensor(std::string_view function,
       __builtin_add_overflow(whole.offset, args[1].as_int(), &tensor.offset)) {
     throw DamagedError("a tensor in the pickle is not built on a storage of its kind");
   }
-  tensor.shape = integers(args[2]);
-  tensor.strides = integers(args[3]);
+  tensor.shape = shape_in(args[2]);
+  tensor.strides = shape_in(args[3]);
   if (quantized) {
     args[4].as<Tuple>();
     tensor.quantization = args[4];

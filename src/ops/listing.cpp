@@ -61,60 +61,7 @@ std::vector<std::string> files_of(const Entry& entry) {
   return files;
 }
 
-Listing list_survey(layouts::Survey survey) {
-  Listing listing;
-  listing.layout = std::move(survey.layout);
-  listing.metric = std::move(survey.metric);
-  listing.mode = survey.mode;
-  listing.best = std::move(survey.best);
-  listing.latest = std::move(survey.latest);
-  listing.history = std::move(survey.history);
-  listing.other_files = std::move(survey.other_files);
-  listing.notes = std::move(survey.notes);
-  if (!survey.ranking_note.empty()) {
-    listing.notes.push_back(std::move(survey.ranking_note));
-  }
-  for (layouts::Found& found : survey.checkpoints) {
-    ListedCheckpoint& row = listing.checkpoints.emplace_back();
-    row.status = found.is_sound() ? "ok" : found.unreadable ? "unreadable" : "damaged";
-    if (!found.files.empty()) {
-      row.time_s = static_cast<double>(found.modified_ns) / 1e9;
-    }
-    row.name = std::move(found.id);
-    row.files = std::move(found.files);
-    row.step = found.step;
-    row.metrics = std::move(found.metrics);
-    row.size = found.size;
-    row.problem = std::move(found.problem);
-  }
-  return listing;
-}
-
-// A Trainer's folder may hold checkpoints from before sealing began, or one that was cut off.
-void add_unsealed(const Inventory& inventory, Listing& listing) {
-  layouts::Survey survey;
-  survey.checkpoints = find_unsealed(inventory);
-  if (survey.checkpoints.empty()) {
-    return;
-  }
-  for (const TrainerCandidate& each : trainer_candidates(inventory, survey.checkpoints)) {
-    if (each.entry != nullptr ? each.entry->problem.empty() : each.unsealed->is_sound()) {
-      listing.latest = each.name;
-      break;
-    }
-  }
-  Listing unsealed = list_survey(std::move(survey));
-  for (ListedCheckpoint& row : unsealed.checkpoints) {
-    row.kept_for = {"no seal"};
-    std::erase(listing.other_files, row.name);
-    listing.checkpoints.push_back(std::move(row));
-  }
-  std::stable_sort(listing.checkpoints.begin(), listing.checkpoints.end(),
-                   [](const auto& a, const auto& b) { return a.step < b.step; });
-}
-
-}  // namespace
-
+// Reads records only, and so finds truncation but not changed bytes.
 Listing list_run(const Inventory& inventory) {
   Listing listing;
   const auto& rules = inventory.settings().rules;
@@ -171,6 +118,60 @@ Listing list_run(const Inventory& inventory) {
   }
   return listing;
 }
+
+Listing list_survey(layouts::Survey survey) {
+  Listing listing;
+  listing.layout = std::move(survey.layout);
+  listing.metric = std::move(survey.metric);
+  listing.mode = survey.mode;
+  listing.best = std::move(survey.best);
+  listing.latest = std::move(survey.latest);
+  listing.history = std::move(survey.history);
+  listing.other_files = std::move(survey.other_files);
+  listing.notes = std::move(survey.notes);
+  if (!survey.ranking_note.empty()) {
+    listing.notes.push_back(std::move(survey.ranking_note));
+  }
+  for (layouts::Found& found : survey.checkpoints) {
+    ListedCheckpoint& row = listing.checkpoints.emplace_back();
+    row.status = found.is_sound() ? "ok" : found.unreadable ? "unreadable" : "damaged";
+    if (!found.files.empty()) {
+      row.time_s = static_cast<double>(found.modified_ns) / 1e9;
+    }
+    row.name = std::move(found.id);
+    row.files = std::move(found.files);
+    row.step = found.step;
+    row.metrics = std::move(found.metrics);
+    row.size = found.size;
+    row.problem = std::move(found.problem);
+  }
+  return listing;
+}
+
+// A Trainer's folder may hold checkpoints from before sealing began, or one that was cut off.
+void add_unsealed(const Inventory& inventory, Listing& listing) {
+  layouts::Survey survey;
+  survey.checkpoints = find_unsealed(inventory);
+  if (survey.checkpoints.empty()) {
+    return;
+  }
+  for (const TrainerCandidate& each : trainer_candidates(inventory, survey.checkpoints)) {
+    if (each.entry != nullptr ? each.entry->problem.empty() : each.unsealed->is_sound()) {
+      listing.latest = each.name;
+      break;
+    }
+  }
+  Listing unsealed = list_survey(std::move(survey));
+  for (ListedCheckpoint& row : unsealed.checkpoints) {
+    row.kept_for = {"no seal"};
+    std::erase(listing.other_files, row.name);
+    listing.checkpoints.push_back(std::move(row));
+  }
+  std::stable_sort(listing.checkpoints.begin(), listing.checkpoints.end(),
+                   [](const auto& a, const auto& b) { return a.step < b.step; });
+}
+
+}  // namespace
 
 bool holds_a_run(const Inventory& inventory) {
   const auto& entries = inventory.entries();

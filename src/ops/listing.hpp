@@ -38,9 +38,6 @@ struct Listing {
   std::vector<std::string> notes;  // What was assumed.
 };
 
-// Reads records only, and so finds truncation but not changed bytes.
-Listing list_run(const Inventory& inventory);
-
 // False for a folder that another program wrote, even if a torn file there has a name like ours.
 bool holds_a_run(const Inventory& inventory);
 

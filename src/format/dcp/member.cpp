@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "format/nested_zip.hpp"
+#include "format/python_values.hpp"
 #include "format/torch_writer.hpp"
 #include "format/zip_layout.hpp"
 #include "value/geometry.hpp"

@@ -11,7 +11,6 @@
 #include "io/crc32.hpp"
 #include "io/source.hpp"
 #include "value/geometry.hpp"
-#include "value/limits.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -188,20 +187,6 @@ bool is_dcp_folder(FileSystem& fs, const Path& path) {
   };
   return is_a(path, FileType::Directory) && (is_a(path / kDcpMetadataName, FileType::Regular) ||
                                              is_a(path / dcp_member_name(0), FileType::Regular));
-}
-
-Value shape_value(const Tensor::Shape& shape) { return Tuple{{shape.begin(), shape.end()}}; }
-
-Tensor::Shape shape_in(const Value& value) {
-  const Object* size = get_call(value, "torch", "Size");
-  const bool wrapped = size != nullptr && size->args.as<Tuple>().items.size() == 1;
-  const auto& items = (wrapped ? size->args.as<Tuple>().items.front() : value).as<Tuple>().items;
-  if (items.size() > kMaxDimensions) {
-    fail<LimitError>("a tensor has more than {} dimensions", kMaxDimensions);
-  }
-  Tensor::Shape shape(items.size());
-  std::transform(items.begin(), items.end(), shape.begin(), std::mem_fn(&Value::as_int));
-  return shape;
 }
 
 std::string plain_pickle(const Value& value) { return PlainPickler().write(value); }

@@ -55,10 +55,6 @@ std::string write_dcp_metadata(const DcpMetadata& metadata);
 // folder. Throws DamagedError, LimitError, or Error for an extension of the format.
 DcpMetadata parse_dcp_metadata(std::string_view bytes);
 
-// Between a shape and a Tuple of integers, or a torch.Size.
-Value shape_value(const Tensor::Shape& shape);
-Tensor::Shape shape_in(const Value& value);
-
 // Pickles a value that holds no tensor.
 std::string plain_pickle(const Value& value);
 
