@@ -9,23 +9,23 @@
 
 namespace waypost {
 
-// Keeps the `count` newest checkpoints.
+// Keeps the `n` newest checkpoints.
 struct Last {
-  explicit Last(std::int64_t n);
+  explicit Last(std::int64_t count);
   bool operator==(const Last&) const = default;
 
-  std::int64_t count;
+  std::int64_t n;
 };
 
 enum class Mode : std::uint8_t { Min, Max };
 
-// Keeps the `count` best by a metric. NaN or a missing metric is never best; ties go to the
+// Keeps the `n` best by a metric. NaN or a missing metric is never best; ties go to the
 // earlier.
 struct Best {
-  Best(std::int64_t n, std::string metric_name, Mode direction);
+  Best(std::int64_t count, std::string metric_name, Mode direction);
   bool operator==(const Best&) const = default;
 
-  std::int64_t count;
+  std::int64_t n;
   std::string metric;
   Mode mode;
 };

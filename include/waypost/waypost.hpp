@@ -1,4 +1,4 @@
-// The whole C++ API.
+// The whole C++ API. What lies in a namespace `detail`, or takes a type from one, is private.
 #pragma once
 
 #include "waypost/checkpoint.hpp"

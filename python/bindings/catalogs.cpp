@@ -213,13 +213,6 @@ void bind_catalogs(nb::module_& module) {
   bind_drafts(module);
   bind_writer(module);
   module.def("holdings", look_at_folder);
-  module.def(
-      "verify_checkpoint",
-      [](const Path& path, const Path& name) {
-        const Report report = verify_checkpoint(real_file_system(), path, name);
-        return std::pair(report.checksummed, report.problems);
-      },
-      WithoutGil());
   module.def("describe_name", [](const std::string& layout, const Path& name) {
     const layouts::Found found = layouts::describe_as(layout, name.native());
     return std::pair(found.step, found.metrics);

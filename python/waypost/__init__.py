@@ -1,5 +1,6 @@
 """Waypost saves, keeps and resumes the checkpoints of a training run."""
 
+from waypost import _public
 from waypost._average import average
 from waypost._checkpoint import Checkpoint
 from waypost._errors import (
@@ -9,6 +10,7 @@ from waypost._errors import (
     LimitError,
     MismatchError,
     UnsafeError,
+    UsageError,
 )
 from waypost._files import Report, load, save, save_async, verify
 from waypost._opaque import Opaque
@@ -39,6 +41,7 @@ __all__ = [
     "SharedStore",
     "Trainable",
     "UnsafeError",
+    "UsageError",
     "average",
     "load",
     "open",
@@ -47,6 +50,4 @@ __all__ = [
     "verify",
 ]
 
-# Tracebacks and pickles then use the public names.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_public.publish(__name__)

@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+import signal
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -38,10 +39,23 @@ def to_integer(value: Any, what: str) -> int:
     return number
 
 
+def to_list(value: Any) -> list[Any]:
+    """A single value is taken as a list of one, and None as an empty one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def check_choice(value: object, what: str, *choices: str) -> None:
+    if value not in choices:
+        others = ", ".join(map(repr, choices[:-1]))
+        raise UsageError(f"{what} must be {others} or {choices[-1]!r}, not {value!r}")
+
+
 def to_names(value: Any, what: str) -> list[str]:
     """One name is taken as a list of one, and not as its letters."""
-    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(name, str) for name in names):
+    names = to_list(value)
+    if value is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f"{what} must be a list of names, not {value!r}")
     return names
 
@@ -74,3 +88,12 @@ def _to_metric(name: object, value: Any) -> float:
     raise TypeError(
         f"metric {name!r} must be one real number, not {value!r:.80}; save other values with state="
     )
+
+
+def to_signal(value: int | str) -> int:
+    if isinstance(value, str) and value in signal.Signals.__members__:
+        return signal.Signals[value]
+    number = to_integer(value, "a signal in stop_on, such as signal.SIGTERM,")
+    if not 0 < number < signal.NSIG:
+        raise UsageError(f"stop_on holds {number}, which is no signal")
+    return number

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from waypost import _core
+from waypost import _core, _slots
 from waypost._dtypes import numpy_dtype
 from waypost._errors import Error
 from waypost._opaque import Opaque
@@ -52,7 +52,7 @@ class ArrayMaker:
                 ":".join(map(str, args)), inert_call(module, name, args, Opaque)
             )
         if not name.startswith("_rebuild"):
-            return stand_in(f"{module}.{name}", Opaque(module, name))
+            return stand_in(f"{module}.{name}", _slots.name(module, name))
         return lambda *args: inert_call(module, name, args)
 
     @staticmethod

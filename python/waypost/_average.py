@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from waypost import _core
-from waypost._arguments import PathLike, to_path
+from waypost._arguments import PathLike, check_choice, to_path
 from waypost._checkpoint import Checkpoint
 from waypost._decode import Decoding, decode, has_torch
-from waypost._errors import UsageError, relaying
+from waypost._errors import relaying
 from waypost._safety import allowed_classes
 
 
@@ -38,8 +38,7 @@ def average(
         raise TypeError(f"paths must be a list of checkpoints, not {paths!r}")
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a dotted path such as 'model', not {key!r}")
-    if unknown not in ("error", "opaque"):
-        raise UsageError(f"unknown must be 'error' or 'opaque', not {unknown!r}")
+    check_choice(unknown, "unknown", "error", "opaque")
     files = [
         path.path if isinstance(path, Checkpoint) else to_path(path, "a file to average")
         for path in paths

@@ -11,13 +11,17 @@ from waypost._arguments import PathLike, to_integer, to_path
 from waypost._files import load
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """A description, true when it was made. It can be used wherever a path can.
 
     Attributes:
+        path: Its file or folder; behind a URL, a string.
+        step: As given to `save`.
+        metrics: Those of the save, and any reported since.
         time: When it was saved, in UTC.
         size: In bytes.
+        pinned: Whether it is kept for good.
         commit: Rises with each save of the run.
     """
 
@@ -44,7 +48,13 @@ Selector: TypeAlias = int | PathLike
 def from_native(native: _core.Checkpoint) -> Checkpoint:
     time = datetime.fromtimestamp(native.time_s, timezone.utc)
     return Checkpoint(
-        native.path, native.step, native.metrics, time, native.size, native.pinned, native.commit
+        path=native.path,
+        step=native.step,
+        metrics=native.metrics,
+        time=time,
+        size=native.size,
+        pinned=native.pinned,
+        commit=native.commit,
     )
 
 

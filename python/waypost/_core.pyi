@@ -2,7 +2,7 @@ import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 _Path: TypeAlias = str | bytes | os.PathLike[str]
 _Selector: TypeAlias = Which | int | Path
@@ -123,13 +123,13 @@ class Which(enum.Enum):
     BEST = 1
 
 class Checkpoint:
-    path: Path
-    step: int
-    metrics: dict[str, float]
-    size: int
-    pinned: bool
-    commit: int
-    time_s: float
+    path: Final[Path]
+    step: Final[int]
+    metrics: Final[dict[str, float]]
+    size: Final[int]
+    pinned: Final[bool]
+    commit: Final[int]
+    time_s: Final[float]
 
 class Hold:
     def checkpoint(self) -> Checkpoint: ...
@@ -288,7 +288,6 @@ def await_saves_to(path: _Path, /) -> None: ...
 def finish_file_saves() -> None: ...
 def release_file_staging() -> None: ...
 def holdings(path: _Path, convention: Convention, /) -> tuple[list[Any], bool | None]: ...
-def verify_checkpoint(path: _Path, name: _Path, /) -> tuple[bool, list[str]]: ...
 def describe_name(layout: str, name: _Path, /) -> tuple[int | None, dict[str, float]]: ...
 def make_directories(path: _Path, /) -> None: ...
 
@@ -300,12 +299,12 @@ class ListedFiles:
     def view(self) -> View: ...
 
 class Parcel:
-    name: str
-    commit: int
-    keys: list[str]
-    marker_key: str
-    marker: bytes
-    blocked: bool
+    name: Final[str]
+    commit: Final[int]
+    keys: Final[list[str]]
+    marker_key: Final[str]
+    marker: Final[bytes]
+    blocked: Final[bool]
 
 class Mirror:
     def __init__(self, folder: _Path, label: _Path, /) -> None: ...

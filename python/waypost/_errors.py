@@ -39,7 +39,7 @@ class BusyError(Error):
 
 
 class UsageError(Error, ValueError):
-    """An argument is wrong, or the call is not valid now. Catch it as `ValueError`."""
+    """An argument is wrong, or the call is not valid now. It is a `ValueError` too."""
 
 
 def warn(message: str) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from waypost import _core
-from waypost._arguments import PathLike, to_names, to_path
+from waypost._arguments import PathLike, check_choice, to_names, to_path
 from waypost._decode import Decoding, decode, has_torch
 from waypost._encode import encoded
 from waypost._errors import UsageError, relaying
-from waypost._pending import Pending
+from waypost._pending import Pending, to_pending
 from waypost._safety import allowed_classes
 from waypost._urls import Url, is_url
 
@@ -30,6 +30,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether no problem was found. The report itself has this truth value."""
         return not self.problems
 
     def __bool__(self) -> bool:
@@ -75,10 +76,10 @@ def save_async(obj: Any, path: PathLike) -> Pending[Path]:
     """
     target = to_path(path, "the file to save to")
     with encoded(obj) as snapshot:
-        return Pending(_core.save_async(snapshot, target), Path)
+        return to_pending(_core.save_async(snapshot, target), Path)
 
 
-def _open(f: Any, verify: bool) -> _core.Loader:
+def open_loader(f: Any, verify: bool = True) -> _core.Loader:
     if not hasattr(f, "read") and is_url(f):
         from waypost._mirror import download
 
@@ -117,10 +118,8 @@ def load(
         unknown: Whether any other class raises `UnsafeError` or comes back as an `Opaque`.
         framework: What tensors become. "auto" is torch if it is installed.
     """
-    if unknown not in ("error", "opaque"):
-        raise UsageError(f"unknown must be 'error' or 'opaque', not {unknown!r}")
-    if framework not in ("auto", "torch", "numpy"):
-        raise UsageError(f"framework must be 'auto', 'torch' or 'numpy', not {framework!r}")
+    check_choice(unknown, "unknown", "error", "opaque")
+    check_choice(framework, "framework", "auto", "torch", "numpy")
     use_torch = framework == "torch" or (framework == "auto" and has_torch())
     if map_location is not None and use_torch:
         from waypost._tensors import check_map_location
@@ -130,7 +129,7 @@ def load(
         raise UsageError(f"NumPy arrays live on the CPU, not on map_location={map_location!r}")
     # Only a plain False turns safety off: torch also takes None, for its default.
     allowed = None if weights_only is False else allowed_classes(allow)
-    loader = _open(f, bool(verify))
+    loader = open_loader(f, bool(verify))
     if keys is not None:
         loader.select(to_names(keys, "keys"))
     return decode(loader, Decoding(allowed, unknown == "opaque", mmap, use_torch, map_location))

@@ -3,29 +3,33 @@
 import reprlib
 from typing import Any
 
+from waypost._public import refuse_construction
+
 
 class Opaque:
     """An object or class from a file, as inert data. `waypost.save` writes it back as it was.
 
     Attributes:
-        type: The full name of its class or function.
         args: What that was to be called with, or None if this stands for the class itself.
         state: What `__setstate__` was to receive, usually a dict of attributes; or None.
         items: The contents of a list or dict subclass, as a list or dict; or None.
     """
 
-    def __init__(self, module: str = "", name: str = "") -> None:
-        self._name = (module, name)
-        self._callee: Any = None
-        self._via_new = False
-        self._keywords: dict[str, Any] | None = None
-        self._setter: Any = None
-        self.args: tuple[Any, ...] | None = None
-        self.state: Any = None
-        self.items: list[Any] | dict[Any, Any] | None = None
+    args: tuple[Any, ...] | None = None
+    state: Any = None
+    items: list[Any] | dict[Any, Any] | None = None
+    _name = ("", "")
+    _callee: Any = None
+    _via_new = False
+    _keywords: dict[str, Any] | None = None
+    _setter: Any = None
+
+    def __init__(self, *_: object) -> None:
+        refuse_construction(self, "load(..., unknown='opaque') makes them")
 
     @property
     def type(self) -> str:
+        """The full name of its class or function."""
         if self._callee is None:
             return ".".join(self._name)
         return self._callee.type if isinstance(self._callee, Opaque) else repr(self._callee)

@@ -1,28 +1,25 @@
-"""Saves that go on in the background, and what becomes of them when the process ends."""
+"""A save that goes on in the background."""
 
-import atexit
-import os
-import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from waypost import _core
 from waypost._arguments import to_timeout
-from waypost._errors import relay_warnings, relaying
+from waypost._errors import relaying
+from waypost._exit import guard_exit
+from waypost._public import refuse_construction
 
 _T = TypeVar("_T")
-_guarded_pid = 0
 
 
 class Pending(Generic[_T]):
     """A save in progress. Dropping this does not cancel it."""
 
-    def __init__(
-        self, native: _core.PendingFile | _core.PendingCheckpoint, convert: Callable[[Any], _T]
-    ) -> None:
-        self._native = native
-        self._convert = convert
-        _guard_exit()
+    _native: _core.PendingFile | _core.PendingCheckpoint
+    _convert: Callable[[Any], _T]
+
+    def __init__(self, *_: object) -> None:
+        refuse_construction(self, "save_async and Run.save return one")
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -34,28 +31,10 @@ class Pending(Generic[_T]):
         return self._convert(self._native.wait(to_timeout(timeout)))
 
 
-def _finish() -> bool:
-    failed = _core.finish_all_saves()
-    relay_warnings()
-    return failed
-
-
-def _finish_child() -> None:
-    if _finish():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
-
-
-def _guard_exit() -> None:
-    """The core sets the status at `exit`, which children of `multiprocessing` may never call."""
-    global _guarded_pid
-    if _guarded_pid == os.getpid():
-        return
-    _guarded_pid = os.getpid()
-    atexit.register(_finish)
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _finish_child, exitpriority=-1000)
+def to_pending(
+    native: _core.PendingFile | _core.PendingCheckpoint, convert: Callable[[Any], _T]
+) -> Pending[_T]:
+    pending: Pending[_T] = Pending.__new__(Pending)
+    pending._native, pending._convert = native, convert
+    guard_exit()
+    return pending

@@ -1,11 +1,12 @@
 """Keep rules. A checkpoint stays while any rule wants it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from waypost import _core
-from waypost._arguments import to_integer
+from waypost._arguments import check_choice, to_integer, to_list
 from waypost._errors import UsageError
 
 Interval: TypeAlias = int | timedelta
@@ -32,7 +33,10 @@ class Last:
 
 @dataclass(frozen=True)
 class Best:
-    """Keeps the `n` best by a metric. NaN or no value is never best; ties go to the earlier."""
+    """Keeps the `n` best by `metric`: the lowest or the highest, as `mode` says.
+
+    NaN or no value is never best, and ties go to the earlier.
+    """
 
     n: int
     metric: str
@@ -44,14 +48,13 @@ class Best:
     def _native(self) -> _core.Best:
         if not isinstance(self.metric, str):
             raise TypeError(f"the metric of Best must be a name, not {self.metric!r}")
-        if self.mode not in ("min", "max"):
-            raise UsageError(f"the mode of Best must be 'min' or 'max', not {self.mode!r}")
+        check_choice(self.mode, "the mode of Best", "min", "max")
         return _core.Best(to_integer(self.n, "the count of Best"), self.metric, self.mode == "max")
 
 
 @dataclass(frozen=True)
 class Every:
-    """Keeps the first save in each interval of steps or of time."""
+    """Keeps the first save in each `interval`: a number of steps, or a `timedelta`."""
 
     interval: Interval
 
@@ -63,3 +66,13 @@ class Every:
 
 
 Rule: TypeAlias = Last | Best | Every
+
+
+def to_rules(keep: Rule | Iterable[Rule] | None) -> list[Any]:
+    rules = to_list(keep)
+    if keep is not None and not rules:
+        raise UsageError("keep is empty; pass None to keep all, or [Last(1)] to keep the newest")
+    for rule in rules:
+        if not isinstance(rule, Rule):
+            raise TypeError(f"keep takes rules such as [Last(2), Every(1000)], not {rule!r}")
+    return [rule._native() for rule in rules]

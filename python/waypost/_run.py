@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -12,14 +11,24 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from waypost import _core
-from waypost._arguments import PathLike, to_integer, to_metrics, to_names, to_path, to_timeout
+from waypost._arguments import (
+    PathLike,
+    to_integer,
+    to_list,
+    to_metrics,
+    to_names,
+    to_path,
+    to_signal,
+    to_timeout,
+)
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._devices import unpin_released
 from waypost._encode import encoded
 from waypost._errors import UsageError, relaying, warn
+from waypost._files import open_loader
 from waypost._overlap import Overlap, finish_copies
-from waypost._pending import Pending
-from waypost._rules import Interval, Rule, to_interval
+from waypost._pending import Pending, to_pending
+from waypost._rules import Interval, Rule, to_interval, to_rules
 from waypost._safety import allowed_classes
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._urls import Url, is_url
@@ -29,46 +38,12 @@ if TYPE_CHECKING:
     from waypost._mirror import Mirror
 
 
-def _listed(value: Any) -> list[Any]:
-    """A single value is taken as a list of one."""
-    if value is None:
-        return []
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
-def _to_rules(keep: Rule | Iterable[Rule] | None) -> list[Any]:
-    rules = _listed(keep)
-    if keep is not None and not rules:
-        raise UsageError("keep is empty; pass None to keep all, or [Last(1)] to keep the newest")
-    for rule in rules:
-        if not isinstance(rule, Rule):
-            raise TypeError(f"keep takes rules such as [Last(2), Every(1000)], not {rule!r}")
-    return [rule._native() for rule in rules]
-
-
-def _to_signal(value: int | str) -> int:
-    if isinstance(value, str) and value in signal.Signals.__members__:
-        return signal.Signals[value]
-    number = to_integer(value, "a signal in stop_on, such as signal.SIGTERM,")
-    if not 0 < number < signal.NSIG:
-        raise UsageError(f"stop_on holds {number}, which is no signal")
-    return number
-
-
 def _to_mirror(folder: Path, url: PathLike | None) -> "Mirror | None":
     if url is None:
         return None
     from waypost._mirror import Mirror
 
     return Mirror(folder, url)
-
-
-def _open_init(init: Path | Url) -> _core.Loader:
-    if isinstance(init, Path):
-        return _core.Loader.from_path(init, True)
-    from waypost._mirror import download
-
-    return download(init, True)
 
 
 class Run(RunView):
@@ -118,18 +93,18 @@ class Run(RunView):
             max_staging_bytes = to_integer(max_staging_bytes, "max_staging_bytes")
             if max_staging_bytes < 0:
                 raise UsageError("max_staging_bytes cannot be negative; 0 makes every save wait")
-        self._stop_on = [_to_signal(each) for each in _listed(stop_on)]
+        self._stop_on = [to_signal(each) for each in to_list(stop_on)]
         self._mirror = _to_mirror(folder, mirror)
         self._engine = _core.Engine.open(
             folder,
-            _to_rules(keep),
-            [to_interval(each, "every") for each in _listed(every)],
+            to_rules(keep),
+            [to_interval(each, "every") for each in to_list(every)],
             os.fsencode(filename),
             self._stop_on,
             max_staging_bytes,
             *self._team,
         )
-        super().__init__(self._engine.view())
+        self._view = self._engine.view()
         if (mirrors := sys.modules.get("waypost._mirror")) is not None:
             mirrors.Mirror.take_over(folder, self._mirror)
         self._tracker = Tracker()
@@ -205,7 +180,7 @@ class Run(RunView):
             selector, lambda loader: notices.extend(self._tracker.restore(loader, options))
         )
         if native is None and start is not None:
-            notices = self._tracker.initialize(_open_init(start), options)
+            notices = self._tracker.initialize(open_loader(start), options)
         elif native is None:
             notices = self._tracker.unknown_skips(options)
         self._update_mirror()
@@ -274,7 +249,7 @@ class Run(RunView):
             native = save() if wait or self._overlap is None else self._overlap.save(snapshot, save)
         if self._mirror is not None:
             self._mirror.notify(native.done)
-        return Pending(native, from_native)
+        return to_pending(native, from_native)
 
     def _check_save(
         self, step: int, metrics: Mapping[str, Any] | None, state: Mapping[str, Any] | None
@@ -301,6 +276,7 @@ class Run(RunView):
         return pinned
 
     def unpin(self, checkpoint: Selector) -> Checkpoint:
+        """Waits likewise, and hands the checkpoint back to the keep rules."""
         self.wait()
         return super().unpin(checkpoint)
 

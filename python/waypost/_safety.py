@@ -4,18 +4,18 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+from waypost._arguments import to_list
+
 # By full name. None stands for a class that was given by name, and is imported when needed.
 Allowed: TypeAlias = dict[str, Any]
 
 
 def allowed_classes(allow: Iterable[Any]) -> Allowed:
     """Those in `allow`, and those given to `torch.serialization.add_safe_globals`."""
-    if isinstance(allow, str) or not isinstance(allow, Iterable):
-        allow = [allow]
     serialization = sys.modules.get("torch.serialization")
     registered: list[Any] = getattr(serialization, "get_safe_globals", list)()
     allowed: Allowed = {}
-    for item in (*registered, *allow):
+    for item in (*registered, *to_list(allow)):
         if isinstance(item, str):
             allowed.setdefault(item, None)
         elif isinstance(item, tuple) and len(item) == 2:

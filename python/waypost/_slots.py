@@ -64,16 +64,18 @@ class NeedsTorch(Opaque):
 def inert_call(
     module: str, function: str, args: tuple[Any, ...], kind: type[Opaque] = NeedsTorch
 ) -> Opaque:
-    call = kind()
-    call._callee, call.args = Opaque(module, function), args
+    call = kind.__new__(kind)
+    call._callee, call.args = name(module, function), args
     return call
 
 
 def name(module: str, qualified_name: str) -> Opaque:
     """Stands for a class or function that is not imported."""
-    return Opaque(module, qualified_name)
+    opaque = Opaque.__new__(Opaque)
+    opaque._name = (module, qualified_name)
+    return opaque
 
 
 def recipe(*parts: Any) -> Opaque:
     """Stands for an object that is not built. Its parts matter only on the way to the core."""
-    return Opaque()
+    return Opaque.__new__(Opaque)

@@ -10,6 +10,7 @@ from waypost._arguments import PathLike, to_metrics, to_path, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._errors import relaying
 from waypost._plot import plot_history
+from waypost._public import refuse_construction
 from waypost._table import html_table
 from waypost._urls import Url, is_url
 
@@ -32,11 +33,14 @@ def _followed(follower: _core.Follower) -> Generator[Checkpoint, None, None]:
 class RunView:
     """A run, without the writer's lock. Each use sees the folder as it is then."""
 
-    def __init__(self, native: _core.View) -> None:
-        self._view = native
+    _view: _core.View
+
+    def __init__(self, *_: object) -> None:
+        refuse_construction(self, "call waypost.open(path)")
 
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self._view.path()
 
     @property
@@ -51,6 +55,7 @@ class RunView:
 
     @property
     def latest(self) -> Checkpoint | None:
+        """The newest by commit, not by step; None in a new run."""
         return _optional(self._view.latest())
 
     @property
@@ -121,7 +126,7 @@ class RunView:
         return html_table(self.path, self.checkpoints, saves, self.best, self.latest, ranked_by)
 
     def __repr__(self) -> str:
-        return f"<waypost.{type(self).__name__} {str(self.path)!r}>"
+        return f"<{type(self).__module__}.{type(self).__name__} {str(self.path)!r}>"
 
 
 def open(path: PathLike) -> RunView:
@@ -130,4 +135,6 @@ def open(path: PathLike) -> RunView:
         from waypost._mirror import RemoteView
 
         return RemoteView(Url(path))
-    return RunView(_core.View.open(to_path(path, "the run's folder")))
+    view = RunView.__new__(RunView)
+    view._view = _core.View.open(to_path(path, "the run's folder"))
+    return view

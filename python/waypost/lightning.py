@@ -43,19 +43,20 @@ class CheckpointIO(_Interface):
     def __init__(self, *, wait: bool | None = None) -> None:
         if not isinstance(wait, bool | None):
             raise TypeError(f"wait must be True, False or None, not {wait!r}")
-        self.wait = wait
+        self._wait = wait
 
     @relaying
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
+        """Writes a torch file atomically, at once or in the background; see `wait`."""
         if storage_options is not None:
             raise TypeError(
                 "waypost's CheckpointIO writes local files, and takes no storage_options"
             )
         callback = _direct_saver()
         trainer = _caller(pl.Trainer, "save_checkpoint")
-        wait = self.wait
+        wait = self._wait
         if wait is None:
             wait = callback is None or trainer is None or _may_be_used_at_once(callback, trainer)
         if wait:
@@ -80,13 +81,15 @@ class CheckpointIO(_Interface):
 
     @relaying
     def remove_checkpoint(self, path: PathLike) -> None:
+        """Removes the file once the saves before this call are durable."""
         _core.remove_after_saves(to_path(path, "the checkpoint to remove"))
-        unasked = self.wait is None and _caller(ModelCheckpoint, "_remove_checkpoint") is None
-        if self.wait or unasked:
+        unasked = self._wait is None and _caller(ModelCheckpoint, "_remove_checkpoint") is None
+        if self._wait or unasked:
             _core.finish_file_saves()
 
     @relaying
     def teardown(self) -> None:
+        """Waits for every save, and frees the staging memory."""
         trainer = _caller(pl.Trainer, "_teardown")
         _core.release_file_staging()
         # Only rank 0 saves, and the others may load what it saved as soon as `fit` returns.

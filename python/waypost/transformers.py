@@ -55,6 +55,7 @@ class SealCheckpoints(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
+        """Opens the folder, and takes `save_total_limit` over from the Trainer."""
         self._active, self._folder = not state.is_hyper_param_search, None
         if not self._active:
             warn("the checkpoints of a hyperparameter search are not sealed")
@@ -81,6 +82,7 @@ class SealCheckpoints(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
+        """Waits for all ranks, seals the new folder, and rotates."""
         if self._active:
             _wait_for_all_ranks(args)  # Each writes files of its own.
             self._seal(args, state, {state.global_step})
@@ -89,6 +91,7 @@ class SealCheckpoints(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
+        """Seals what is left, and hands `save_total_limit` back."""
         if not self._active:
             return
         _wait_for_all_ranks(args)

@@ -78,10 +78,10 @@ Json rules_json(const std::vector<KeepRule>& rules) {
   Json json = Json::array();
   for (const KeepRule& rule : rules) {
     if (const auto* last = std::get_if<Last>(&rule)) {
-      json.push_back({{"last", last->count}});
+      json.push_back({{"last", last->n}});
     } else if (const auto* best = std::get_if<Best>(&rule)) {
       const char* mode = mode_text(best->mode);
-      json.push_back({{"best", best->count}, {"metric", best->metric}, {"mode", mode}});
+      json.push_back({{"best", best->n}, {"metric", best->metric}, {"mode", mode}});
     } else if (const auto& every = std::get<Every>(rule); every.steps > 0) {
       json.push_back({{"every_steps", every.steps}});
     } else {

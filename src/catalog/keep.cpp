@@ -15,10 +15,10 @@ std::int64_t checked_count(const char* rule, std::int64_t count) {
 
 }  // namespace
 
-Last::Last(std::int64_t n) : count(checked_count("Last", n)) {}
+Last::Last(std::int64_t count) : n(checked_count("Last", count)) {}
 
-Best::Best(std::int64_t n, std::string metric_name, Mode direction)
-    : count(checked_count("Best", n)), metric(std::move(metric_name)), mode(direction) {
+Best::Best(std::int64_t count, std::string metric_name, Mode direction)
+    : n(checked_count("Best", count)), metric(std::move(metric_name)), mode(direction) {
   if (metric.empty()) {
     throw UsageError("Best needs the name of a metric, such as 'val_loss'");
   }

@@ -28,12 +28,12 @@ std::vector<const Entry*> first_of(std::vector<const Entry*> entries, std::int64
 
 std::vector<const Entry*> kept_by(const Last& rule, Entries oldest_first,
                                   const Convention& /*convention*/) {
-  return first_of({oldest_first.rbegin(), oldest_first.rend()}, rule.count);
+  return first_of({oldest_first.rbegin(), oldest_first.rend()}, rule.n);
 }
 
 std::vector<const Entry*> kept_by(const Best& rule, Entries oldest_first,
                                   const Convention& convention) {
-  return first_of(rank(oldest_first, rule, convention), rule.count);
+  return first_of(rank(oldest_first, rule, convention), rule.n);
 }
 
 std::vector<const Entry*> kept_by(const Every& rule, Entries oldest_first,
@@ -167,10 +167,10 @@ bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b) {
 
 std::string rule_text(const KeepRule& rule) {
   if (const auto* last = std::get_if<Last>(&rule)) {
-    return compose("Last({})", last->count);
+    return compose("Last({})", last->n);
   }
   if (const auto* best = std::get_if<Best>(&rule)) {
-    return compose("Best({}, {}, {})", best->count, printable(best->metric), mode_text(best->mode));
+    return compose("Best({}, {}, {})", best->n, printable(best->metric), mode_text(best->mode));
   }
   const auto& every = std::get<Every>(rule);
   return every.steps > 0 ? compose("Every({})", every.steps)

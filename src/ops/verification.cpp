@@ -243,14 +243,4 @@ void verify_all(FileSystem& fs, const Path& path, const OnResult& on_result) {
   }
 }
 
-Report verify_checkpoint(FileSystem& fs, const Path& folder, const Path& name) {
-  Inventory inventory(existing_folder(fs, folder));
-  inventory.rescan();
-  const Entry* entry = inventory.find(name.native());
-  if (entry == nullptr) {
-    fail<UsageError>("{} is no checkpoint of {}", quote_path(name), quote_path(folder));
-  }
-  return verify_entry(inventory.folder(), *entry);
-}
-
 }  // namespace waypost

@@ -22,7 +22,4 @@ struct Verification {
 void verify_all(FileSystem& fs, const Path& path,
                 const std::function<void(const Verification&)>& on_result);
 
-// One checkpoint of a catalog, with all its members. Throws UsageError if there is no such name.
-Report verify_checkpoint(FileSystem& fs, const Path& folder, const Path& name);
-
 }  // namespace waypost

@@ -77,7 +77,10 @@ class RemoteView(RunView):
     """A run behind a URL. It can only be read, and its paths are URLs."""
 
     def __init__(self, url: Url) -> None:
-        super().__init__(cast(_core.View, _FreshView(url)))
+        self._view = cast(_core.View, _FreshView(url))
+
+    def __repr__(self) -> str:
+        return f"<waypost.RunView {self.path!r}>"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(

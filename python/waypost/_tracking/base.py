@@ -21,6 +21,22 @@ def is_tensor(obj: object) -> bool:
     return is_a(obj, "torch", "Tensor")
 
 
+def is_module(obj: object) -> bool:
+    return is_a(obj, "torch.nn", "Module")
+
+
+def is_optimizer(obj: object) -> bool:
+    return is_a(obj, "torch.optim", "Optimizer")
+
+
+def is_loader(obj: object) -> bool:
+    return is_a(obj, "torch.utils.data", "DataLoader")
+
+
+def is_stateful(obj: object) -> bool:
+    return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
 def mismatch(file: str, path: str, problem: str) -> MismatchError:
     return MismatchError(f"cannot restore {path!r} from {file}: {problem}. Nothing was changed")
 
@@ -29,9 +45,9 @@ class Trainable:
     """Tracks a model without its frozen parameters. Buffers are kept."""
 
     def __init__(self, model: Any) -> None:
-        if not is_a(model, "torch.nn", "Module"):
+        if not is_module(model):
             raise TypeError(f"Trainable takes a torch.nn.Module, not {type(model).__name__}")
-        self.model = model
+        self._model = model
         self._trained: set[str] = set()  # A parameter that is frozen later must still be saved.
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -40,7 +56,7 @@ class Trainable:
         Raises:
             MismatchError: Names or shapes differ. The model is then unchanged.
         """
-        from waypost._tracking.tracker import copy_into
+        from waypost._tracking.applying import copy_into
 
         copy_into(self, "model", state, "the state dict", holder="the state dict")
 
@@ -115,11 +131,11 @@ class Restoring:
     """What one resume needs, and the changes that it has planned."""
 
     file: str
-    selection: Selection
-    strict: bool
-    parameter_names: Callable[[], Mapping[int, str]]
-    notes: Mapping[str, Any]
-    origins: Mapping[int, str]
+    selection: Selection = field(default_factory=lambda: Selection(None, []))
+    strict: bool = True
+    parameter_names: Callable[[], Mapping[int, str]] = dict
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    origins: Mapping[int, str] = field(default_factory=dict)
     # Where the state is from, if from no file. Then there are no options, and no array is replaced.
     holder: str = ""
     confirm: Callable[[], object] | None = None  # Raises if another rank cannot go on.

@@ -16,6 +16,10 @@ from waypost._tracking.base import (
     Trainable,
     Undo,
     is_a,
+    is_loader,
+    is_module,
+    is_optimizer,
+    is_stateful,
     is_tensor,
 )
 from waypost._tracking.generators import TrackedGenerator, accessors
@@ -43,13 +47,13 @@ def _is_record(obj: Any) -> bool:
 
 def _as_object(path: str, obj: Any) -> Tracked | None:
     """For the kinds whose state is not the object itself."""
-    if isinstance(obj, Trainable) or is_a(obj, "torch.nn", "Module"):
+    if isinstance(obj, Trainable) or is_module(obj):
         from waypost._tracking.modules import TrackedModule
 
         if isinstance(obj, Trainable):
-            return TrackedModule(path, obj.model, obj._trained)
+            return TrackedModule(path, obj._model, obj._trained)
         return TrackedModule(path, obj)
-    if is_a(obj, "torch.optim", "Optimizer"):
+    if is_optimizer(obj):
         from waypost._tracking.optimizers import TrackedOptimizer
 
         return TrackedOptimizer(path, obj)
@@ -57,15 +61,13 @@ def _as_object(path: str, obj: Any) -> Tracked | None:
         from waypost.ray._tracked import TrackedStore
 
         return TrackedStore(path, obj)
-    is_loader = is_a(obj, "torch.utils.data", "DataLoader")
-    methods = (getattr(type(obj), name, None) for name in ("state_dict", "load_state_dict"))
-    if all(map(callable, methods)):
-        if not is_loader:
+    if is_stateful(type(obj)):
+        if not is_loader(obj):
             return TrackedStateful(path, obj)
         from waypost._tracking.loaders import TrackedLoader
 
         return TrackedLoader(path, obj)
-    if is_loader:
+    if is_loader(obj):
         raise TypeError(
             f"cannot track {path!r}: a plain DataLoader does not know its position. Use "
             "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
@@ -105,8 +107,7 @@ def adapt(path: str, obj: Any) -> Tracked:
         return TrackedFields(path, obj)
     if isinstance(obj, list | deque | set):
         return TrackedItems(path, obj)
-    methods = (getattr(obj, name, None) for name in ("state_dict", "load_state_dict"))
-    if all(map(callable, methods)) and not isinstance(obj, type):  # A proxy, which forwards them.
+    if is_stateful(obj) and not isinstance(obj, type):  # A proxy, which forwards them.
         return TrackedStateful(path, obj)
     raise TypeError(
         f"cannot track {path!r}: a {type(obj).__name__} cannot be restored in place. Give it "

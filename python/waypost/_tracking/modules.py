@@ -26,7 +26,7 @@ def _unwrapped(module: Any) -> Any:
     return module
 
 
-def _all_modules(root: torch.nn.Module) -> list[Any]:
+def all_modules(root: torch.nn.Module) -> list[Any]:
     """Several times faster than `modules()`, which counts in a save that should take no time."""
     modules: list[Any] = [root]
     seen = {id(root), id(None)}
@@ -78,7 +78,7 @@ class TrackedModule(Tracked):
 
     def _cleaner(self) -> Callable[[str], str] | None:
         """Drops the wrappers from a key. None if there are none."""
-        one_of_each_type = {type(module): module for module in _all_modules(self.obj)}
+        one_of_each_type = {type(module): module for module in all_modules(self.obj)}
         if not any(map(_wrapped_name, one_of_each_type.values())):
             return None
         wrappers = [
@@ -105,7 +105,7 @@ class TrackedModule(Tracked):
         embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         return [
             parameter
-            for module in _all_modules(self.obj)
+            for module in all_modules(self.obj)
             if isinstance(module, embeddings) and module.max_norm is not None
             for parameter in module.parameters()
         ]

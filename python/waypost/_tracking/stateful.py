@@ -49,11 +49,14 @@ class TrackedStateful(Tracked):
         capturing.notes[self.path] = {"class": type(self.obj).__name__}
         return self.obj.state_dict()
 
-    def prepare(self, saved: Any, restoring: Restoring) -> None:
-        kind, file = type(self.obj).__name__, restoring.file
+    def _check_class(self, restoring: Restoring) -> None:
+        kind = type(self.obj).__name__
         if (earlier := restoring.notes.get(self.path, {}).get("class", kind)) != kind:
             restoring.object_to(self.path, f"it was {earlier} and is now {kind}")
-        current = self.obj.state_dict()
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        self._check_class(restoring)
+        current, file = self.obj.state_dict(), restoring.file
         state = restoring.selection.merge(
             self.path, current, on_devices(saved, current, restoring.origins)
         )

@@ -13,9 +13,18 @@ from waypost._decode import Decoding, decode, has_torch
 from waypost._encode import encoded
 from waypost._errors import UsageError, some, warn
 from waypost._safety import Allowed
-from waypost._tracking.base import Capturing, Restoring, Selection, Tracked, Undo, is_a
+from waypost._tracking.applying import apply_changes
+from waypost._tracking.base import (
+    Capturing,
+    Restoring,
+    Selection,
+    Tracked,
+    is_loader,
+    is_module,
+    is_optimizer,
+)
 from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
-from waypost._tracking.generators import global_states, set_global_states
+from waypost._tracking.generators import global_states
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,6 @@ def _descend(tracked: Tracked) -> Iterator[Tracked]:
     yield tracked
     for child in tracked.children():
         yield from _descend(child)
-
-
-def _is_module(tracked: Tracked) -> bool:
-    return is_a(tracked.obj, "torch.nn", "Module")
 
 
 def _holds_a_schedule(tree: Any, depth: int = 0) -> bool:
@@ -59,7 +64,7 @@ class Tracker:
     def _parameter_names(self) -> Callable[[], Mapping[int, str]]:
         @functools.cache
         def names() -> Mapping[int, str]:
-            modules: list[Any] = [each for each in self._all() if _is_module(each)]
+            modules: list[Any] = [each for each in self._all() if is_module(each.obj)]
             pairs = [pair for module in modules for pair in module.named_parameters()]
             # The least name, so that the order of tracking does not matter for a shared one.
             pairs.sort(key=lambda pair: pair[0], reverse=True)
@@ -81,7 +86,7 @@ class Tracker:
             found: list[Any] = list(_descend(tracked))
             tracked.first_paths = {each.path for each in found}
             for each in found:
-                if is_a(each.obj, "torch.utils.data", "DataLoader"):
+                if is_loader(each.obj):
                     each.warn_if_inexact()
                     on_loader(each.obj)
             if isinstance(tracked, TrackedFields | TrackedItems) and not tracked.children():
@@ -110,9 +115,9 @@ class Tracker:
         parameters, state, renormed = [], [], []
         everything: list[Any] = self._all()
         for each in everything:
-            if _is_module(each):
+            if is_module(each.obj):
                 renormed += each.renormed_weights()
-            elif is_a(each.obj, "torch.optim", "Optimizer") and each.runs_step_hooks():
+            elif is_optimizer(each.obj) and each.runs_step_hooks():
                 parameters += each.parameters()
                 state += each.state_values()
         return parameters, state, renormed
@@ -131,7 +136,7 @@ class Tracker:
 
     def _warn_of_unsaved_schedules(self, entries: Mapping[str, Any]) -> None:
         everything: list[Any] = self._all()
-        optimizers = [each for each in everything if is_a(each.obj, "torch.optim", "Optimizer")]
+        optimizers = [each for each in everything if is_optimizer(each.obj)]
         scheduled = [each.path for each in optimizers if each.has_scheduler()]
         if scheduled and not _holds_a_schedule(entries):
             warn(
@@ -204,7 +209,7 @@ class Tracker:
         """Loads the models alone, from a checkpoint or from a bare state dict."""
         restoring, how, _ = self._begin(loader, options)
         wanted = [each for name, each in self._tracked.items() if restoring.selection.wants(name)]
-        models = [each for each in wanted if _is_module(each)]
+        models = [each for each in wanted if is_module(each.obj)]
         models = models or [each for each in wanted if options.only is not None]
         if not models:
             raise UsageError("init= gives a tracked model its weights; track one, or use only=")
@@ -259,7 +264,7 @@ class Tracker:
         restored = {id(each.obj) for each in restoring.restored}
         everything = self._all()
         optimizers: dict[int, Any] = {
-            id(each.obj): each for each in everything if is_a(each.obj, "torch.optim", "Optimizer")
+            id(each.obj): each for each in everything if is_optimizer(each.obj)
         }
         for scheduler in everything:
             optimizer = optimizers.get(id(getattr(scheduler.obj, "optimizer", None)))
@@ -276,55 +281,3 @@ class Tracker:
                     f"{scheduler.path!r} starts afresh, but {optimizer.path!r} was restored with "
                     "the learning rate that it was saved with. Skip both to start it over"
                 )
-
-
-def copy_into(obj: Any, path: str, saved: Any, source: str, holder: str = "the store") -> None:
-    """Restores one object, wholly or not at all. The three strings are for messages."""
-    restoring = Restoring(source, Selection(None, []), True, dict, {}, {}, holder=holder)
-    restoring.add(adapt(path, obj), saved)
-    apply_changes(restoring, rng=None)
-
-
-def apply_changes(restoring: Restoring, rng: Mapping[str, Any] | None) -> None:
-    """Makes all the planned changes, or raises and makes none.
-
-    The global generators end in the states of `rng`, and show no draw that a loader made. With
-    None they are neither read nor set, which is quicker, and safe beside threads that draw.
-    """
-    if unmatched := sorted(restoring.selection.unmatched):
-        raise UsageError(f"only= or skip= names {some(unmatched)}, which matches nothing")
-    generators: Callable[[], dict[str, Any]] = dict if rng is None else global_states
-    rng_before = generators()
-    undos: list[Undo] = []
-    confirm = restoring.confirm or (lambda: None)
-    confirm()
-    try:
-        for late in (False, True):
-            # Loaders draw as they start, which must not show. A tracked generator may be a
-            # global one, and that must.
-            settled = generators()
-            for change in restoring.changes:
-                if change.late == late and change.back_up is not None:
-                    undos.append(change.back_up())
-                    change.apply()
-        lacking = set_global_states({**settled, **(rng or {})})
-        confirm()
-    except BaseException:
-        _undo(undos)
-        set_global_states(rng_before)
-        raise
-    for change in restoring.changes:
-        if change.back_up is None:
-            change.apply()
-    if lacking:
-        restoring.warnings.append(
-            f"the resume is not exact: this process lacks the random generators {some(lacking)}"
-        )
-
-
-def _undo(undos: list[Undo]) -> None:
-    for undo in reversed(undos):
-        try:
-            undo()
-        except Exception as error:  # The others must still go back.
-            print(f"waypost: an object refused its earlier state: {error!r}", file=sys.stderr)

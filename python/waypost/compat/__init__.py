@@ -1,5 +1,6 @@
 """Replacements for five hand-written checkpoint helpers, with their calls, names and files."""
 
+from waypost import _public
 from waypost.compat._checkpoint import Checkpoint
 from waypost.compat._checkpoint_manager import CheckpointManager
 from waypost.compat._companions import (
@@ -28,6 +29,4 @@ __all__ = [
     "seed_all",
 ]
 
-# Tracebacks and pickles then use the public names.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_public.publish(__name__)

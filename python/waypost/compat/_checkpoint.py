@@ -10,11 +10,11 @@ from typing import Any
 
 from waypost import _core
 from waypost._arguments import PathLike, to_integer, to_path
-from waypost._catalog import Catalog, Collision, Draft, Holding, Shape, Standing, Writer
 from waypost._decode import Decoding, decode, has_torch
 from waypost._errors import DamagedError, UsageError, relaying, some, warn
 from waypost._rules import Best, Last
 from waypost._safety import allowed_classes
+from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing, Writer
 from waypost.compat._states import check_stateful, load_states
 
 _LAYOUT = "multimodel"
@@ -43,6 +43,7 @@ class Checkpoint:
     """Keeps the last `max_n` checkpoints, or all if that is 0 or less.
 
     Attributes:
+        path, max_n: As given. Both may be changed.
         models: By name, `{"model": ..., "opt": ...}`.
         checkpoints: The tracked suffixes, oldest first. Only these are ever deleted.
     """
@@ -59,9 +60,11 @@ class Checkpoint:
         return len(self.checkpoints)
 
     def limit(self) -> int:
+        """Returns `max_n`."""
         return self.max_n
 
     def add_model(self, name: str, model: Any, opt: Any = None) -> None:
+        """Registers a model, and its optimizer, under a name that is not yet taken."""
         if name in self.models:
             raise _BadName(f"the model {name!r} is already added; choose another name")
         if "/" in str(name):

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from waypost._arguments import PathLike, to_integer, to_metrics, to_path
-from waypost._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
+from waypost._arguments import PathLike, check_choice, to_integer, to_list, to_metrics, to_path
 from waypost._errors import DamagedError, UsageError, warn
 from waypost._files import load
 from waypost._rules import Best, Rule
+from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
 from waypost.compat._companions import BlackHole
 
 _NO_LOGGER = BlackHole()
@@ -40,6 +40,7 @@ class CheckpointManager:
             always stays, and None keeps all.
 
     Attributes:
+        save_dir, logger: As given.
         ckpts: A `{"score", "file", "iteration"}` for each sound checkpoint.
     """
 
@@ -50,12 +51,10 @@ class CheckpointManager:
         mode: Literal["min", "max"] = "min",
         keep: int | Rule | Iterable[Rule] | None = None,
     ) -> None:
-        if mode not in ("min", "max"):
-            raise UsageError(f"mode must be 'min' or 'max', not {mode!r}")
+        check_choice(mode, "mode", "min", "max")
         self.save_dir = save_dir
         self.logger = logger
-        self.mode = mode
-        self.keep = keep
+        self._mode = mode
         self.ckpts: list[dict[str, Any]] = []
         self._catalog = Catalog(
             to_path(save_dir, "save_dir"),
@@ -76,6 +75,7 @@ class CheckpointManager:
     def save(
         self, model: Any, args: Any, score: Any, others: Any = None, step: int | None = None
     ) -> bool:
+        """Saves `args`, the model's `state_dict` and `others`, durably, and returns True."""
         metrics = to_metrics({"score": score})
         step = None if step is None else to_integer(step, "step")
         if step is not None and step < 0:
@@ -97,12 +97,15 @@ class CheckpointManager:
         return True
 
     def get_best_ckpt_idx(self) -> int | None:
+        """An index into `ckpts`, or None. Ties go to the later step, and NaN is worst."""
         return self._highest(lambda ckpt: (*self._merit(ckpt), _step_key(ckpt)))
 
     def get_worst_ckpt_idx(self) -> int | None:
+        """Like `get_best_ckpt_idx`, for the worst score."""
         return self._highest(lambda ckpt: (*(-x for x in self._merit(ckpt)), _step_key(ckpt)))
 
     def get_latest_ckpt_idx(self) -> int | None:
+        """Like `get_best_ckpt_idx`, for the highest step."""
         return self._highest(_step_key)
 
     def load_best(self, map_location: Any = None, **options: Any) -> Any:
@@ -114,15 +117,13 @@ class CheckpointManager:
         return self._load_first(self.get_latest_ckpt_idx, map_location, options)
 
     def load_selected(self, file: PathLike, map_location: Any = None, **options: Any) -> Any:
+        """Loads one file of the folder. Takes the arguments of `waypost.load`."""
         return load(self._catalog.path / to_path(file, "file"), map_location, **options)
 
     def _rules(self, keep: int | Rule | Iterable[Rule] | None) -> list[Rule]:
-        if keep is None:
-            return []
-        rules = list(keep) if isinstance(keep, Iterable) else [keep]
         return [
-            rule if isinstance(rule, Rule) else Best(to_integer(rule, "keep"), "score", self.mode)
-            for rule in rules
+            rule if isinstance(rule, Rule) else Best(to_integer(rule, "keep"), "score", self._mode)
+            for rule in to_list(keep)
         ]
 
     def _list(self, held: list[Holding]) -> None:
@@ -144,7 +145,7 @@ class CheckpointManager:
 
     def _merit(self, ckpt: dict[str, Any]) -> tuple[int, float]:
         score = ckpt["score"]
-        return (0, 0.0) if math.isnan(score) else (1, -score if self.mode == "min" else score)
+        return (0, 0.0) if math.isnan(score) else (1, -score if self._mode == "min" else score)
 
     def _highest(self, key: Callable[[dict[str, Any]], Any]) -> int | None:
         return max(range(len(self.ckpts)), key=lambda i: (key(self.ckpts[i]), i), default=None)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from waypost._arguments import PathLike, to_integer, to_path
-from waypost._catalog import Catalog, Collision, Draft, Shape, Transaction, Writer
 from waypost._errors import UsageError, some
+from waypost.compat._catalog import Catalog, Collision, Draft, Shape, Transaction, Writer
 
 
 class _Word(str):
@@ -50,9 +50,12 @@ class ModelSaver:
     """Saves `file_name.format(epoch)` when `epoch % period == 0`. Deletes nothing.
 
     Args:
+        folder_path: Is created if it is missing.
         save_initial: Also saves `file_name.format("initial")` at the start, unless it exists.
         metadata: A dict, or a function of `(state, epoch)` that gives one.
         metadata_only: The file holds just that dict.
+
+    Each argument is kept as an attribute, and `path` is the resolved folder.
     """
 
     def __init__(
@@ -83,26 +86,28 @@ class ModelSaver:
         self._taken_in: Path | None = None  # The folder whose old files are recorded.
 
     def on_train_start(self, state: Any) -> None:
+        """Saves "initial", as epoch 0, if `save_initial` and that file is not there yet."""
         if not self.metadata_only and not any(hasattr(state, a) for a in ("save", "state_dict")):
             raise TypeError(f"{type(state).__name__} has neither save nor state_dict to save it by")
         if self.save_initial and not self._path_for(_INITIAL).exists():
             self._save(state, 0, self._path_for(_INITIAL))
 
     def on_epoch_end(self, state: Any, epoch: int) -> None:
+        """Saves if `epoch` is a multiple of `period`."""
         if epoch % self.period == 0:
             self._save(state, epoch, self._path_for(epoch))
 
     def on_train_end(self, state: Any) -> None:
-        pass
+        """Does nothing."""
 
     def on_epoch_start(self, state: Any, epoch: int) -> None:
-        pass
+        """Does nothing."""
 
     def on_batch_start(self, state: Any, epoch: int, batch: int) -> None:
-        pass
+        """Does nothing."""
 
     def on_batch_end(self, state: Any, epoch: int, batch: int) -> None:
-        pass
+        """Does nothing."""
 
     def _path_for(self, epoch: object) -> Path:
         return Path(self.path, self.file_name.format(epoch))

@@ -76,6 +76,7 @@ class SharedStorage:
             keys = now
 
     def add_timestamp_info(self, key: str, val: Any, t: float) -> None:
+        """Appends `(int(t), val)` to the key's series, which is separate from the dict."""
         self._store.append(_checked_key(key), val, t=int(t))
 
     def get_timestamp_info(self, keys: str | list[str]) -> Any:

@@ -5,7 +5,14 @@ from typing import Any, NoReturn
 
 from waypost._errors import warn
 from waypost._tracking import apply_changes
-from waypost._tracking.base import Capturing, Restoring, Selection, Tracked, is_a
+from waypost._tracking.base import (
+    Capturing,
+    Restoring,
+    Tracked,
+    is_module,
+    is_optimizer,
+    is_stateful,
+)
 from waypost._tracking.containers import adapt
 from waypost._tracking.stateful import TrackedStateful
 
@@ -16,7 +23,7 @@ class _Restoring(Restoring):
 
 
 def check_stateful(obj: Any, what: str) -> None:
-    if not all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict")):
+    if not is_stateful(obj):
         raise TypeError(
             f"{what} needs state_dict and load_state_dict, and {type(obj).__name__} lacks them"
         )
@@ -24,26 +31,26 @@ def check_stateful(obj: Any, what: str) -> None:
 
 def unwrapped_state(model: Any) -> Any:
     """The state dict, with no trace of DataParallel, DDP or torch.compile in its keys."""
-    if is_a(model, "torch.nn", "Module"):
+    if is_module(model):
         return adapt("model", model).capture(Capturing(dict))
     return model.state_dict()
 
 
 def _tracked(name: str, obj: Any, saved: Any) -> Tracked:
     check_stateful(obj, name)
-    if is_a(obj, "torch.nn", "Module"):
+    if is_module(obj):
         # Keys that show a wrapper inside the model fit it just as they are.
         keys = saved.keys() if isinstance(saved, Mapping) else None
         if keys == obj.state_dict().keys() and keys != unwrapped_state(obj).keys():
             return TrackedStateful(name, obj)
-    elif not is_a(obj, "torch.optim", "Optimizer"):
+    elif not is_optimizer(obj):
         return TrackedStateful(name, obj)
     return adapt(name, obj)
 
 
 def load_states(source: str, parts: Mapping[str, tuple[Any, Any]]) -> None:
     """Loads each `(object, state)`, or raises and changes none."""
-    restoring = _Restoring(source, Selection(None, []), True, dict, {}, {})
+    restoring = _Restoring(source)
     for name, (obj, saved) in parts.items():
         restoring.add(_tracked(name, obj, saved), saved)
     apply_changes(restoring, rng={})

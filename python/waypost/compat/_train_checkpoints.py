@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from waypost._arguments import PathLike, to_integer, to_metrics, to_path
-from waypost._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
 from waypost._errors import MismatchError, UsageError, some, warn
 from waypost._files import load
 from waypost._rules import Best
+from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
 from waypost.compat._states import load_states, unwrapped_state
 
 _NAME = re.compile(r"\d+(-\d+)?\.ckpt")
@@ -43,6 +43,9 @@ class TrainCheckpoints:
         num_ckpts: How many to keep; 0 or less keeps all.
         by_score: Keeps the top `num_ckpts`, and otherwise the last that were a new best.
         save_latest: Also keeps the newest. Without it, one that would not be kept is not written.
+
+    Attributes:
+        best_ckpt_score, best_ckpt_iteration: The best score so far, and its step.
     """
 
     def __init__(
@@ -53,11 +56,9 @@ class TrainCheckpoints:
         by_score: bool = True,
         save_latest: bool = True,
     ) -> None:
-        self.model_dir = model_dir
-        self.num_ckpts = to_integer(num_ckpts, "num_ckpts")
-        self.minimize_metric = minimize_metric
-        self.by_score = by_score
-        self.save_latest = save_latest
+        num_ckpts = to_integer(num_ckpts, "num_ckpts")
+        self._minimize = minimize_metric
+        self._save_latest = save_latest
         mode: Literal["min", "max"] = "min" if minimize_metric else "max"
         best = Best(1, "score", mode)
         keep = []
@@ -117,7 +118,7 @@ class TrainCheckpoints:
             new_best = self._beats(score, self._best_of(rivals)[0])
             metrics = _metrics(score, new_best)
             writer.confine([name, *(each.name for each in rivals)])
-            if self.save_latest or new_best or replaces or writer.would_keep(metrics, steps):
+            if self._save_latest or new_best or replaces or writer.would_keep(metrics, steps):
                 draft = Draft(name, Shape.FILE, steps, metrics, collision=Collision.REPLACE)
                 with writer.transaction(draft, self._afresh) as save:
                     save.write(
@@ -194,10 +195,10 @@ class TrainCheckpoints:
         }
 
     def _beats(self, score: float, other: float) -> bool:
-        return score < other if self.minimize_metric else score > other
+        return score < other if self._minimize else score > other
 
     def _best_of(self, held: list[Holding]) -> tuple[float, int]:
-        best = (math.inf if self.minimize_metric else -math.inf, 0)
+        best = (math.inf if self._minimize else -math.inf, 0)
         for each in held:
             if self._beats(_score_of(each), best[0]):
                 best = (_score_of(each), each.step or 0)

@@ -8,6 +8,9 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ImportError("waypost.distributed needs torch: pip install 'waypost[distributed]'")
 
+from waypost import _public
 from waypost.distributed._run import Run
 
 __all__ = ["Run"]
+
+_public.publish(__name__)

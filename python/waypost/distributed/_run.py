@@ -9,11 +9,12 @@ from types import TracebackType
 from typing import Any
 
 from waypost import _core, _run
-from waypost._arguments import PathLike, to_metrics, to_timeout
+from waypost._arguments import PathLike, to_list, to_metrics, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._encode import encoded
 from waypost._errors import DamagedError, Error, UsageError, relaying, warn
-from waypost._pending import Pending
+from waypost._files import open_loader
+from waypost._pending import Pending, to_pending
 from waypost._rules import Interval, Rule
 from waypost._tracking import ResumeOptions
 from waypost._urls import Url
@@ -79,7 +80,7 @@ class Run(_run.Run):
             raise UsageError("a distributed run has no overlap=True; each rank copies its share")
         ranks = self._ranks = Ranks(group, _to_seconds(timeout))
         self._team = (ranks.rank, ranks.size, ranks.timeout_s)
-        intervals, open_alone = _run._listed(every), super().__init__
+        intervals, open_alone = to_list(every), super().__init__
 
         def open_engine() -> tuple[str, Any]:
             open_alone(
@@ -213,7 +214,7 @@ class Run(_run.Run):
                 raise
         if self._mirror is not None:
             self._mirror.notify(native.done)
-        return Pending(native, from_native)
+        return to_pending(native, from_native)
 
     def _forget_failures(self) -> None:
         """A save fails on every rank, and those that learn of it later must not raise it again."""
@@ -301,7 +302,7 @@ class Run(_run.Run):
             if isinstance(start, Path):
                 return self._tracker.initialize(self._tracker.open(start)[0], options)
             self._tracker.prepare_layouts()
-            return self._tracker.initialize(_run._open_init(start), options)
+            return self._tracker.initialize(open_loader(start), options)
         except Exception as error:
             self._ranks.share(_RESUME, error)
 

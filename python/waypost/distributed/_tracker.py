@@ -14,8 +14,13 @@ from waypost import _core
 from waypost._decode import Decoding
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
-from waypost._tracking.base import Capturing, Restoring, Tracked, is_a
-from waypost._tracking.modules import TrackedModule, _all_modules
+from waypost._tracking.base import (
+    Capturing,
+    Restoring,
+    Tracked,
+    is_loader,
+)
+from waypost._tracking.modules import TrackedModule, all_modules
 from waypost._tracking.optimizers import TrackedOptimizer
 from waypost.distributed._flat import KeyPath, flatten, key_of, map_entries, marker
 from waypost.distributed._layouts import Layouts
@@ -54,7 +59,7 @@ class RankTracker(Tracker):
 
     def _own_names(self) -> set[str]:
         """A loader's position is a rank's own, however it was tracked."""
-        loaders = [each for each in self._all() if is_a(each.obj, "torch.utils.data", "DataLoader")]
+        loaders = [each for each in self._all() if is_loader(each.obj)]
         return self.local | {each.path for each in loaders if each.path in self._tracked}
 
     def size_bytes(self) -> int:
@@ -74,7 +79,7 @@ class RankTracker(Tracker):
         buffers = {
             _memory_of(buffer)
             for each in modules
-            for module in _all_modules(each.obj)
+            for module in all_modules(each.obj)
             for buffer in module._buffers.values()
             if buffer is not None
         }
@@ -113,7 +118,7 @@ class RankTracker(Tracker):
             if each.path in holders:  # Capturing it would start a loader inside.
                 contents: Any = each
                 map_entries(contents._contents(), (each.path,), note)
-            elif not is_a(each.obj, "torch.utils.data", "DataLoader"):
+            elif not is_loader(each.obj):
                 map_entries(each.capture(capturing), (each.path,), note)
         names = self._bare_names()
         parameters = {

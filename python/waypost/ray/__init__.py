@@ -9,6 +9,9 @@ except ModuleNotFoundError as error:
         "waypost.ray needs Ray; install it with: pip install 'waypost[ray]'", name="ray"
     ) from error
 
+from waypost import _public
 from waypost.ray._store import SharedStore
 
 __all__ = ["SharedStore"]
+
+_public.publish(__name__)

@@ -12,9 +12,7 @@ class TrackedStore(TrackedStateful):
     """Any state fits a store, and its views need no copy to go back to."""
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
-        kind = type(self.obj).__name__
-        if (earlier := restoring.notes.get(self.path, {}).get("class", kind)) != kind:
-            restoring.object_to(self.path, f"it was {earlier} and is now {kind}")
+        self._check_class(restoring)
         current = self._contents()
         state = restoring.selection.merge(self.path, current, saved)
 

@@ -14,13 +14,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from waypost import _core
-from waypost._core import Collision, Shape
+from waypost._core import Collision as Collision
+from waypost._core import Shape as Shape
 from waypost._encode import encoded
 from waypost._errors import BusyError, relay_warnings
-from waypost._files import Report
 from waypost._rules import Best, Rule
-
-__all__ = ["Catalog", "Collision", "Draft", "Holding", "Shape", "Standing", "Transaction", "Writer"]
 
 _PATIENCE_S = 600.0  # For another process's save.
 
@@ -192,10 +190,6 @@ class Catalog:
         """The holdings, and the direction in which they were ranked, if that can be told."""
         rows, highest = _core.holdings(self.path, self._convention())
         return _to_holdings(rows), None if highest is None else "max" if highest else "min"
-
-    def verify(self, name: str) -> Report:
-        """Reads every byte of a checkpoint."""
-        return Report(*_core.verify_checkpoint(self.path, name))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Writer]:
