@@ -11,12 +11,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
 # Files that other programs wrote, which are not part of this repository.
 SAMPLES = Path(os.environ.get("WAYPOST_SAMPLES", ROOT.parent / "shared"))
 CLI = Path(sys.executable).with_name("waypost")
+
+
+def needs_torch(version):
+    """For a test that uses what older versions of torch itself lack."""
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
 
 
 def raw_bytes(tensor):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import waypost
-from support import assert_same, cli, cli_json, damage
+from support import assert_same, cli, cli_json, damage, needs_torch
 from waypost import Best, Last
 
 
@@ -30,7 +30,14 @@ def filled(folder):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float8_e5m2, torch.complex64]
+    "dtype",
+    [
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.complex64,
+        pytest.param(torch.float8_e5m2, marks=needs_torch("2.2")),
+    ],
 )
 def test_the_mean_is_accumulated_wide_and_rounded_once(files, dtype):
     wide = torch.complex128 if dtype.is_complex else torch.float64
@@ -39,7 +46,7 @@ def test_the_mean_is_accumulated_wide_and_rounded_once(files, dtype):
     assert_same(waypost.average(files(*tensors)), expected)
 
 
-@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs a newer torch")
+@needs_torch("2.8")
 def test_packed_floats_are_averaged_one_by_one(files):
     def packed(byte):
         return torch.tensor([byte], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)

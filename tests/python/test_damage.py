@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import waypost
-from support import assert_same, damage, data_offset, flip, rezip
+from support import assert_same, damage, data_offset, flip, needs_torch, rezip
 
 STATE = {
     "model": {"weight": torch.arange(6.0), "empty": torch.zeros(0)},
@@ -113,6 +113,7 @@ def test_bytes_after_the_end_are_refused(path):
     assert not waypost.verify(path).ok
 
 
+@needs_torch("2.6")
 def test_verify_says_when_a_file_has_no_checksums(path):
     torch.serialization.set_crc32_options(False)
     try:

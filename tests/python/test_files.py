@@ -28,7 +28,7 @@ LOADERS = {
     "waypost": waypost.load,
     "waypost-mmap": lambda path: waypost.load(path, mmap=True),
     "torch": torch.load,
-    "torch-mmap": lambda path: torch.load(path, mmap=True),
+    "torch-mmap": lambda path: torch.load(str(path), mmap=True),
 }
 each_loader = pytest.mark.parametrize("load", LOADERS.values(), ids=LOADERS)
 
@@ -46,6 +46,8 @@ def shares_memory(a, b):
 @each_loader
 @pytest.mark.filterwarnings("ignore:.*support is experimental")
 def test_every_dtype_round_trips(path, load):
+    if load in (LOADERS["torch"], LOADERS["torch-mmap"]) and torch.__version__ < "2.2":
+        pytest.skip("this torch can neither save nor load some of its own dtypes")
     state = {str(dtype): random_tensor(dtype, (3, 4)) for dtype in DTYPES}
     waypost.save(state, path)
     loaded = load(path)
@@ -258,7 +260,7 @@ def test_a_file_of_many_chunks_is_a_valid_zip(path, save):
     assert zipfile.ZipFile(path).testzip() is None
     subprocess.run(["unzip", "-tqq", path], check=True)
     assert_same(waypost.load(path), state)
-    assert_same(torch.load(path, mmap=True), state)
+    assert_same(torch.load(str(path), mmap=True), state)
 
 
 def test_a_rezipped_file_loads_and_is_still_checked(path, tmp_path):

@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import waypost
-from support import assert_same, names, run_python, steps
+from support import assert_same, names, needs_torch, run_python, steps
 from test_devices import device  # noqa: F401
 from waypost import _overlap
 
@@ -71,6 +71,7 @@ def assert_holds(pending, expected):
     assert_same({name: saved[name] for name in expected}, expected)
 
 
+NEEDS_FUSED = needs_torch("2.4")  # On the CPU.
 OPTIMIZERS = {
     "plain": lambda parameters: torch.optim.Adam(parameters, foreach=False),
     "foreach": lambda parameters: torch.optim.AdamW(parameters, amsgrad=True, foreach=True),
@@ -80,7 +81,9 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("timing", ["held", "free"])
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[NEEDS_FUSED] * ("fused" in kind)) for kind in OPTIMIZERS]
+)
 def test_each_file_is_the_state_at_its_call_with_batch_norm(request, run, kind, timing):
     if timing == "held":
         request.getfixturevalue("held")
@@ -122,6 +125,7 @@ def test_gradients_may_accumulate_during_the_copy(run, held):
     assert_holds(pending, expected)
 
 
+@NEEDS_FUSED
 @pytest.mark.parametrize("kind", ["foreach", "fused"])
 def test_a_step_skipped_by_grad_scaler_holds_up_no_save(run, kind):
     model, optimizer = start_training(run, OPTIMIZERS[kind])
@@ -190,6 +194,7 @@ def test_a_breach_fails_that_save_by_name_and_no_other(run, folder, held, capfd,
     assert_holds(pending, expected)
 
 
+@NEEDS_FUSED
 def test_a_fused_step_that_evades_the_hook_is_caught(run, held):
     model, optimizer = start_training(run, OPTIMIZERS["fused"])
     run.save(1)
@@ -203,7 +208,7 @@ def test_a_fused_step_that_evades_the_hook_is_caught(run, held):
 def track_huge(run):
     """So large that freeing it unmaps it."""
     model = nn.Linear(3000, 3000, bias=False)
-    run.track(model=model, optimizer=torch.optim.SGD(model.parameters()))
+    run.track(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
     return model
 
 
@@ -339,7 +344,7 @@ def test_tied_strided_and_sparse_tensors_are_saved_as_ever(run, held):
 
 def test_device_tensors_are_copied_at_once(run, held, device):  # noqa: F811
     model = nn.ModuleList([nn.Linear(WIDTH, WIDTH).to(device), nn.Linear(WIDTH, WIDTH)])
-    run.track(model=model, optimizer=torch.optim.SGD(model.parameters()))
+    run.track(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
     expected = {key: tensor.cpu().clone() for key, tensor in model.state_dict().items()}
     pending = run.save(1)
     model[0].weight.detach().add_(1)
@@ -360,6 +365,20 @@ def test_a_compiled_step_waits_too(run, held, compiled_first):
         backward(model)
         compiled()
         assert_holds(pending, expected)
+
+
+def test_an_optimizer_whose_hooks_were_taken_off_is_copied_at_once(run, held):
+    class Stripped(torch.optim.SGD):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data.add_(1)
+
+        step.hooked = True  # As torch.compile leaves every optimizer in torch 2.1 and 2.2.
+
+    model, optimizer = start_training(run, lambda parameters: Stripped(parameters, 0.1))
+    expected, pending = state_of(model=model), run.save(1)
+    optimizer.step()
+    assert_holds(pending, expected)
 
 
 def test_the_hook_goes_with_the_last_run_and_is_in_no_copy_of_the_optimizer(run, tmp_path, held):

@@ -288,7 +288,7 @@ def test_wrappers_leave_no_trace_in_the_keys(folder):
         return torch.compile(nn.DataParallel(model))
 
     source, plain, target = wrapped(), make_model(), wrapped()
-    stored = torch.load(saved(folder, model=source))["model"]
+    stored = torch.load(saved(folder, model=source).path)["model"]
     assert list(stored) == list(plain.state_dict())
     assert stored._metadata == plain.state_dict()._metadata
     for model in (plain, target):
@@ -303,14 +303,14 @@ def test_ddp_leaves_no_trace_in_the_keys(folder, tmp_path, monkeypatch):
         checkpoint = saved(folder, model=nn.parallel.DistributedDataParallel(make_model()))
     finally:
         torch.distributed.destroy_process_group()
-    assert list(torch.load(checkpoint)["model"]) == list(make_model().state_dict())
+    assert list(torch.load(checkpoint.path)["model"]) == list(make_model().state_dict())
 
 
 def test_trainable_leaves_frozen_parameters_out(folder):
     old, new = make_model(), make_model()
     for model in (old, new):
         model.body.requires_grad_(False)
-    stored = torch.load(saved(folder, model=Trainable(old)))["model"]
+    stored = torch.load(saved(folder, model=Trainable(old)).path)["model"]
     assert "body.weight" not in stored and "norm.running_mean" in stored
     resumed(folder, {"model": Trainable(new)})
     assert torch.equal(new.head.weight, old.head.weight)
@@ -365,7 +365,7 @@ def test_generators_go_on_from_where_they_were(folder):
         return [*own, *shared, torch.rand(1, generator=generators["torch"]).item()]
 
     draw()
-    torch.load(saved(folder, **generators))
+    torch.load(saved(folder, **generators).path)
     expected = draw()
     resumed(folder, generators)
     assert draw() == expected
@@ -393,7 +393,7 @@ def test_containers_are_restored_in_place(folder):
         }
 
     old, new = make(3), make(1)
-    torch.load(saved(folder, **old))
+    torch.load(saved(folder, **old).path)
     learned, inner, net = (new["things"][key] for key in ("learned", "inner", "nets"))
     resumed(folder, new)
     assert (new["progress"].epoch, new["progress"].losses) == (3, [0.5] * 3)

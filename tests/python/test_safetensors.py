@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import waypost
-from support import assert_same, flip
+from support import assert_same, flip, needs_torch
 
 DTYPES = """
     bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
@@ -38,6 +38,7 @@ def tensors(draw):
     return data.view(dtype)[: int(np.prod(shape))].view(shape)
 
 
+@needs_torch("2.8")
 @given(st.dictionaries(st.text(), tensors(), max_size=5))
 def test_any_flat_state_passes_in_both_directions(path, state):
     waypost.save(state, path)

@@ -80,8 +80,9 @@ def test_allowing_a_class_builds_it(path):
     by_name = [f"{__name__}.Config", f"{__name__}.Config.Nested"]
     for allow in ([Config, Config.Nested], by_name):
         assert type(waypost.load(path, allow=allow)["config"].inner) is Config.Nested
-    with torch.serialization.safe_globals([Config, Config.Nested]):
-        assert waypost.load(path)["config"].rate.item() == 1
+    if torch.__version__ >= "2.5":
+        with torch.serialization.safe_globals([Config, Config.Nested]):
+            assert waypost.load(path)["config"].rate.item() == 1
     with pytest.raises(waypost.UnsafeError, match="Config.Nested' at key 'config.inner'"):
         waypost.load(path, allow=[Config])
 

@@ -58,6 +58,10 @@ def check(value, expected):
 def test_a_sample_matches_its_expected_values_and_saves_again(facts, path):
     sample = facts.with_name(facts.name.removesuffix(".expected.json"))
     expected = json.loads(facts.read_text())
+    if not all(
+        hasattr(torch, each["dtype"].removeprefix("torch.")) for each in expected["tensors"]
+    ):
+        pytest.skip("this torch lacks one of the dtypes")
     for mmap in (True, False):
         value = waypost.load(sample, "cpu", unknown="opaque", mmap=mmap)
         check(value, expected)

@@ -181,7 +181,7 @@ def test_tied_weights_are_stored_once_and_train_as_one_after_a_resume(folder):
     first.zero_grad()
     first(torch.tensor([1])).sum().backward()
     torch.optim.SGD(first.parameters(), 0.1).step()
-    assert_same(torch.load(checkpoint)["model"], first.state_dict())
+    assert_same(torch.load(checkpoint.path)["model"], first.state_dict())
     assert second[0].weight is second[1].weight
     assert checkpoint.size < 1.2 * second[0].weight.nbytes
 

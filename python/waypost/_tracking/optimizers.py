@@ -8,6 +8,15 @@ import torch
 
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo
 
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def _runs_hooks(step: Any) -> bool:
+    """Not by `step.hooked`, which stays set when an older torch.compile takes the hooks off."""
+    while step is not None and getattr(step, "__code__", None) is not _HOOKED_STEP:
+        step = getattr(step, "__wrapped__", None)
+    return step is not None
+
 
 class TrackedOptimizer(Tracked):
     def parameters(self) -> list[Any]:
@@ -21,7 +30,7 @@ class TrackedOptimizer(Tracked):
         """A wrapper that skips `Optimizer.__init__` runs none, but what it wraps may."""
         inner = getattr(self.obj, "optimizer", None)
         steps = (getattr(type(each), "step", None) for each in (self.obj, inner))
-        return any(getattr(step, "hooked", False) for step in steps)
+        return any(_runs_hooks(step) for step in steps)
 
     def has_scheduler(self) -> bool:
         """All of torch's but `ReduceLROnPlateau` leave this mark, by its old name or its new."""
