@@ -83,7 +83,7 @@ class RunView:
         Takes what `resume` does, and gives the `Checkpoint`.
 
         Raises:
-            ValueError: It is already gone.
+            UsageError: It is already gone.
         """
         hold = relaying(self._view.hold)(to_selector(checkpoint))
         try:
