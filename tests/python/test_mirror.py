@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import waypost
-from support import flip, names, run_python, steps
+from support import cli_json, flip, names, run_python, steps
 from waypost import Best, Every, Last, _core
 from waypost._mirror import Mirror, bucket, calls, disks
 
@@ -276,7 +276,7 @@ def test_a_failure_at_any_call_leaves_a_sound_mirror_that_catches_up(tmp_path, m
                 assert file(2) in str(error)
         left = waypost.open(place / "store").checkpoints
         assert [each.step for each in left] in ([1], [1, 2], [2])
-        assert not any(_core.verify_checkpoint(place / "store", each.path.name)[1] for each in left)
+        assert cli_json("verify", *(each.path for each in left))["ok"]
         commit(place / "run", 3, shape)
         upload(place)
         assert names(place / "store") == [file(3)]
@@ -292,7 +292,8 @@ def test_a_checkpoint_of_several_files_comes_back_whole_or_not_at_all(tmp_path, 
     for name in ("whole", "refused"):
         (tmp_path / name / ".waypost").mkdir(parents=True)
     Mirror(tmp_path / "whole", store).fetch(_core.Which.LATEST)
-    assert _core.verify_checkpoint(tmp_path / "whole", file(1)) == (True, [])
+    (found,) = cli_json("verify", tmp_path / "whole" / file(1))["files"]
+    assert found["ok"] and found["checksummed"]
     damage(store / file(1) / "rank-1")
     with pytest.raises(waypost.DamagedError, match="rank-1"):
         Mirror(tmp_path / "refused", store).fetch(_core.Which.LATEST)
