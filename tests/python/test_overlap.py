@@ -220,6 +220,7 @@ def test_a_storage_freed_during_the_copy_is_an_error_and_no_crash(run, held):
         run.wait()
 
 
+@needs_torch("2.2")  # Before that, a storage cannot be watched by a weak reference.
 def test_replaced_tensors_live_until_they_are_copied_and_no_longer(run, held):
     model = track_huge(run)
     expected, pending = state_of(model=model), run.save(1)

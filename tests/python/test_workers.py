@@ -48,7 +48,11 @@ def batches(folder, dataset, until, **options):
     """All that the run has seen once it reaches that step. An epoch has eight."""
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(1 if folder.exists() else 0)
-    loader, seen = StatefulDataLoader(dataset, 2, shuffle=True, **options), []
+    start = "fork" if options.get("num_workers") else None  # The datasets hold lambdas.
+    loader, seen = (
+        StatefulDataLoader(dataset, 2, shuffle=True, multiprocessing_context=start, **options),
+        [],
+    )
     with waypost.Run(folder) as run:
         run.track(loader=loader, seen=seen)
         run.resume()
