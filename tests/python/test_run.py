@@ -20,7 +20,7 @@ def test_a_checkpoint_is_a_plain_torch_file(run):
     run.track({"model": model}, counts={"seen": 5})
     checkpoint = run.save(3, {"loss": 0.5}, {"note": "hi"}).wait()
     for options in ({}, {"mmap": True}):
-        file = torch.load(checkpoint.path, **options)
+        file = torch.load(str(checkpoint.path), **options)
         assert set(file) == {"model", "counts", "note", "step", "metrics", "rng"}
         assert_same(file["model"], model.state_dict())
         assert (file["step"], file["metrics"], file["note"]) == (3, {"loss": 0.5}, "hi")

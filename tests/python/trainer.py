@@ -27,7 +27,10 @@ def train(folder, stop_after=STEPS, die=False, own_generator=False, **loader_opt
     model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 18))
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=STEPS)
-    scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    if hasattr(torch.amp, "GradScaler"):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    else:  # An older torch scales only on CUDA.
+        scaler = torch.cuda.amp.GradScaler(enabled=False)
     seen = []
 
     with waypost.Run(folder, keep=[waypost.Last(1)], every=1) as run:
