@@ -228,6 +228,39 @@ def test_a_scheduler_that_is_in_no_entry_is_reported_at_the_first_save(folder, t
         run.save(1, state={"schedule": scheduler.state_dict()})
 
 
+class Halving(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.curve = self.halve
+        super().__init__(optimizer)
+
+    def halve(self, rate):
+        return rate / 2**self.last_epoch
+
+    def get_lr(self):
+        return [self.curve(rate) for rate in self.base_lrs]
+
+
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_scheduler_that_holds_its_own_method_resumes(folder, chained):
+    def make():
+        optimizer = torch.optim.SGD(make_model().parameters(), lr=1.0)
+        scheduler = Halving(optimizer)
+        if chained:
+            scheduler = torch.optim.lr_scheduler.ChainedScheduler([scheduler])
+        return {"optimizer": optimizer, "scheduler": scheduler}
+
+    def next_rate(objects):
+        objects["optimizer"].step()
+        objects["scheduler"].step()
+        return objects["optimizer"].param_groups[0]["lr"]
+
+    before, after = make(), make()
+    assert next_rate(before) == 0.5
+    saved(folder, **before)
+    resumed(folder, after)
+    assert next_rate(after) == 0.25
+
+
 def test_optimizer_state_never_goes_to_another_parameter(folder):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     saved(folder, model=model, optimizer=torch.optim.Adam(model.parameters()))

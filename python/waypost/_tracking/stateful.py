@@ -1,10 +1,20 @@
 """Anything else with `state_dict` and `load_state_dict`."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_tensor, mismatch
+from waypost._tracking.base import (
+    Capturing,
+    Change,
+    Restoring,
+    Tracked,
+    Undo,
+    is_a,
+    is_tensor,
+    mismatch,
+)
 
 
 def on_devices(saved: Any, current: Any, origins: Mapping[int, str], depth: int = 0) -> Any:
@@ -44,10 +54,33 @@ def _reshaped(path: str, saved: Any, loaded: Any) -> Iterator[str]:
             yield from _reshaped(f"{path}.{index}", *pair)
 
 
+def _is_scheduler(obj: object) -> bool:
+    return is_a(obj, "torch.optim.lr_scheduler", "LRScheduler")
+
+
+def _without_methods(state: Any) -> Any:
+    """A scheduler's state is its attributes, and so may hold its own methods, as `OneCycleLR`'s
+    does before torch 2.4. They are code, which the scheduler that is restored has already."""
+    if type(state) is list:  # Chained schedulers.
+        return [_without_methods(each) for each in state]
+    if type(state) is not dict:
+        return state
+    return {
+        key: _without_methods(value)
+        for key, value in state.items()
+        if not (inspect.ismethod(value) and _is_scheduler(value.__self__))
+    }
+
+
+def state_to_save(obj: Any) -> Any:
+    state = obj.state_dict()
+    return _without_methods(state) if _is_scheduler(obj) else state
+
+
 class TrackedStateful(Tracked):
     def capture(self, capturing: Capturing) -> Any:
         capturing.notes[self.path] = {"class": type(self.obj).__name__}
-        return self.obj.state_dict()
+        return state_to_save(self.obj)
 
     def _check_class(self, restoring: Restoring) -> None:
         kind = type(self.obj).__name__

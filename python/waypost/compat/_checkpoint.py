@@ -14,6 +14,7 @@ from waypost._decode import Decoding, decode, has_torch
 from waypost._errors import DamagedError, UsageError, relaying, some, warn
 from waypost._rules import Best, Last
 from waypost._safety import allowed_classes
+from waypost._tracking.stateful import state_to_save
 from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing, Writer
 from waypost.compat._states import check_stateful, load_states
 
@@ -89,7 +90,7 @@ class Checkpoint:
             notes = {"save": uuid.uuid4().hex}  # Tells the files apart even without the catalog.
             with writer.transaction(self._draft(name, suffix)) as save:
                 for file, obj in self._parts(suffix):
-                    save.write(obj.state_dict(), file, notes)
+                    save.write(state_to_save(obj), file, notes)
                 retired = save.commit()
             if replaced[1:]:
                 writer.remove(each.name for each in replaced[1:])

@@ -11,6 +11,7 @@ from waypost._arguments import PathLike, to_integer, to_metrics, to_path
 from waypost._errors import MismatchError, UsageError, some, warn
 from waypost._files import load
 from waypost._rules import Best
+from waypost._tracking.stateful import state_to_save
 from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
 from waypost.compat._states import load_states, unwrapped_state
 
@@ -33,7 +34,7 @@ def _metrics(score: float, new_best: bool) -> dict[str, float]:
 
 
 def _state_of(obj: Any) -> Any:
-    return None if obj is None else obj.state_dict()
+    return None if obj is None else state_to_save(obj)
 
 
 class TrainCheckpoints:
