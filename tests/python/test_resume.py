@@ -230,18 +230,22 @@ def test_a_scheduler_that_is_in_no_entry_is_reported_at_the_first_save(folder, t
 
 class Halving(torch.optim.lr_scheduler.LRScheduler):
     def __init__(self, optimizer):
-        self.curve = self.halve
+        self.curve, self.clip = self.halve, self.at_most_one
         super().__init__(optimizer)
 
     def halve(self, rate):
         return rate / 2**self.last_epoch
 
+    @staticmethod
+    def at_most_one(rate):
+        return min(rate, 1.0)
+
     def get_lr(self):
-        return [self.curve(rate) for rate in self.base_lrs]
+        return [self.clip(self.curve(rate)) for rate in self.base_lrs]
 
 
 @pytest.mark.parametrize("chained", [False, True])
-def test_a_scheduler_that_holds_its_own_method_resumes(folder, chained):
+def test_a_scheduler_that_holds_functions_resumes(folder, chained):
     def make():
         optimizer = torch.optim.SGD(make_model().parameters(), lr=1.0)
         scheduler = Halving(optimizer)

@@ -11,7 +11,6 @@ from waypost._tracking.base import (
     Restoring,
     Tracked,
     Undo,
-    is_a,
     is_tensor,
     mismatch,
 )
@@ -54,27 +53,20 @@ def _reshaped(path: str, saved: Any, loaded: Any) -> Iterator[str]:
             yield from _reshaped(f"{path}.{index}", *pair)
 
 
-def _is_scheduler(obj: object) -> bool:
-    return is_a(obj, "torch.optim.lr_scheduler", "LRScheduler")
-
-
-def _without_methods(state: Any) -> Any:
-    """A scheduler's state is its attributes, and so may hold its own methods, as `OneCycleLR`'s
-    does before torch 2.4. They are code, which the scheduler that is restored has already."""
+def _without_functions(state: Any) -> Any:
     if type(state) is list:  # Chained schedulers.
-        return [_without_methods(each) for each in state]
+        return [_without_functions(each) for each in state]
     if type(state) is not dict:
         return state
-    return {
-        key: _without_methods(value)
-        for key, value in state.items()
-        if not (inspect.ismethod(value) and _is_scheduler(value.__self__))
-    }
+    return {k: _without_functions(v) for k, v in state.items() if not inspect.isroutine(v)}
 
 
 def state_to_save(obj: Any) -> Any:
-    state = obj.state_dict()
-    return _without_methods(state) if _is_scheduler(obj) else state
+    """A torch scheduler's state is its attributes, and so may hold functions, as `OneCycleLR`'s
+    does in older torch. A safe load refuses code, and the restored scheduler keeps its own."""
+    state, load = obj.state_dict(), getattr(obj, "load_state_dict", None)
+    loads_attributes = getattr(load, "__module__", "") == "torch.optim.lr_scheduler"
+    return _without_functions(state) if loads_attributes else state
 
 
 class TrackedStateful(Tracked):
