@@ -228,41 +228,49 @@ def test_a_scheduler_that_is_in_no_entry_is_reported_at_the_first_save(folder, t
         run.save(1, state={"schedule": scheduler.state_dict()})
 
 
-class Halving(torch.optim.lr_scheduler.LRScheduler):
-    def __init__(self, optimizer):
-        self.curve, self.clip = self.halve, self.at_most_one
-        super().__init__(optimizer)
+def scheduled(make):
+    optimizer = torch.optim.SGD(make_model().parameters(), lr=1.0, momentum=0.9)
+    return {"optimizer": optimizer, "scheduler": make(optimizer)}
 
-    def halve(self, rate):
-        return rate / 2**self.last_epoch
 
-    @staticmethod
-    def at_most_one(rate):
-        return min(rate, 1.0)
-
-    def get_lr(self):
-        return [self.clip(self.curve(rate)) for rate in self.base_lrs]
+def next_rate(objects):
+    objects["optimizer"].step()
+    objects["scheduler"].step()
+    return objects["optimizer"].param_groups[0]["lr"]
 
 
 @pytest.mark.parametrize("chained", [False, True])
-def test_a_scheduler_that_holds_functions_resumes(folder, chained):
-    def make():
-        optimizer = torch.optim.SGD(make_model().parameters(), lr=1.0)
-        scheduler = Halving(optimizer)
-        if chained:
-            scheduler = torch.optim.lr_scheduler.ChainedScheduler([scheduler])
-        return {"optimizer": optimizer, "scheduler": scheduler}
+def test_a_scheduler_that_holds_one_of_torchs_functions_resumes(folder, chained):
+    def make(optimizer):
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=20)
+        scheduler.anneal_func = scheduler._annealing_cos  # As older torch does.
+        return torch.optim.lr_scheduler.ChainedScheduler([scheduler]) if chained else scheduler
 
-    def next_rate(objects):
-        objects["optimizer"].step()
-        objects["scheduler"].step()
-        return objects["optimizer"].param_groups[0]["lr"]
-
-    before, after = make(), make()
-    assert next_rate(before) == 0.5
+    before, after = scheduled(make), scheduled(make)
+    next_rate(before)
     saved(folder, **before)
     resumed(folder, after)
-    assert next_rate(after) == 0.25
+    assert next_rate(after) == next_rate(before)
+
+
+def halved(rate):
+    return rate / 2
+
+
+class Switching(torch.optim.lr_scheduler.LRScheduler):
+    curve = float
+
+    def get_lr(self):
+        return [self.curve(rate) for rate in self.base_lrs]
+
+
+def test_a_users_function_in_a_scheduler_is_never_dropped(folder):
+    before, after = scheduled(Switching), scheduled(Switching)
+    before["scheduler"].curve = halved
+    with pytest.warns(UserWarning, match="'scheduler.curve' holds .*halved"):
+        saved(folder, **before)
+    resumed(folder, after, allow=[halved])
+    assert next_rate(after) == 0.5
 
 
 def test_optimizer_state_never_goes_to_another_parameter(folder):

@@ -11,9 +11,12 @@ from waypost._tracking.base import (
     Restoring,
     Tracked,
     Undo,
+    is_a,
     is_tensor,
     mismatch,
 )
+
+_SCHEDULERS = "torch.optim.lr_scheduler"
 
 
 def on_devices(saved: Any, current: Any, origins: Mapping[int, str], depth: int = 0) -> Any:
@@ -53,20 +56,24 @@ def _reshaped(path: str, saved: Any, loaded: Any) -> Iterator[str]:
             yield from _reshaped(f"{path}.{index}", *pair)
 
 
-def _without_functions(state: Any) -> Any:
-    if type(state) is list:  # Chained schedulers.
-        return [_without_functions(each) for each in state]
+def _without_torchs_functions(state: Any) -> Any:
     if type(state) is not dict:
         return state
-    return {k: _without_functions(v) for k, v in state.items() if not inspect.isroutine(v)}
+    kept = {
+        key: value
+        for key, value in state.items()
+        if not (inspect.isroutine(value) and getattr(value, "__module__", None) == _SCHEDULERS)
+    }
+    if type(chained := kept.get("_schedulers")) is list:
+        kept["_schedulers"] = [_without_torchs_functions(each) for each in chained]
+    return kept
 
 
 def state_to_save(obj: Any) -> Any:
-    """A torch scheduler's state is its attributes, and so may hold functions, as `OneCycleLR`'s
-    does in older torch. A safe load refuses code, and the restored scheduler keeps its own."""
-    state, load = obj.state_dict(), getattr(obj, "load_state_dict", None)
-    loads_attributes = getattr(load, "__module__", "") == "torch.optim.lr_scheduler"
-    return _without_functions(state) if loads_attributes else state
+    """In older torch, `OneCycleLR`'s state holds one of its own functions. A safe load refuses
+    code, and the constructor sets it again. A user's functions stay, since they may change."""
+    state = obj.state_dict()
+    return _without_torchs_functions(state) if is_a(obj, _SCHEDULERS, "LRScheduler") else state
 
 
 class TrackedStateful(Tracked):
