@@ -39,10 +39,7 @@ def average(
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a dotted path such as 'model', not {key!r}")
     check_choice(unknown, "unknown", "error", "opaque")
-    files = [
-        path.path if isinstance(path, Checkpoint) else to_path(path, "a file to average")
-        for path in paths
-    ]
+    files = [to_path(path, "a file to average") for path in paths]
     how = Decoding(
         allowed_classes(allow), unknown == "opaque", use_torch=has_torch(), map_location="cpu"
     )

@@ -54,6 +54,10 @@ Uses make_uses() {
        "preserve_format", "channels_last", "channels_last_3d"});
   add(Use::Mention, "torch.nn.parameter", {"Parameter", "Buffer"});
   add(Use::Mention, "torch.storage", {"TypedStorage", "UntypedStorage"});
+  for (int bits = 1; bits < 8; ++bits) {  // Dtypes that no stored tensor has, but a config may.
+    uses.emplace("torch.int" + std::to_string(bits), Use::Mention);
+    uses.emplace("torch.uint" + std::to_string(bits), Use::Mention);
+  }
   for (const DTypeInfo& info : dtype_table()) {
     uses.emplace("torch." + std::string(info.name), Use::Mention);
     if (!info.storage_class.empty()) {

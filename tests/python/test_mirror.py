@@ -216,6 +216,13 @@ def test_two_histories_are_never_mixed(machine, store, tmp_path, shared_past):
     assert {path: path.read_bytes() for path in store.rglob("*") if path.is_file()} == before
 
 
+def test_averaging_asks_for_local_files(machine, store):
+    with machine("a") as run:
+        save(run, 1, 2)
+    with pytest.raises(waypost.UsageError, match="must be a path on this machine"):
+        waypost.average(waypost.open(f"file://{store}").checkpoints)
+
+
 def test_a_strangers_file_is_never_overwritten(machine, store, tmp_path):
     with waypost.Run(tmp_path / "a") as run:
         save(run, 1, 2)

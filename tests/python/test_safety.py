@@ -75,6 +75,12 @@ def test_safe_names_cannot_be_misused(path, recipe):
         waypost.load(path)
 
 
+def test_every_dtype_of_torch_may_be_a_value(path):
+    dtypes = [each for each in vars(torch).values() if isinstance(each, torch.dtype)]
+    torch.save(dtypes, path)
+    assert waypost.load(path) == dtypes
+
+
 def test_allowing_a_class_builds_it(path):
     torch.save({"config": Config(rate=torch.ones(1), inner=Config.Nested())}, path)
     by_name = [f"{__name__}.Config", f"{__name__}.Config.Nested"]
