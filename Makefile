@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 
-.PHONY: setup demo s3-server test test-sanitizers fuzz bench lint format dist clean
+.PHONY: setup demo s3-server test build-sanitizers build-tsan build-fuzz test-sanitizers fuzz bench lint format dist clean
 
 setup:
 	@$(SETUP) build
@@ -32,16 +32,16 @@ test: setup
 	ctest --preset release -j $(JOBS) --progress
 	python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
-test-sanitizers:
-	@$(SETUP) build test
-	for preset in sanitizers tsan; do \
-	  cmake --preset $$preset -DWAYPOST_CLI=OFF $(CMAKE_ARGS) && cmake --build --preset $$preset -j $(JOBS) && \
-	  ctest --preset $$preset -j $(JOBS) --progress || exit 1; \
-	done
+build-sanitizers build-tsan build-fuzz: build-%:
+	@$(SETUP) build $(if $(filter fuzz,$*),fuzz,test)
+	cmake --preset $* -DWAYPOST_CLI=OFF $(CMAKE_ARGS)
+	cmake --build --preset $* -j $(JOBS)
 
-fuzz: setup
-	@$(SETUP) fuzz
-	cmake --preset fuzz $(CMAKE_ARGS) && cmake --build --preset fuzz -j $(JOBS)
+test-sanitizers: build-sanitizers build-tsan
+	ctest --preset sanitizers -j $(JOBS) --progress
+	ctest --preset tsan -j $(JOBS) --progress
+
+fuzz: setup build-fuzz
 	scripts/fuzz.sh $(SECONDS)
 
 bench: setup
@@ -60,7 +60,7 @@ format:
 dist:
 	@$(SETUP) build package
 	rm -rf dist
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m build --outdir dist
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m build --outdir dist $(DIST_ARGS)
 	scripts/check-wheel.sh dist/*.whl
 
 clean:
