@@ -311,6 +311,13 @@ void Contribution::give_up(const std::exception_ptr& failure) const noexcept {
   } catch (...) {
     // They will time out.
   }
+  try {
+    if (team_.rank != 0) {
+      look_for_verdict();  // If rank 0 has given up already, it may have missed that receipt.
+    }
+  } catch (...) {
+    // The caller has a failure to report.
+  }
 }
 
 }  // namespace waypost

@@ -31,23 +31,26 @@ class RanksTest : public FolderTest {
     }
   }
 
-  // Each rank saves its part of one tensor. Returns their errors, which are empty for a success.
+  // Saves the rank's part of one tensor. Returns its error, which is empty for a success.
+  std::string save_rank(const std::string& ticket, std::int64_t step, std::size_t rank) {
+    const std::int64_t offset = kRow * static_cast<std::int64_t>(rank);
+    const Value item = Tuple{{"w", Tuple{{"w"}}, counting(kRow, static_cast<float>(step + offset)),
+                              shape_value({kRow * std::int64_t{kRanks}}), shape_value({offset})}};
+    const Value outline = Dict{{"w", std::string("\0w", 2)}};
+    try {
+      engines_.at(rank)->save_share(ticket, {List{{item}}, outline, "{}"}, nullptr, true);
+      return std::string();
+    } catch (const Error& error) {
+      return std::string(error.what());
+    }
+  }
+
   std::vector<std::string> save(const std::string& ticket, std::int64_t step) {
     std::vector<std::future<std::string>> outcomes;
     outcomes.reserve(kRanks);
     for (std::size_t rank = 0; rank < kRanks; ++rank) {
       outcomes.push_back(std::async(std::launch::async, [this, &ticket, step, rank] {
-        const std::int64_t offset = kRow * static_cast<std::int64_t>(rank);
-        const Value item =
-            Tuple{{"w", Tuple{{"w"}}, counting(kRow, static_cast<float>(step + offset)),
-                   shape_value({kRow * std::int64_t{kRanks}}), shape_value({offset})}};
-        const Value outline = Dict{{"w", std::string("\0w", 2)}};
-        try {
-          engines_.at(rank)->save_share(ticket, {List{{item}}, outline, "{}"}, nullptr, true);
-          return std::string();
-        } catch (const Error& error) {
-          return std::string(error.what());
-        }
+        return save_rank(ticket, step, rank);
       }));
     }
     std::vector<std::string> errors;
@@ -104,6 +107,25 @@ class RanksTest : public FolderTest {
 TEST_F(RanksTest, NoRankAcknowledgesWhatAnotherFailedToWrite) { fail_each_change_of(2); }
 
 TEST_F(RanksTest, NoRankAcknowledgesWhatRankZeroFailedToCommit) { fail_each_change_of(0); }
+
+TEST_F(RanksTest, ARankThatFailsAfterRankZeroHasGivenUpLeavesNothingBehind) {
+  const std::string ticket = begin(1);
+  const Path staging = root_ / Ticket::parse(ticket).staging;
+  for (const std::size_t rank : {0U, 3U}) {
+    bool occupied = true;  // By another rank's file, when this one first tries to remove it.
+    disks_.at(rank).hook = [&](const std::string& call, const Path& path) {
+      if (call == "write" && path.filename() == dcp_member_name(static_cast<std::int64_t>(rank))) {
+        throw IoError(EIO, path, "could not write");
+      }
+      if (call == "remove" && path == staging && std::exchange(occupied, false)) {
+        throw IoError(ENOTEMPTY, path, "could not remove");
+      }
+    };
+    EXPECT_NE(save_rank(ticket, 1, rank), "");
+    disks_.at(rank).hook = nullptr;
+    EXPECT_EQ(std::filesystem::exists(staging), rank == 0);
+  }
+}
 
 TEST_F(RanksTest, AFileLeftByAnEarlierAttemptIsNeverCommitted) {
   ASSERT_EQ(save(begin(1), 1), Names(kRanks));
