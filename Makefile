@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 
-.PHONY: setup demo s3-server test build-sanitizers build-tsan build-fuzz test-sanitizers fuzz bench lint format dist clean
+.PHONY: setup demo s3-server test test-sanitizers fuzz bench lint format dist clean
 
 setup:
 	@$(SETUP) build
@@ -30,18 +30,19 @@ test: setup
 	@cmake --preset release -DWAYPOST_TESTS=ON > /dev/null
 	cmake --build --preset release -j $(JOBS)
 	ctest --preset release -j $(JOBS) --progress
-	python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+	python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-build-sanitizers build-tsan build-fuzz: build-%:
-	@$(SETUP) build $(if $(filter fuzz,$*),fuzz,test)
-	cmake --preset $* -DWAYPOST_CLI=OFF $(CMAKE_ARGS)
-	cmake --build --preset $* -j $(JOBS)
+# The fuzz group brings clang, which the tsan preset uses since it compiles faster.
+test-sanitizers:
+	@$(SETUP) build test fuzz
+	for preset in sanitizers tsan; do \
+	  cmake --preset $$preset -DWAYPOST_CLI=OFF $(CMAKE_ARGS) && cmake --build --preset $$preset -j $(JOBS) && \
+	  ctest --preset $$preset -j $(JOBS) --progress || exit 1; \
+	done
 
-test-sanitizers: build-sanitizers build-tsan
-	ctest --preset sanitizers -j $(JOBS) --progress
-	ctest --preset tsan -j $(JOBS) --progress
-
-fuzz: setup build-fuzz
+fuzz: setup
+	@$(SETUP) fuzz
+	cmake --preset fuzz $(CMAKE_ARGS) && cmake --build --preset fuzz -j $(JOBS)
 	scripts/fuzz.sh $(SECONDS)
 
 bench: setup

@@ -14,7 +14,8 @@ fi
 clang-format --dry-run --Werror "${cpp[@]}"
 ruff format --check .
 ruff check .
-mypy
+mypy &  # It uses one core, so clang-tidy starts beside it.
+types=$!
 # The compile commands may be GCC's, with options that clang does not know.
 tidy=(clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-Qunused-arguments
   --extra-arg=-fno-caret-diagnostics)
@@ -30,3 +31,4 @@ flags="-- -std=c++20 -Iinclude -Isrc -isystem $torch/include -isystem $torch/inc
   for file in tests/fuzz/*.cpp; do echo "$file $flags"; done
 } | xargs -P "${JOBS:-2}" -L 1 "${tidy[@]}" --config-file=.clang-tidy
 echo "clang-tidy found nothing"
+wait $types

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 import pytest
@@ -16,7 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These files take longest. They start first, so that no worker is left with one at the end.
+LONG = re.compile("ray|docs|example|torchrun|exact_resume|s3|crashes|demo")
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not LONG.search(item.path.name))
     for item in items:
         if item.get_closest_marker("slow") and not os.environ.get("WAYPOST_SLOW"):
             item.add_marker(pytest.mark.skip(reason="needs several GB; set WAYPOST_SLOW=1"))
