@@ -37,7 +37,7 @@ test-sanitizers:
 	@$(SETUP) build test fuzz
 	for preset in sanitizers tsan; do \
 	  cmake --preset $$preset -DWAYPOST_CLI=OFF $(CMAKE_ARGS) && cmake --build --preset $$preset -j $(JOBS) && \
-	  ctest --preset $$preset -j $(JOBS) --progress || exit 1; \
+	  ctest --preset $$preset -j $(JOBS) --progress $(CTEST_ARGS) || exit 1; \
 	done
 
 fuzz: setup
@@ -61,7 +61,7 @@ format:
 dist:
 	@$(SETUP) build package
 	rm -rf dist
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m build --outdir dist $(DIST_ARGS)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m build --outdir dist
 	scripts/check-wheel.sh dist/*.whl
 
 clean:

@@ -18,7 +18,7 @@ declare -A python_packages=(
   [bench]="torch numpy safetensors matplotlib transformers lightning orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy types-PyYAML"
-  [package]="build auditwheel scikit-build-core"
+  [package]="build auditwheel"
 )
 
 install_system() {
