@@ -1,6 +1,4 @@
 // The catalog, for Python code that names and fills checkpoints itself. See `_catalog.py`.
-#include <nanobind/stl/unique_ptr.h>
-
 #include "catalog/catalog.hpp"
 #include "catalog/codec.hpp"
 #include "catalog/helpers.hpp"
@@ -63,14 +61,15 @@ nb::tuple look_at_folder(const Path& path, const Convention& convention) {
   return holdings_rows(holdings);
 }
 
-std::unique_ptr<Catalog> open_catalog(const Path& path, std::string filename, std::string best_link,
+std::shared_ptr<Catalog> open_catalog(const Path& path, std::string filename, std::string best_link,
                                       std::string latest_link, const nb::list& keep,
                                       const Convention& convention) {
   CatalogOptions options{std::move(filename), std::move(best_link), std::move(latest_link)};
   options.convention = convention;
   options.rules = to_rules(keep);
   const Unlocked unlocked;
-  return std::make_unique<Catalog>(real_file_system(), absolute_path(path), options);
+  return destroyed_without_gil(
+      std::make_shared<Catalog>(real_file_system(), absolute_path(path), options));
 }
 
 Draft continuing(Catalog& catalog, Draft draft, bool afresh) {
@@ -191,7 +190,8 @@ void bind_writer(nb::module_& module) {
       .def(
           "begin",
           [](Catalog& catalog, const Draft& draft, bool afresh) {
-            return OpenTransaction{catalog.begin(continuing(catalog, draft, afresh))};
+            return OpenTransaction{destroyed_without_gil<Transaction>(
+                catalog.begin(continuing(catalog, draft, afresh)))};
           },
           WithoutGil())
       .def("commit",

@@ -44,6 +44,23 @@ auto without_gil(const Work& work) {
   return work();
 }
 
+// Drops a reference with the GIL released, if this thread holds it. Ctrl-C cannot interrupt that.
+void drop_without_gil(std::shared_ptr<void> owner);
+
+// Python destroys an object with the GIL held, on any thread. An object whose destructor can wait,
+// join a thread, take a lock or do I/O goes through this function on its way to Python, and is then
+// destroyed with the GIL released. It must hold no reference to a Python object.
+template <class T>
+std::shared_ptr<T> destroyed_without_gil(std::shared_ptr<T> owner) {
+  T* const object = owner.get();
+  return {object, [owner = std::move(owner)](T*) mutable { drop_without_gil(std::move(owner)); }};
+}
+
+template <class T>
+std::shared_ptr<T> destroyed_without_gil(T object) {
+  return destroyed_without_gil(std::make_shared<T>(std::move(object)));
+}
+
 // Memory of the core, lent to Python through the buffer protocol.
 struct Memory {
   std::shared_ptr<void> owner;

@@ -125,7 +125,8 @@ void bind_loading(nb::module_& module) {
           "from_path",
           [](const Path& path, bool verify) {
             await_saves_to(path);
-            return Loader(Reader(real_file_system(), path, to_check(verify)));
+            return destroyed_without_gil(
+                Loader(Reader(real_file_system(), path, to_check(verify))));
           },
           WithoutGil())
       .def_static("from_bytes",
@@ -136,7 +137,8 @@ void bind_loading(nb::module_& module) {
       .def_static(
           "from_average",
           [](const std::vector<Path>& paths, const std::optional<std::string>& key) {
-            return Loader(std::make_shared<Average>(real_file_system(), paths, key));
+            return destroyed_without_gil(
+                Loader(std::make_shared<Average>(real_file_system(), paths, key)));
           },
           "paths"_a, "key"_a.none(), WithoutGil())
       .def_prop_ro("name", [](Loader& loader) { return to_text(loader.reader().name()); })

@@ -82,6 +82,15 @@ void Unlocked::relock() const {
   }
 }
 
+void drop_without_gil(std::shared_ptr<void> owner) {
+  std::optional<Unlocked> unlocked;
+  if (PyThreadState* own = PyGILState_GetThisThreadState(); own && own == attached_state()) {
+    unlocked.emplace();
+  }
+  const InterruptScope uninterrupted([] {});  // A destructor cannot throw.
+  owner.reset();
+}
+
 }  // namespace waypost::bindings
 
 NB_MODULE(_core, module) {

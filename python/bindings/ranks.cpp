@@ -23,15 +23,15 @@ DcpFolder open_dcp_folder(const Path& path) {
   }
 }
 
-Loader loader_for(const DcpFolder& folder, std::int64_t rank, std::int64_t world_size,
-                  const Blocks& blocks) {
+std::shared_ptr<Loader> loader_for(const DcpFolder& folder, std::int64_t rank,
+                                   std::int64_t world_size, const Blocks& blocks) {
   RankView view{rank, world_size};
   for (const auto& [key, block] : blocks) {
     view.blocks[key] = {block.at(0), {block.at(1), block.at(2)}};
   }
-  return Loader(Reader(quote_path(folder.path), Check::WhatIsRead, [&] {
+  return destroyed_without_gil(Loader(Reader(quote_path(folder.path), Check::WhatIsRead, [&] {
     return index_dcp(real_file_system(), folder.path, folder.metadata, true, &view);
-  }));
+  })));
 }
 
 // `visit` returns what is damaged, or None.

@@ -20,13 +20,14 @@ std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
                      max_staging_bytes};
   options.keep = to_rules(keep);
   const Unlocked unlocked;
-  return Engine::open(real_file_system(), path, options, {rank, world_size, Seconds(timeout_s)});
+  return destroyed_without_gil(
+      Engine::open(real_file_system(), path, options, {rank, world_size, Seconds(timeout_s)}));
 }
 
 std::optional<Checkpoint> resume(Engine& engine, const Selector& source, nb::handle restore) {
   return engine.resume(source, [&](Reader& reader) {
     const nb::gil_scoped_acquire gil;
-    const nb::object loader = nb::cast(Loader(std::move(reader)));
+    const nb::object loader = nb::cast(destroyed_without_gil(Loader(std::move(reader))));
     try {
       restore(loader);
     } catch (const nb::python_error&) {

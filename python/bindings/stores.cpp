@@ -28,7 +28,7 @@ void close_open_stores() {
 std::shared_ptr<Store> closed_at_exit(std::shared_ptr<Store> store) {
   std::erase_if(*open_stores, [](const auto& each) { return each.expired(); });
   open_stores->push_back(store);
-  return store;
+  return destroyed_without_gil(std::move(store));
 }
 
 void bind_store_writes(nb::class_<Store>& type) {
@@ -206,7 +206,7 @@ void bind_stores(nb::module_& module) {
       .def_static("close_all", close_open_stores)
       .def_prop_ro("name", &Store::name)
       .def_prop_ro("folder", &Store::folder)
-      .def("close", &Store::close);
+      .def("close", &Store::close, WithoutGil());
   bind_store_writes(type);
   bind_store_reads(type);
   bind_rows(module, type);

@@ -18,10 +18,10 @@ void bind_view(nb::module_& module) {
       });
   nb::class_<Hold>(module, "Hold")
       .def("checkpoint", &Hold::checkpoint, nb::rv_policy::copy)
-      .def("release", &Hold::release);
+      .def("release", &Hold::release, WithoutGil());
   nb::class_<Follower>(module, "Follower")
       .def("next", &Follower::next, WithoutGil())
-      .def("close", &Follower::close);
+      .def("close", &Follower::close, WithoutGil());
   nb::class_<RunView>(module, "View")
       .def_static("open", open, WithoutGil())
       .def("path", &RunView::path)
@@ -32,12 +32,17 @@ void bind_view(nb::module_& module) {
       .def("worst", &RunView::worst, WithoutGil())
       .def("pin", &RunView::pin, WithoutGil())
       .def("unpin", &RunView::unpin, WithoutGil())
-      .def("hold", &RunView::hold, WithoutGil())
+      .def(
+          "hold",
+          [](const RunView& view, const Selector& selector) {
+            return destroyed_without_gil(view.hold(selector));
+          },
+          WithoutGil())
       .def("report", &RunView::report, WithoutGil())
       .def(
           "follow",
           [](const RunView& view, std::optional<double> timeout_s) {
-            return view.follow(to_seconds(timeout_s));
+            return destroyed_without_gil(view.follow(to_seconds(timeout_s)));
           },
           "timeout_s"_a.none(), WithoutGil())
       .def(

@@ -72,11 +72,15 @@ class _Copy:
             self._held = []
 
 
-def finish_copies() -> None:
-    """On return, the tensors of every run may be changed."""
+def _complete_copies() -> None:
     for copy in list(_copies):
         copy.native.hurry()
         copy.complete()
+
+
+def finish_copies() -> None:
+    """On return, the tensors of every run may be changed."""
+    _complete_copies()
     for watcher in list(_watchers):
         watcher.marks = []
 
@@ -108,7 +112,10 @@ def _can_wait(tensors: list[Any]) -> list[Any]:
 class Overlap:
     """One run's share in it."""
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, run: object, tracker: Tracker) -> None:
+        # The engine of a dropped run waits for its saves, and they wait for their copies. The
+        # garbage collector may drop the run on the very thread that was to make one.
+        weakref.finalize(run, _complete_copies)
         self._tracker = tracker
         self._parameters: list[Any] | None = None
         self.marks: list[tuple[Any, int]] = []  # Counts of writes, at the last `due`.

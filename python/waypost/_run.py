@@ -108,7 +108,7 @@ class Run(RunView):
         if (mirrors := sys.modules.get("waypost._mirror")) is not None:
             mirrors.Mirror.take_over(folder, self._mirror)
         self._tracker = Tracker()
-        self._overlap = Overlap(self._tracker) if overlap else None
+        self._overlap = Overlap(self, self._tracker) if overlap else None
         self._staging_prepared = False
 
     @property

@@ -79,7 +79,14 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   });
   lock.lock();
   engines->push_back(engine);
-  return engine;
+  // A dropped engine stays in the list until it has shut. Otherwise an `open` on another thread
+  // would find the folder busy in the meantime, with no engine to wait for.
+  return {engine.get(), [engine](Engine* dropped) {
+            if (dropped->pid_ == ::getpid()) {
+              const InterruptScope uninterrupted([] {});
+              dropped->shut({});
+            }
+          }};
 }
 
 Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, const Team& team)
