@@ -24,7 +24,7 @@ class Loader {
   Reader& reader() { return *reader_; }
 
   // Vets the file unless `allowed` is None. Returns the pickle, what to allocate, and the slots;
-  // `_decode.py` describes them.
+  // `_codec/decode.py` describes them.
   nb::tuple plan(const std::optional<AllowedNames>& allowed, bool opaque);
   // For each storage of the plan, a private mapping of its bytes, or None if it needs reading.
   nb::list map() const;

@@ -12,7 +12,7 @@ namespace waypost::bindings {
 // Refers to the tensors' memory, which Python keeps alive until the save call returns.
 class Snapshot final : public Feeder {
  public:
-  // `_encode.py` describes the rows. `feed` copies the tensors that are not in host memory.
+  // `_codec/encode.py` describes the rows. `feed` copies the tensors that are not in host memory.
   Snapshot(const nb::bytes& pickle, const nb::list& rows, nb::object feed);
 
   const Value& root() const { return root_; }

@@ -15,11 +15,11 @@ from waypost._errors import (
 from waypost._files import Report, load, save, save_async, verify
 from waypost._opaque import Opaque
 from waypost._pending import Pending
-from waypost._rules import Best, Every, Last
-from waypost._run import Run
-from waypost._store import SharedStore
+from waypost._runs.rules import Best, Every, Last
+from waypost._runs.run import Run
+from waypost._runs.view import RunView, open
+from waypost._stores.local import SharedStore
 from waypost._tracking import Trainable
-from waypost._view import RunView, open
 
 __version__ = "0.1.0"
 

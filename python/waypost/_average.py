@@ -7,9 +7,9 @@ from typing import Any, Literal
 from waypost import _core
 from waypost._arguments import PathLike, check_choice, to_path
 from waypost._checkpoint import Checkpoint
-from waypost._decode import Decoding, decode, has_torch
+from waypost._codec.decode import Decoding, decode, has_torch
+from waypost._codec.safety import allowed_classes
 from waypost._errors import relaying
-from waypost._safety import allowed_classes
 
 
 @relaying

@@ -8,11 +8,11 @@ from typing import IO, Any, Literal
 
 from waypost import _core
 from waypost._arguments import PathLike, check_choice, to_names, to_path
-from waypost._decode import Decoding, decode, has_torch
-from waypost._encode import encoded
+from waypost._codec.decode import Decoding, decode, has_torch
+from waypost._codec.encode import encoded
+from waypost._codec.safety import allowed_classes
 from waypost._errors import UsageError, relaying
 from waypost._pending import Pending, to_pending
-from waypost._safety import allowed_classes
 from waypost._urls import Url, is_url
 
 
@@ -122,7 +122,7 @@ def load(
     check_choice(framework, "framework", "auto", "torch", "numpy")
     use_torch = framework == "torch" or (framework == "auto" and has_torch())
     if map_location is not None and use_torch:
-        from waypost._tensors import check_map_location
+        from waypost._codec.tensors import check_map_location
 
         check_map_location(map_location)
     elif map_location not in (None, "cpu"):

@@ -20,14 +20,14 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 import waypost
 from support import assert_same, names, needs_torch, run_python, steps
 from test_devices import device  # noqa: F401
-from waypost import _overlap
+from waypost._runs import overlap
 
 WIDTH = 160  # A square matrix of this width is large enough to be copied late.
 
 
 @pytest.fixture
 def held(monkeypatch):
-    monkeypatch.setattr(_overlap._Copy, "start", lambda copy: None)
+    monkeypatch.setattr(overlap._Copy, "start", lambda copy: None)
 
 
 @pytest.fixture
@@ -269,7 +269,7 @@ def test_a_signal_handler_may_wait_at_any_line_of_a_save(run):
     model, optimizer = start_training(run)
 
     def handler(frame, event, argument):
-        if frame.f_code.co_filename == _overlap.__file__:
+        if frame.f_code.co_filename == overlap.__file__:
             run.wait(10)
             return handler
         return None

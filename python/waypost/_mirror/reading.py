@@ -11,8 +11,8 @@ from typing import Any, NoReturn, cast
 from waypost import _core
 from waypost._errors import UsageError
 from waypost._mirror.bucket import Bucket, Listing
+from waypost._runs.view import RunView
 from waypost._urls import Url
-from waypost._view import RunView
 
 Scan = Callable[[int], list[tuple[str, int, int]]]
 

@@ -7,7 +7,7 @@ import torch.utils.data
 
 from waypost._errors import some, warn
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, mismatch
-from waypost._workers import drawn_in_workers
+from waypost._tracking.workers import drawn_in_workers
 
 _GENERATOR = "_generator_state"
 _FORGETFUL = (

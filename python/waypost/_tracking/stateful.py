@@ -22,7 +22,7 @@ _SCHEDULERS = "torch.optim.lr_scheduler"
 def on_devices(saved: Any, current: Any, origins: Mapping[int, str], depth: int = 0) -> Any:
     """Moves each tensor to the device of its counterpart, or else to the one it was saved from."""
     if is_tensor(saved):
-        from waypost._tensors import usable_device
+        from waypost._codec.tensors import usable_device
 
         origin = origins.get(id(saved))
         device = current.device if is_tensor(current) else origin and usable_device(origin)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from waypost import _core
-from waypost._decode import Decoding, decode, has_torch
-from waypost._encode import encoded
+from waypost._codec.decode import Decoding, decode, has_torch
+from waypost._codec.encode import encoded
+from waypost._codec.safety import Allowed
 from waypost._errors import UsageError, some, warn
-from waypost._safety import Allowed
 from waypost._tracking.applying import apply_changes
 from waypost._tracking.base import (
     Capturing,

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from waypost import _core
+from waypost._codec.encode import encoded
 from waypost._core import Collision as Collision
 from waypost._core import Shape as Shape
-from waypost._encode import encoded
 from waypost._errors import BusyError, relay_warnings
-from waypost._rules import Best, Rule
+from waypost._runs.rules import Best, Rule
 
 _PATIENCE_S = 600.0  # For another process's save.
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from waypost import _core
 from waypost._arguments import PathLike, to_integer, to_path
-from waypost._decode import Decoding, decode, has_torch
+from waypost._codec.decode import Decoding, decode, has_torch
+from waypost._codec.safety import allowed_classes
 from waypost._errors import DamagedError, UsageError, relaying, some, warn
-from waypost._rules import Best, Last
-from waypost._safety import allowed_classes
+from waypost._runs.rules import Best, Last
 from waypost._tracking.stateful import state_to_save
 from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing, Writer
 from waypost.compat._states import check_stateful, load_states

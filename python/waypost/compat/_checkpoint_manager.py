@@ -8,7 +8,7 @@ from typing import Any, Literal
 from waypost._arguments import PathLike, check_choice, to_integer, to_list, to_metrics, to_path
 from waypost._errors import DamagedError, UsageError, warn
 from waypost._files import load
-from waypost._rules import Best, Rule
+from waypost._runs.rules import Best, Rule
 from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
 from waypost.compat._companions import BlackHole
 

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from waypost._arguments import PathLike, to_integer
-from waypost._decode import has_torch
+from waypost._codec.decode import has_torch
 from waypost._errors import UsageError
 from waypost._tracking.base import is_tensor
 

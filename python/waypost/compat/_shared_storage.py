@@ -8,7 +8,7 @@ from typing import Any
 from waypost._arguments import PathLike, to_path
 from waypost._errors import UsageError
 from waypost._files import save
-from waypost._store import SharedStore
+from waypost._stores.local import SharedStore
 
 SERIES_KEY = "__series__"  # In a store's state dict.
 _NO_VALUE: Any = object()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from waypost._arguments import PathLike, to_integer, to_metrics, to_path
 from waypost._errors import MismatchError, UsageError, some, warn
 from waypost._files import load
-from waypost._rules import Best
+from waypost._runs.rules import Best
 from waypost._tracking.stateful import state_to_save
 from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
 from waypost.compat._states import load_states, unwrapped_state

@@ -8,14 +8,15 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from waypost import _core, _run
+from waypost import _core
 from waypost._arguments import PathLike, to_list, to_metrics, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
-from waypost._encode import encoded
+from waypost._codec.encode import encoded
 from waypost._errors import DamagedError, Error, UsageError, relaying, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
-from waypost._rules import Interval, Rule
+from waypost._runs.rules import Interval, Rule
+from waypost._runs.run import Run as _LocalRun
 from waypost._tracking import ResumeOptions
 from waypost._urls import Url
 from waypost.distributed._flat import key_of
@@ -42,7 +43,7 @@ class _Resumed:
     warnings: list[str]
 
 
-class Run(_run.Run):
+class Run(_LocalRun):
     """A `waypost.Run` for every rank to open, on one folder that they all see.
 
     Opening, `due`, `save`, `resume` and `close` are collective: every rank calls them, in the same

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
-from waypost._decode import Decoding
+from waypost._codec.decode import Decoding
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._tracking.base import (

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from waypost._store_front import StoreFront, checked_name
+from waypost._stores.base import StoreFront, checked_name
 from waypost.ray._link import Link
 from waypost.ray._remote import RemoteStore
 

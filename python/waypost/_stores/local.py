@@ -4,7 +4,7 @@ import functools
 from typing import Any, TypeVar
 
 from waypost import _core
-from waypost._store_front import StoreFront, checked_name
+from waypost._stores.base import StoreFront, checked_name
 
 _Self = TypeVar("_Self", bound="SharedStore")
 

@@ -9,9 +9,9 @@ from waypost import _core
 from waypost._arguments import PathLike, to_metrics, to_path, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._errors import relaying
-from waypost._plot import plot_history
 from waypost._public import refuse_construction
-from waypost._table import html_table
+from waypost._runs.plot import plot_history
+from waypost._runs.table import html_table
 from waypost._urls import Url, is_url
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from waypost import _core, _slots
-from waypost._arrays import ArrayMaker
-from waypost._collector import collector_paused
+from waypost._codec.arrays import ArrayMaker
+from waypost._codec.collector import collector_paused
+from waypost._codec.safety import Allowed
 from waypost._errors import Error, UnsafeError
-from waypost._safety import Allowed
 
 
 @dataclass
@@ -85,7 +85,7 @@ def decode(loader: _core.Loader, how: Decoding) -> Any:
     data, allocations, slots = loader.plan(allowed, how.opaque)
     maker = ArrayMaker()
     if how.use_torch and not all(is_numpy for _, _, is_numpy, _ in allocations):
-        from waypost._tensors import TensorMaker
+        from waypost._codec.tensors import TensorMaker
 
         maker = TensorMaker(how.map_location)
     addresses = maker.allocate(allocations, loader.map() if how.mmap else None)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from waypost import _core
 from waypost._arguments import to_integer, to_names, to_timeout
-from waypost._decode import Decoding, decode, has_torch
-from waypost._encode import encoded
+from waypost._codec.decode import Decoding, decode, has_torch
+from waypost._codec.encode import encoded
 from waypost._tracking import copy_into
 
 if TYPE_CHECKING:

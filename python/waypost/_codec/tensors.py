@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost import _core
-from waypost._arrays import ArrayMaker
-from waypost._dtypes import torch_dtype
+from waypost._codec.arrays import ArrayMaker
+from waypost._codec.dtypes import torch_dtype
 from waypost._errors import UsageError, warn
 from waypost._slots import Role, View
 

@@ -22,17 +22,17 @@ from waypost._arguments import (
     to_timeout,
 )
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
-from waypost._devices import unpin_released
-from waypost._encode import encoded
+from waypost._codec.encode import encoded
+from waypost._codec.safety import allowed_classes
+from waypost._devices.staging import unpin_released
 from waypost._errors import UsageError, relaying, warn
 from waypost._files import open_loader
-from waypost._overlap import Overlap, finish_copies
 from waypost._pending import Pending, to_pending
-from waypost._rules import Interval, Rule, to_interval, to_rules
-from waypost._safety import allowed_classes
+from waypost._runs.overlap import Overlap, finish_copies
+from waypost._runs.rules import Interval, Rule, to_interval, to_rules
+from waypost._runs.view import RunView
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._urls import Url, is_url
-from waypost._view import RunView
 
 if TYPE_CHECKING:
     from waypost._mirror import Mirror
@@ -141,7 +141,7 @@ class Run(RunView):
         A scheduler signals the whole job, and a dead worker would end training before the save.
         `track` does this for the loaders it is given. Call it before the workers start.
         """
-        from waypost._workers import protect_workers
+        from waypost._tracking.workers import protect_workers
 
         protect_workers(loader, self._stop_on)
 

@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from waypost import _core, _slots
-from waypost._collector import collector_paused
-from waypost._devices import DeviceTensors, unpin_released
-from waypost._dtypes import numpy_code, torch_codes
+from waypost._codec.collector import collector_paused
+from waypost._codec.dtypes import numpy_code, torch_codes
+from waypost._codec.safety import allowed_classes
+from waypost._devices.staging import DeviceTensors, unpin_released
 from waypost._errors import warn
 from waypost._opaque import Opaque
-from waypost._safety import allowed_classes
 from waypost._slots import Role
 
 _warned: set[str] = set()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from waypost import _core, _slots
-from waypost._dtypes import numpy_dtype
+from waypost._codec.dtypes import numpy_dtype
 from waypost._errors import Error
 from waypost._opaque import Opaque
 from waypost._slots import View, inert_call, stand_in

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from waypost._checkpoint import Checkpoint
 from waypost._errors import UsageError, some, warn
-from waypost._table import metric_names, printable
+from waypost._runs.table import metric_names, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,0 +1,1 @@
+"""Runs: their writer, their views and their keep rules."""
