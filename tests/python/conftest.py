@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import waypost
+from support.devices import device  # noqa: F401
 
 settings.register_profile(
     "seeded",

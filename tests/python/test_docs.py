@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 import waypost
-from manual import PAGES, blocks, shell
 from support import ROOT, cli_json, data_offset, flip, names, steps
+from support.manual import PAGES, blocks, shell
 from waypost import Best, Last
 
 # Blocks that need a cluster, LibTorch's headers or a long training. These tests pay for that
 # anyway, and each takes all of its page's blocks in that language.
 RUN_ELSEWHERE = {
-    ("docs/ray.md", "python"): "ray_store_cases.py",
-    ("docs/ray.md", "sh"): "test_ray_store.py",
-    ("docs/libtorch.md", "cpp"): "test_libtorch.py",
-    ("docs/libtorch.md", "sh"): "test_libtorch.py",
+    ("docs/ray.md", "python"): "store/ray_store_cases.py",
+    ("docs/ray.md", "sh"): "store/test_ray_store.py",
+    ("docs/libtorch.md", "cpp"): "frameworks/test_libtorch.py",
+    ("docs/libtorch.md", "sh"): "frameworks/test_libtorch.py",
     ("examples/translation/README.md", "sh"): "test_translation_example.py",
 }
 # Commands that build the tree under test, and so cannot run inside its tests.
@@ -240,7 +240,7 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("page", "language"), RUN_ELSEWHERE)
 def test_the_other_blocks_are_read_by_the_test_that_is_named(page, language):
     assert blocks(page, language)
-    test = Path(__file__).with_name(RUN_ELSEWHERE[page, language])
+    test = Path(__file__).parent / RUN_ELSEWHERE[page, language]
     assert f'blocks("{page}", "{language}")' in test.read_text()
 
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import waypost
-from ranks import on_ranks
 from support import ROOT, assert_same, cli, cli_json, names, steps
+from support.ranks import on_ranks
 from waypost import Best, Every, Last, compat
 
 RELEASE = ROOT / "tests" / "released" / "0.1"

@@ -10,8 +10,8 @@ import torch
 import yaml
 
 import waypost
-from manual import blocks, shell
 from support import ROOT, assert_same, steps
+from support.manual import blocks, shell
 
 sys.path.append(str(ROOT / "examples"))
 

@@ -20,7 +20,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import waypost
-from manual import blocks
+from support.manual import blocks
 from waypost.ray import SharedStore
 from waypost.ray._messages import Ticket
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import waypost
-from s3_server import HOST, KEY, SECRET, Proxy, Seaweed
 from support import ROOT, cli, names, steps
+from support.s3_server import HOST, KEY, SECRET, Proxy, Seaweed
 from waypost import Best, Last
 from waypost._mirror import bucket, calls
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import waypost
-from manual import blocks, shell
 from support import ROOT, assert_same
+from support.manual import blocks, shell
 
 pytestmark = pytest.mark.timeout(900)  # The first test compiles.
 

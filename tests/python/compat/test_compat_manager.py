@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import waypost
-from compat_support import (
+from support import assert_same, cli, cli_json, damage, names
+from support.compat import (
     Deadly,
     assert_killed,
     copy_sample,
@@ -25,7 +26,6 @@ from compat_support import (
     truncate,
     value_of,
 )
-from support import assert_same, cli, cli_json, damage, names
 from waypost import compat
 from waypost.compat import CheckpointManager
 

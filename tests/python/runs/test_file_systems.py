@@ -9,9 +9,18 @@ import warnings
 import pytest
 
 import waypost
-from faults import LINKS, LOCKS, RENAMES, in_child, refuse, weaken
-from jobs import JOBS, advance, assert_exact, assert_tidy, best_steps, check, leftovers, load
 from support import cli_json, steps
+from support.faults import LINKS, LOCKS, RENAMES, in_child, refuse, weaken
+from support.jobs import (
+    JOBS,
+    advance,
+    assert_exact,
+    assert_tidy,
+    best_steps,
+    check,
+    leftovers,
+    load,
+)
 
 each_job = pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 RUN = JOBS["Run"]

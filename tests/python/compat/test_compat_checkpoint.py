@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import waypost
-from compat_support import (
+from support import assert_same, cli, cli_json, damage, names
+from support.compat import (
     Deadly,
     Stored,
     assert_killed,
@@ -24,7 +25,6 @@ from compat_support import (
     truncate,
     value_of,
 )
-from support import assert_same, cli, cli_json, damage, names
 from waypost.compat import Checkpoint
 
 

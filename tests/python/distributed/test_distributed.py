@@ -20,9 +20,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import waypost
-from faults import refuse
-from ranks import on_ranks
 from support import assert_same, cli, flip, names, steps
+from support.faults import refuse
+from support.ranks import on_ranks
 from waypost import Best, Last
 from waypost.distributed import Run, _planning
 

@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import waypost
-from faults import child, in_child
 from support import ROOT, assert_same, cli, cli_json, damage, names, run_python
+from support.faults import child, in_child
 
 L = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint  # noqa: E402

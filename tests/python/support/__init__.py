@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 # Files that other programs wrote, which are not part of this repository.
 SAMPLES = Path(os.environ.get("WAYPOST_SAMPLES", ROOT.parent / "shared"))
 CLI = Path(sys.executable).with_name("waypost")

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from compat_support import net, sgd
 from support import cli, names
+from support.compat import net, sgd
 from waypost.compat import Checkpoint, CheckpointManager, ModelSaver, TrainCheckpoints
 
 

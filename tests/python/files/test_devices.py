@@ -1,28 +1,11 @@
-"""Tensors that are not in host memory. torch's lazy device stands in for XLA and MPS."""
-
-import functools
+"""Tensors that are not in host memory."""
 
 import pytest
 import torch
 
 import waypost
 from support import assert_same, rezip
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-
-
-@functools.cache
-def start_lazy_backend():
-    import torch._lazy.ts_backend
-
-    torch._lazy.ts_backend.init()
-
-
-@pytest.fixture(params=["lazy", pytest.param("cuda", marks=needs_cuda)])
-def device(request):
-    if request.param == "lazy":
-        start_lazy_backend()
-    return request.param
+from support.devices import needs_cuda
 
 
 @pytest.mark.parametrize("save", [waypost.save, lambda *args: waypost.save_async(*args).wait()])

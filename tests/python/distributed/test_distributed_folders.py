@@ -17,8 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import waypost
-from ranks import on_ranks
 from support import assert_same, cli, cli_json, flip, run_python
+from support.ranks import on_ranks
 from waypost.distributed import Run
 
 WHOLE = torch.arange(24.0).view(4, 6)

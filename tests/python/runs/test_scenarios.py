@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 import waypost
-from faults import child
-from jobs import leftovers
 from support import assert_same, cli, cli_json, names, rezip, save_losses, steps
+from support.faults import child
+from support.jobs import leftovers
 from waypost import Best, DamagedError, Last, Run
 
 

@@ -15,7 +15,7 @@ import torch
 import torch._dynamo  # Optimizers import it, which each fork would do again.
 import torch.distributed as dist
 
-from faults import child
+from support.faults import child
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import waypost
-from faults import Ext4Image, child, in_child, weaken
-from jobs import JOBS, advance, assert_tidy, check, leftovers
+from support.faults import Ext4Image, child, in_child, weaken
+from support.jobs import JOBS, advance, assert_tidy, check, leftovers
 
 KILLS = int(os.environ.get("WAYPOST_KILLS", "6"))
 POWER_CUTS = int(os.environ.get("WAYPOST_POWER_CUTS", "4"))

@@ -11,10 +11,9 @@ import pytest
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-import trainer
 import waypost
-from faults import in_child
-from support import assert_same
+from support import assert_same, trainer
+from support.faults import in_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital'")
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import waypost
-from compat_support import copy_sample, exit_code, fork, samples
-from faults import child
-from ray_support import START, run_with_ray
 from support import assert_same, cli, cli_json, names
+from support.compat import copy_sample, exit_code, fork, samples
+from support.faults import child
+from support.isolated_ray import START, run_with_ray
 from waypost.compat import SharedStorage
 
 

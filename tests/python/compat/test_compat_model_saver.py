@@ -6,8 +6,8 @@ import signal
 import pytest
 import torch
 
-from compat_support import assert_killed, copy_sample, net, samples, value_of
 from support import cli, cli_json, damage, names
+from support.compat import assert_killed, copy_sample, net, samples, value_of
 from waypost.compat import ModelSaver
 
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import waypost
-from faults import RENAMES, Ext4Image, child, in_child, refuse
 from support import ROOT, assert_same, cli, cli_json, damage, flip, names
+from support.faults import RENAMES, Ext4Image, child, in_child, refuse
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.importorskip("transformers")

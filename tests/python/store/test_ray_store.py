@@ -1,9 +1,9 @@
 import re
 from pathlib import Path
 
-from manual import blocks
-from ray_support import run_with_ray
 from support import ROOT, run_python
+from support.isolated_ray import run_with_ray
+from support.manual import blocks
 
 
 def test_the_store_keeps_its_promises_on_three_nodes(tmp_path):

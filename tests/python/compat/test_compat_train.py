@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import waypost
-from compat_support import Stored, copy_sample, net, samples, sgd, value_of
-from faults import LINKS, in_child, refuse
 from support import assert_same, cli, cli_json, damage, names
+from support.compat import Stored, copy_sample, net, samples, sgd, value_of
+from support.faults import LINKS, in_child, refuse
 from waypost.compat import TrainCheckpoints
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import waypost
-from ranks import torchrun
 from support import ROOT, assert_same, cli, cli_json, names, steps
+from support.ranks import torchrun
 
 JOB = Path(__file__).with_name("distributed_job.py")
 
