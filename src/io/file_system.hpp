@@ -98,4 +98,8 @@ bool means_unsupported(int code);
 // Relative to the working folder as it is now, and without a trailing separator.
 Path absolute_path(const Path& path);
 
+// Whether replacing or removing the name `changed` could alter what `path` leads to, or the files
+// in it. Both are absolute, and may be spelled in any way. True if that cannot be told.
+bool depends_on(FileSystem& fs, const Path& path, const Path& changed);
+
 }  // namespace waypost

@@ -72,8 +72,9 @@ SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrit
 
 void save_file(FileSystem& fs, const Value& value, const Path& path, Feeder* feeder,
                Overwrite overwrite) {
+  await_saves_to(path);  // A removal may be about to take the folder.
   SaveJob job = make_job(fs, value, path, overwrite);
-  await_saves_to(path);
+  await_saves_to(path);  // A ".." leads somewhere only now that the folders are made.
   run_streaming(job, feeder);
 }
 
@@ -114,8 +115,11 @@ void release_file_staging() {
 }
 
 void await_saves_to(const Path& path) {
-  if (shared().writer.is_saving(absolute_path(path))) {
-    shared().writer.drain();
+  const Path whole = absolute_path(path);
+  for (const Path& changing : shared().writer.unfinished_paths()) {
+    if (depends_on(real_file_system(), whole, changing)) {
+      return shared().writer.drain();
+    }
   }
 }
 

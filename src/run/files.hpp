@@ -23,7 +23,7 @@ void finish_file_saves();
 // Waits too, and frees the memory that they keep for the next.
 void release_file_staging();
 
-// Waits until no background save is writing `path`.
+// Waits for the background saves and removals that affect `path`, however either was spelled.
 void await_saves_to(const Path& path);
 
 }  // namespace waypost

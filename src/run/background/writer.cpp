@@ -145,11 +145,15 @@ void Writer::drain(std::optional<Seconds> timeout) {
   }
 }
 
-bool Writer::is_saving(const Path& path) {
+std::vector<Path> Writer::unfinished_paths() {
   const std::lock_guard lock(mutex_);
-  return std::any_of(watched_.begin(), watched_.end(), [&](const Watched& each) {
-    return each.path == path && !each.outcome->is_done();
-  });
+  std::vector<Path> paths;
+  for (const Watched& each : watched_) {
+    if (!each.outcome->is_done()) {
+      paths.push_back(each.path);
+    }
+  }
+  return paths;
 }
 
 void Writer::throw_failure() {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "io/plan.hpp"
 #include "io/sink.hpp"
@@ -48,7 +49,7 @@ class Writer {
 
   // Waits for the saves so far. Throws TimeoutError, but not their failures.
   void drain(std::optional<Seconds> timeout = {});
-  bool is_saving(const Path& path);
+  std::vector<Path> unfinished_paths();
   // Throws the first failure that nobody was told of. Later ones were printed, and count as told.
   void throw_failure();
 
