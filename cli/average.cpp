@@ -1,6 +1,7 @@
+#include <cerrno>
+
 #include "command.hpp"
 #include "convert.hpp"
-#include "format/dcp/metadata.hpp"
 #include "ops/averaging.hpp"
 #include "progress.hpp"
 #include "terminal.hpp"
@@ -15,7 +16,7 @@ class AverageCommand final : public Command {
             "Write the mean of several checkpoints",
             "  waypost average a.pt b.pt c.pt --key model -o mean.pt\n"
             "  waypost average runs/demo --best 3 --key model -o mean.safetensors\n",
-            {{"PATH", &paths_, "Files; or one run, with --best or --last", true},
+            {{"PATH", &paths_, "Checkpoints; or one folder of them, with --best or --last", true},
              {"-o,--output", &output_, "In torch's format, unless it ends in .safetensors", true},
              {"--key", &key_, "Only this part of each, as a dotted path"},
              {"--best", &best_, "Take this many of the run's best checkpoints"},
@@ -28,7 +29,7 @@ class AverageCommand final : public Command {
     const Output output{output_, force_ ? Overwrite::Yes : Overwrite::No};
     check_vacant(fs, output);
     const std::vector<Path> inputs = choose_inputs(fs);
-    Average mean(fs, inputs, key_);
+    Average mean = open_inputs(fs, inputs);
     const CleanStop stop;
     ProgressBar bar("averaging");
     const Written written = write_output(fs, mean.root(), key_, mean.derivation(), output);
@@ -49,17 +50,24 @@ class AverageCommand final : public Command {
   }
 
  private:
+  Average open_inputs(FileSystem& fs, const std::vector<Path>& inputs) const {
+    try {
+      return {fs, inputs, key_};
+    } catch (const IoError& error) {
+      if (error.code() != EISDIR) {
+        throw;
+      }
+      fail<UsageError>("{} is a folder; choose its checkpoints with --best N or --last N",
+                       quote_path(error.path()));
+    }
+  }
+
   std::vector<Path> choose_inputs(FileSystem& fs) const {
     if (const auto count = best_ ? best_ : last_) {
       if ((best_ && last_) || paths_.size() > 1) {
         throw UsageError("pass either --best or --last, with the folder of one run");
       }
       return pick_checkpoints(fs, paths_.front(), best_ ? Pick::Best : Pick::Last, *count);
-    }
-    const auto info = fs.stat(paths_.front(), Follow::Yes);
-    if (info && info->type == FileType::Directory && !is_dcp_folder(fs, paths_.front())) {
-      fail<UsageError>("{} is a folder; choose its checkpoints with --best N or --last N",
-                       quote(paths_.front()));
     }
     return {paths_.begin(), paths_.end()};
   }

@@ -23,8 +23,8 @@ struct LoadOptions {
   bool verify = true;                              // Compare checksums.
 };
 
-// Reads a file into memory that the result owns. Runs none of its code: classes come back as
-// inert Objects. Throws DamagedError, LimitError or IoError.
+// Reads a file, or any listed checkpoint, into memory that the result owns. Runs none of its code:
+// classes come back as inert Objects. Throws DamagedError, LimitError or IoError.
 Value load(const Path& path, const LoadOptions& options = {});
 
 // The mean of the floating and complex tensors under `key`, a dotted path, each in its own dtype.

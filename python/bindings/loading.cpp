@@ -44,8 +44,6 @@ nb::tuple view_row(const Tensor& tensor, std::size_t storage) {
                         tensor.negated);
 }
 
-Check to_check(bool verify) { return verify ? Check::WhatIsRead : Check::Nothing; }
-
 }  // namespace
 
 Loader::Loader(std::shared_ptr<Average> average)
@@ -123,16 +121,14 @@ void bind_loading(nb::module_& module) {
   nb::class_<Loader>(module, "Loader")
       .def_static(
           "from_path",
-          [](const Path& path, bool verify) {
-            await_saves_to(path);
-            return destroyed_without_gil(
-                Loader(Reader(real_file_system(), path, to_check(verify))));
+          [](const Path& path, bool verify, std::optional<std::vector<std::string>> keys) {
+            return Loader(open_to_load(path, {std::move(keys), verify}));
           },
-          WithoutGil())
+          "path"_a, "verify"_a, "keys"_a = nb::none(), WithoutGil())
       .def_static("from_bytes",
                   [](const nb::bytes& bytes, const std::string& name, bool verify) {
                     const auto source = memory_source(bytes_of({bytes.c_str(), bytes.size()}));
-                    return Loader(Reader(source, name, to_check(verify)), bytes);
+                    return Loader(Reader(source, name, check_if(verify)), bytes);
                   })
       .def_static(
           "from_average",

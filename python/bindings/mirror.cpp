@@ -76,10 +76,8 @@ nb::tuple chore_rows(Mirror& mirror) {
 
 // The file may be unlinked as soon as this returns.
 std::shared_ptr<Loader> open_download(const Path& path, const std::string& name, bool verify) {
-  return destroyed_without_gil(Loader(without_gil([&] {
-    return Reader(open_source(real_file_system(), path), name,
-                  verify ? Check::WhatIsRead : Check::Nothing);
-  })));
+  return destroyed_without_gil(Loader(without_gil(
+      [&] { return Reader(open_source(real_file_system(), path), name, check_if(verify)); })));
 }
 
 }  // namespace

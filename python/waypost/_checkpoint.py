@@ -16,7 +16,7 @@ class Checkpoint:
     """A description, true when it was made. It can be used wherever a path can.
 
     Attributes:
-        path: Its file or folder; behind a URL, a string.
+        path: Its file or folder, or the name of its group of files; behind a URL, a string.
         step: As given to `save`.
         metrics: Those of the save, and any reported since.
         time: When it was saved, in UTC.

@@ -79,17 +79,21 @@ def save_async(obj: Any, path: PathLike) -> Pending[Path]:
         return to_pending(_core.save_async(snapshot, target), Path)
 
 
-def open_loader(f: Any, verify: bool = True) -> _core.Loader:
-    if not hasattr(f, "read") and is_url(f):
+def open_loader(f: Any, verify: bool = True, keys: list[str] | None = None) -> _core.Loader:
+    if hasattr(f, "read"):
+        _check_binary(f)
+        name = getattr(f, "name", None)
+        label = ascii(name) if isinstance(name, str) else "the file object"
+        loader = _core.Loader.from_bytes(bytes(f.read()), label, verify)
+    elif is_url(f):
         from waypost._mirror import download
 
-        return download(Url(f), verify)
-    if not hasattr(f, "read"):
-        return _core.Loader.from_path(to_path(f, "the file to load"), verify)
-    _check_binary(f)
-    name = getattr(f, "name", None)
-    label = ascii(name) if isinstance(name, str) else "the file object"
-    return _core.Loader.from_bytes(bytes(f.read()), label, verify)
+        loader = download(Url(f), verify)
+    else:
+        return _core.Loader.from_path(to_path(f, "the file to load"), verify, keys)
+    if keys is not None:
+        loader.select(keys)
+    return loader
 
 
 @relaying
@@ -108,7 +112,8 @@ def load(
     """Stands in for `torch.load`. Checks checksums, and runs none of the file's code.
 
     Args:
-        f: A path, an fsspec URL, or a binary file object, which is read to its end.
+        f: A path, an fsspec URL, or a binary file object, which is read to its end. The path may be
+            that of any listed checkpoint, such as a Trainer's folder.
         map_location: As in `torch.load`. A device that this machine lacks gives way to the CPU.
         weights_only: False builds any class, and so runs whatever the file says.
         mmap: Maps the tensors instead of reading them. Changing them does not change the file.
@@ -129,13 +134,11 @@ def load(
         raise UsageError(f"NumPy arrays live on the CPU, not on map_location={map_location!r}")
     # Only a plain False turns safety off: torch also takes None, for its default.
     allowed = None if weights_only is False else allowed_classes(allow)
-    loader = open_loader(f, bool(verify))
-    if keys is not None:
-        loader.select(to_names(keys, "keys"))
+    loader = open_loader(f, bool(verify), None if keys is None else to_names(keys, "keys"))
     return decode(loader, Decoding(allowed, unknown == "opaque", mmap, use_torch, map_location))
 
 
 @relaying
 def verify(path: PathLike) -> Report:
-    """Reads a whole file and reports its damage. Raises `OSError` if it cannot be read."""
+    """Reads a whole checkpoint and reports its damage. Raises `OSError` if it cannot be read."""
     return Report(*_core.verify(to_path(path, "the file to verify")))

@@ -30,6 +30,7 @@ struct Blob {
   Frame after{};
   std::shared_ptr<Storage> storage{};  // Null unless it holds tensors.
   bool joined = false;                 // Made of other blobs, which have the checksums.
+  bool is_whole_file = false;  // Its checksum is from a manifest, and other blobs lie inside it.
 };
 
 struct BlobRead {

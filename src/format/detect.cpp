@@ -89,8 +89,8 @@ std::string_view what_it_is(std::string_view head) {
 }  // namespace
 
 std::string_view format_name(Format format) {
-  constexpr std::array kNames = {"torch zip", "torch legacy", "safetensors", "shard index",
-                                 "distributed checkpoint"};
+  constexpr std::array kNames = {"torch zip",   "torch legacy",           "safetensors",
+                                 "shard index", "distributed checkpoint", "several files"};
   return kNames.at(static_cast<std::size_t>(format));
 }
 

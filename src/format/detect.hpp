@@ -5,7 +5,14 @@
 
 namespace waypost {
 
-enum class Format : std::uint8_t { TorchZip, TorchLegacy, Safetensors, ShardIndex, Distributed };
+enum class Format : std::uint8_t {
+  TorchZip,
+  TorchLegacy,
+  Safetensors,
+  ShardIndex,
+  Distributed,
+  SeveralFiles
+};
 
 // As in "torch zip".
 std::string_view format_name(Format format);

@@ -18,6 +18,9 @@ struct Index {
   Format format = Format::TorchZip;
   bool checksummed = false;
   std::string notes;
+
+  // Takes over the blobs of a file whose values the caller has put under `root`.
+  void absorb(Index part);
 };
 
 // Names stored bytes after the first tensor that uses them.
@@ -27,6 +30,8 @@ class StorageNames {
 
   // As in "tensor 'model.weight'", or else "record '<record_name>'".
   std::string describe(const Storage* storage, std::string_view record_name) const;
+  // Says that the blob does not match its checksum.
+  std::string mismatch(const Blob& blob) const;
 
  private:
   std::unordered_map<const Storage*, std::string> paths_;

@@ -57,13 +57,15 @@ DamagedFile::DamagedFile(const std::string& name, std::string problem, std::stri
     : DamagedError(compose("cannot load {}: {}{}", name, problem, remedy)),
       problem_(std::move(problem)) {}
 
+Index index_path(FileSystem& fs, const Path& path, bool check) {
+  return is_dcp_folder(fs, path)
+             ? index_dcp(fs, path, read_dcp_metadata(fs, path), check)
+             : index_source(open_source(fs, path), check, &fs, path.parent_path());
+}
+
 Reader::Reader(FileSystem& fs, const Path& path, Check check)
-    : Reader(quote_path(path), check, [&] {
-        const bool checks = check != Check::Nothing;
-        return is_dcp_folder(fs, path)
-                   ? index_dcp(fs, path, read_dcp_metadata(fs, path), checks)
-                   : index_source(open_source(fs, path), checks, &fs, path.parent_path());
-      }) {}
+    : Reader(quote_path(path), check,
+             [&] { return index_path(fs, path, check != Check::Nothing); }) {}
 
 Reader::Reader(std::string name, Check check, const std::function<Index()>& make_index)
     : name_(std::move(name)),
@@ -210,18 +212,21 @@ std::vector<std::string> Reader::describe(std::span<const Blob* const> damaged) 
   std::vector<std::string> problems;
   const StorageNames names(damaged.empty() ? Value() : index_.root);
   for (const Blob* blob : damaged) {
-    problems.push_back(names.describe(blob->storage.get(), blob->name) +
-                       " does not match its checksum");
+    problems.push_back(names.mismatch(*blob));
   }
   return problems;
 }
 
-Report verify_file(FileSystem& fs, const Path& path) {
+Report verify_opened(const std::function<Reader()>& open) {
   try {
-    return Reader(fs, path, Check::WholeFile).verify();
+    return open().verify();
   } catch (const DamagedFile& error) {
     return {false, {error.problem()}};
   }
+}
+
+Report verify_file(FileSystem& fs, const Path& path) {
+  return verify_opened([&] { return Reader(fs, path, Check::WholeFile); });
 }
 
 }  // namespace waypost

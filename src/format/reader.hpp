@@ -17,6 +17,8 @@ enum class Check : std::uint8_t {
   WholeFile,  // Also the tensors that nobody asked for.
 };
 
+inline Check check_if(bool verify) { return verify ? Check::WhatIsRead : Check::Nothing; }
+
 struct Destination {
   const Storage* storage;
   std::byte* into;  // Room for the whole storage, or null to check it only.
@@ -33,6 +35,9 @@ class DamagedFile : public DamagedError {
  private:
   std::string problem_;
 };
+
+// Indexes a file, or the folder of a distributed checkpoint. Errors do not name `path`.
+Index index_path(FileSystem& fs, const Path& path, bool check);
 
 // Members report damage as DamagedFile.
 class Reader {
@@ -81,7 +86,8 @@ class Reader {
   bool resident_ = false;
 };
 
-// Reports damage to the structure as a problem too. Throws IoError if the file cannot be read.
+// These report damage to the structure as a problem too, and throw IoError if a read fails.
+Report verify_opened(const std::function<Reader()>& open);
 Report verify_file(FileSystem& fs, const Path& path);
 
 }  // namespace waypost

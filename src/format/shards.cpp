@@ -37,9 +37,7 @@ Entries add_shard(Index& whole, const Path& name,
         }
       }
     }
-    whole.cycles.absorb(shard.cycles);
-    whole.checksummed = whole.checksummed && shard.checksummed;
-    std::move(shard.blobs.begin(), shard.blobs.end(), std::back_inserter(whole.blobs));
+    whole.absorb(std::move(shard));
     return entries;
   } catch (const DamagedError& error) {
     fail<DamagedError>("in the shard {}, {}", quote_path(name), error.what());

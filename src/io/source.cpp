@@ -73,7 +73,11 @@ std::shared_ptr<Source> open_source(FileSystem& fs, const Path& path) {
   if (info && info->type != FileType::Regular) {
     throw IoError(ESPIPE, path, "expected a checkpoint file, not a pipe or device");
   }
-  return std::make_shared<FileSource>(fs.open(path, OpenMode::Read));
+  return file_source(fs.open(path, OpenMode::Read));
+}
+
+std::shared_ptr<Source> file_source(std::unique_ptr<File> file) {
+  return std::make_shared<FileSource>(std::move(file));
 }
 
 std::shared_ptr<Source> memory_source(std::span<const std::byte> bytes) {

@@ -29,6 +29,8 @@ class Source {
 
 // Goes on reading the same file if its name is removed or replaced.
 std::shared_ptr<Source> open_source(FileSystem& fs, const Path& path);
+// The same for a file that is known to be a regular one.
+std::shared_ptr<Source> file_source(std::unique_ptr<File> file);
 
 // The caller keeps `bytes` alive.
 std::shared_ptr<Source> memory_source(std::span<const std::byte> bytes);

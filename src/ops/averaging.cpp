@@ -4,8 +4,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "catalog/inventory.hpp"
+#include "catalog/entry.hpp"
+#include "catalog/layouts/opening.hpp"
 #include "ops/describe.hpp"
+#include "ops/listing.hpp"
 #include "ops/measures.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
@@ -31,14 +33,15 @@ Inputs open_all(FileSystem& fs, std::span<const Path> paths,
   return inputs;
 }
 
-std::size_t find_newest(const Inputs& inputs) {
+std::size_t find_newest(FileSystem& fs, std::span<const Path> paths, const Inputs& inputs) {
   std::size_t newest = 0;
   Record latest;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Index& index = inputs[i]->reader().index();
-    const auto record = index.format == Format::TorchZip
-                            ? embedded_record(*index.blobs.front().source)
-                            : std::nullopt;
+    // The file that was opened has the last word, since a link to it may have moved.
+    auto record = index.format == Format::TorchZip ? embedded_record(*index.blobs.front().source)
+                                                   : std::nullopt;
+    record = record ? record : checkpoint_record(fs, paths[i]);
     if (!record || (i > 0 && record->run_id != latest.run_id)) {
       return inputs.size() - 1;
     }
@@ -58,6 +61,22 @@ std::vector<Input*> newest_first(const Inputs& inputs, std::size_t newest) {
     }
   }
   return ordered;
+}
+
+// The current checkpoints, from the latest back. Another program may keep two copies of a step.
+std::vector<std::string> newest_names(const Listing& listing) {
+  std::vector<std::string> names;
+  const auto& rows = listing.checkpoints;
+  std::optional<std::int64_t> step;
+  for (auto row = std::find_if(rows.rbegin(), rows.rend(),
+                               [&](const auto& each) { return each.name == listing.latest; });
+       row != rows.rend(); ++row) {
+    if (row->status == "ok" && (listing.is_run() || names.empty() || row->step != step)) {
+      names.push_back(row->name);
+      step = row->step;
+    }
+  }
+  return names;
 }
 
 bool is_tensor(const Node& node) { return node.tensor() != nullptr; }
@@ -93,7 +112,7 @@ void require_match(const Node& ours, Input& first, const Node& theirs, Input& se
 
 Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key)
     : inputs_(open_all(fs, paths, key)),
-      newest_(find_newest(inputs_)),
+      newest_(find_newest(fs, paths, inputs_)),
       derivation_(newest_first(inputs_, newest_)) {
   const std::vector<Node> nodes = list_nodes(root());
   std::vector<std::vector<Term>> terms = gather_terms(nodes);
@@ -167,29 +186,26 @@ std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, s
   if (count < 1) {
     fail<UsageError>("cannot average {} checkpoints; ask for at least one", count);
   }
-  Inventory inventory(existing_folder(fs, run));
-  inventory.rescan();
-  std::vector<const Entry*> entries = inventory.current();
-  std::reverse(entries.begin(), entries.end());
-  if (pick == Pick::Best && !entries.empty()) {
-    if (!inventory.ranking_rule()) {
+  const Listing listing = list_folder(existing_folder(fs, run));
+  std::vector<std::string> names = newest_names(listing);
+  if (pick == Pick::Best && !names.empty()) {
+    if (!listing.metric || !listing.mode) {
       fail<UsageError>("the run {} has no Best rule to rank by; use --last, or name the files",
                        quote_path(run));
     }
-    entries = inventory.ranked();
+    names = listing.ranked;
   }
-  if (entries.size() < static_cast<std::size_t>(count)) {
+  if (names.size() < static_cast<std::size_t>(count)) {
     fail<UsageError>("cannot average {} checkpoints, as {} has {} to choose from; {}", count,
-                     quote_path(run), entries.size(),
-                     entries.empty() ? "name the files instead" : "ask for fewer");
+                     quote_path(run), names.size(),
+                     names.empty() ? "name the files instead" : "ask for fewer");
   }
-  entries.resize(static_cast<std::size_t>(count));
-  std::sort(entries.begin(), entries.end(),
-            [](const Entry* a, const Entry* b) { return a->record.commit < b->record.commit; });
+  names.resize(static_cast<std::size_t>(count));
   std::vector<Path> paths;
-  paths.reserve(entries.size());
-  for (const Entry* entry : entries) {
-    paths.push_back(run / entry->name);
+  for (const ListedCheckpoint& row : listing.checkpoints) {
+    if (std::ranges::count(names, row.name) > 0) {
+      paths.push_back(run / row.name);
+    }
   }
   return paths;
 }

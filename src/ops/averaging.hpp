@@ -29,7 +29,8 @@ class Average {
   std::size_t averaged_ = 0;
 };
 
-// The best or last `count` checkpoints of a run, oldest first. Throws UsageError if it has fewer.
+// The best or last `count` checkpoints that a folder lists, oldest first. Throws UsageError if it
+// has fewer.
 enum class Pick : std::uint8_t { Best, Last };
 std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, std::int64_t count);
 

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "catalog/layouts/opening.hpp"
 #include "io/crc32.hpp"
 #include "io/durable.hpp"
 #include "io/threads.hpp"
@@ -17,9 +18,10 @@ namespace {
 
 constexpr std::uint64_t kSliceBytes = 256U << 10U;
 
-Reader open_reader(FileSystem& fs, const Path& path) {
+Reader open_reader(FileSystem& fs, const Path& path, const std::optional<std::string>& key) {
   await_saves_to(path);
-  return {fs, path, Check::WhatIsRead};
+  return open_checkpoint(fs, path, Check::WhatIsRead,
+                         key ? std::span(&*key, 1) : std::span<const std::string>());
 }
 
 bool is_framed_soundly(const Blob& blob) {
@@ -40,7 +42,7 @@ void check_moved(bool whole) {
 
 Input::Input(FileSystem& fs, const Path& path, const std::optional<std::string>& key)
     : fs_(fs),
-      reader_(open_reader(fs, path)),
+      reader_(open_reader(fs, path, key)),
       root_(key ? subtree(reader_.root(), *key, reader_.name()) : reader_.root()) {
   for (const Blob& blob : reader_.index().blobs) {
     if (blob.storage) {
@@ -154,8 +156,7 @@ void Input::check() {
 
 void Input::fail_on(const Blob& blob) const {
   const StorageNames names = names_ ? *names_ : StorageNames(reader_.root());
-  throw DamagedFile(name(),
-                    names.describe(blob.storage.get(), blob.name) + " does not match its checksum");
+  throw DamagedFile(name(), names.mismatch(blob));
 }
 
 }  // namespace waypost

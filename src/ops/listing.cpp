@@ -84,6 +84,7 @@ Listing list_run(const Inventory& inventory) {
   if (const Entry* best = inventory.best()) {
     listing.best = best->name;
   }
+  std::ranges::transform(inventory.ranked(), std::back_inserter(listing.ranked), &Entry::name);
 
   const Verdict verdict = judge(inventory.current(), rules, convention);
   std::unordered_map<const Entry*, std::vector<std::string>> reasons;
@@ -121,6 +122,7 @@ Listing list_run(const Inventory& inventory) {
 
 Listing list_survey(layouts::Survey survey) {
   Listing listing;
+  listing.ranked = std::move(survey.ranked);
   listing.layout = std::move(survey.layout);
   listing.metric = std::move(survey.metric);
   listing.mode = survey.mode;

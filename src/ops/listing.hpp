@@ -31,6 +31,7 @@ struct Listing {
   std::optional<std::string> metric;  // What `best` is by.
   std::optional<Mode> mode;
   std::vector<ListedCheckpoint> checkpoints;  // Oldest first.
+  std::vector<std::string> ranked;            // The names that have a score, best first.
   std::optional<std::string> best;
   std::optional<std::string> latest;
   std::vector<layouts::Logged> history;

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "catalog/inventory.hpp"
+#include "catalog/layouts/opening.hpp"
 #include "catalog/layouts/scan.hpp"
 #include "catalog/unsealed.hpp"
 #include "format/dcp/metadata.hpp"
@@ -31,7 +32,7 @@ Verification attempt(const Path& path, const Work& work) {
 
 Verification verify_one(FileSystem& fs, const Path& path) {
   return attempt(path, [&](Verification& result) {
-    const Reader reader(fs, path, Check::WholeFile);
+    const Reader reader = open_checkpoint(fs, path, Check::WholeFile);
     result.report = reader.verify();
     result.suspects = vet(reader.root(), {}).suspects;
     // Stock DCP's folders have neither notes nor a manifest.

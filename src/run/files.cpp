@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <set>
 
-#include "format/reader.hpp"
+#include "catalog/layouts/opening.hpp"
 #include "format/safetensors_writer.hpp"
 #include "io/durable.hpp"
 #include "run/background/writer.hpp"
@@ -131,18 +131,23 @@ Pending<Path> save_async(const Value& value, const Path& path) {
   return save_file_async(real_file_system(), value, path, nullptr);
 }
 
-Value load(const Path& path, const LoadOptions& options) {
+Reader open_to_load(const Path& path, const LoadOptions& options) {
   await_saves_to(path);
-  Reader reader(real_file_system(), path, options.verify ? Check::WhatIsRead : Check::Nothing);
+  Reader reader = open_checkpoint(real_file_system(), path, check_if(options.verify),
+                                  options.keys.value_or(std::vector<std::string>()));
   if (options.keys) {
     reader.select(*options.keys);
   }
-  return std::move(reader).load();
+  return reader;
+}
+
+Value load(const Path& path, const LoadOptions& options) {
+  return open_to_load(path, options).load();
 }
 
 Report verify(const Path& path) {
   await_saves_to(path);
-  return verify_file(real_file_system(), path);
+  return verify_opened([&] { return open_checkpoint(real_file_system(), path, Check::WholeFile); });
 }
 
 }  // namespace waypost

@@ -1,6 +1,7 @@
 // Single files, outside any run.
 #pragma once
 
+#include "format/reader.hpp"
 #include "format/torch_writer.hpp"
 #include "io/file_system.hpp"
 #include "waypost/pending.hpp"
@@ -25,5 +26,8 @@ void release_file_staging();
 
 // Waits for the background saves and removals that affect `path`, however either was spelled.
 void await_saves_to(const Path& path);
+
+// What `load` does before it reads the tensors.
+Reader open_to_load(const Path& path, const LoadOptions& options);
 
 }  // namespace waypost

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -131,6 +132,10 @@ def save_as_an_older_script(given, folder):
         torch.save({"epoch": epoch, "val_loss": 9 - epoch, **state}, f"{folder}/epoch_{epoch}.pt")
 
 
+def copy_trainer_output():
+    shutil.copytree(ROOT / "tests/released/0.1/files/trainer", "out")
+
+
 # Each of these sets up what its page assumes, and afterwards checks what the page did.
 SCENES = {}
 
@@ -170,6 +175,13 @@ def cpp(given):
     assert torch.load("runs/demo/best.pt")["weights"][0] == 2000
 
 
+@scene("docs/files.md")
+def files(given):
+    copy_trainer_output()
+    yield
+    assert given["weights"]
+
+
 @scene("docs/cli.md")
 def cli(given):
     from waypost.distributed import Run
@@ -181,6 +193,10 @@ def cli(given):
     for name in "abc":
         torch.save({"model": given["model"].state_dict()}, f"{name}.pt")
     torch.save(nn.DataParallel(given["model"]).state_dict(), "wrapped.pt")
+    copy_trainer_output()
+    Path("multi").mkdir()
+    for suffix in ("e001", "e002"):
+        torch.save(given["model"].state_dict(), f"multi/model_enc_{suffix}.pth")
     yield
     assert list(torch.load("bare.pt")) == list(given["model"].state_dict())
     last_three = [each.load()["model"]["head.bias"] for each in given["run"].checkpoints[-3:]]

@@ -11,7 +11,6 @@
 namespace waypost::layouts {
 namespace {
 
-constexpr const char* kStateName = "trainer_state.json";
 // Each state repeats the whole log, so reading them all would take quadratic time. Past this many
 // bytes, older checkpoints take their metrics from the newest log.
 constexpr std::uint64_t kStateBudgetBytes = 32U << 20U;
@@ -45,7 +44,7 @@ bool add_members(Found& found, const Scan& inside, int depth_left = 2) {
 // Nothing if the budget is spent. Throws DamagedError if the save did not finish.
 std::optional<TrainerState> read_state(const Folder& folder, const std::string& below,
                                        std::uint64_t& spent_bytes) {
-  const Path path = folder.path / below / kStateName;
+  const Path path = folder.path / below / kTrainerStateName;
   const auto info = folder.fs.stat(path, Follow::Yes);
   if (!info || info->type != FileType::Regular) {
     throw DamagedError("'trainer_state.json' is missing; was the save cut off?");
@@ -61,9 +60,8 @@ std::optional<TrainerState> read_state(const Folder& folder, const std::string& 
 }
 
 bool is_huggingface(const Scan& scan) {
-  constexpr std::array kSigns = {kStateName,          "training_args.bin",
-                                 "config.json",       "adapter_config.json",
-                                 "model.safetensors", "pytorch_model.bin"};
+  constexpr std::array kSigns = {kTrainerStateName,     "training_args.bin", "config.json",
+                                 "adapter_config.json", "model.safetensors", "pytorch_model.bin"};
   return std::any_of(scan.folders.begin(), scan.folders.end(), [&](const std::string& name) {
     return trainer_step(name) && std::any_of(kSigns.begin(), kSigns.end(), [&](const char* sign) {
              return scan.folder.fs.stat(scan.folder.path / name / sign, Follow::Yes).has_value();
@@ -99,6 +97,18 @@ void fill(Found& found, const Folder& folder, std::optional<TrainerState>& newes
   }
 }
 
+void examine(Found& found, const Folder& folder, std::optional<TrainerState>& newest,
+             std::uint64_t& spent_bytes) {
+  try {
+    fill(found, folder, newest, spent_bytes);
+  } catch (const Error& error) {
+    if (found.is_sound()) {
+      found.problem = error.what();
+      found.unreadable = dynamic_cast<const DamagedError*>(&error) == nullptr;
+    }
+  }
+}
+
 Survey read_huggingface(const Scan& scan) {
   Survey survey;
   for (const std::string& name : scan.folders) {
@@ -113,14 +123,7 @@ Survey read_huggingface(const Scan& scan) {
   std::optional<TrainerState> newest;
   std::uint64_t spent_bytes = 0;
   for (Found& found : survey.checkpoints) {
-    try {
-      fill(found, scan.folder, newest, spent_bytes);
-    } catch (const Error& error) {
-      if (found.is_sound()) {
-        found.problem = error.what();
-        found.unreadable = dynamic_cast<const DamagedError*>(&error) == nullptr;
-      }
-    }
+    examine(found, scan.folder, newest, spent_bytes);
   }
   if (newest) {
     survey.best = newest->best;
@@ -134,6 +137,15 @@ Survey read_huggingface(const Scan& scan) {
 }
 
 }  // namespace
+
+Found examine_trainer_checkpoint(const Folder& checkpoint) {
+  Found found;
+  found.id = ".";
+  std::optional<TrainerState> state;
+  std::uint64_t spent_bytes = 0;
+  examine(found, checkpoint, state, spent_bytes);
+  return found;
+}
 
 const Layout kHuggingFace = {"huggingface", is_huggingface, read_huggingface};
 

@@ -26,18 +26,19 @@ void sort_by_step(std::vector<Found>& checkpoints) {
             [&](const Found& a, const Found& b) { return key(a) < key(b); });
 }
 
-std::optional<std::string> pick_best(const Survey& survey, const Best& rule, bool later_wins_ties) {
-  std::optional<std::string> best;
-  double best_score = 0;
+std::vector<std::string> rank_ids(const Survey& survey, const Best& rule, bool later_wins_ties) {
+  std::vector<std::pair<double, std::string>> scored;
   for (const Found& found : survey.checkpoints) {
-    const auto score = found.is_sound() ? score_of(found.metrics, rule) : std::nullopt;
-    if (score && (!best || is_better(*score, best_score, rule) ||
-                  (later_wins_ties && found.step && *score == best_score))) {
-      best = found.id;
-      best_score = *score;
+    if (const auto score = found.is_sound() ? score_of(found.metrics, rule) : std::nullopt) {
+      scored.emplace(later_wins_ties && found.step ? scored.begin() : scored.end(), *score,
+                     found.id);
     }
   }
-  return best;
+  std::stable_sort(scored.begin(), scored.end(),
+                   [&](const auto& a, const auto& b) { return is_better(a.first, b.first, rule); });
+  std::vector<std::string> ids;
+  std::ranges::transform(scored, std::back_inserter(ids), [](auto& each) { return each.second; });
+  return ids;
 }
 
 void drop_unless_sound(Survey& survey, std::optional<std::string>& id, std::string_view role) {
@@ -75,7 +76,13 @@ void choose_best(Survey& survey, const Layout& layout) {
   if (!survey.metric || !survey.mode) {
     return;
   }
-  survey.best = pick_best(survey, Best(1, *survey.metric, *survey.mode), layout.later_wins_ties);
+  survey.ranked = rank_ids(survey, Best(1, *survey.metric, *survey.mode), layout.later_wins_ties);
+  if (survey.best) {
+    return;
+  }
+  if (!survey.ranked.empty()) {
+    survey.best = survey.ranked.front();
+  }
   std::vector<std::string> unscored;
   for (const Found& found : survey.checkpoints) {
     if (found.is_sound() && !found.metrics.contains(*survey.metric)) {
@@ -127,9 +134,7 @@ Survey read_as(const Layout& layout, const Scan& scan, const std::optional<Best>
   }
   drop_unless_sound(survey, survey.best, "best");
   drop_unless_sound(survey, survey.latest, "latest");
-  if (!survey.best) {
-    choose_best(survey, layout);
-  }
+  choose_best(survey, layout);
   if (!survey.latest) {
     choose_latest(survey);
   }

@@ -42,7 +42,8 @@ struct Survey {
   std::string ranking_note;         // What was assumed in ranking.
   std::optional<std::string> best;  // An id, as is `latest`.
   std::optional<std::string> latest;
-  std::vector<Logged> history;  // Oldest first.
+  std::vector<std::string> ranked;  // The ids of the sound ones that have a score, best first.
+  std::vector<Logged> history;      // Oldest first.
   std::vector<std::string> other_files;
   std::vector<std::string> notes;  // What else was assumed, and why something is unknown.
 };

@@ -8,13 +8,14 @@
 #include "catalog/layouts/peek.hpp"
 #include "format/json.hpp"
 #include "value/messages.hpp"
+#include "value/walk.hpp"
 
 namespace waypost::layouts {
 namespace {
 
 constexpr std::array<std::string_view, 3> kNonFinite = {"NaN", "Infinity", "-Infinity"};
 
-// Puts those words in quotes, which makes the text JSON.
+// Turns those words into strings that start with a NUL, which makes the text JSON.
 std::string quote_non_finite(std::string_view text) {
   std::string json;
   bool in_string = false;
@@ -24,7 +25,7 @@ std::string quote_non_finite(std::string_view text) {
                   : std::find_if(kNonFinite.begin(), kNonFinite.end(),
                                  [&](std::string_view known) { return text.starts_with(known); });
     if (word != kNonFinite.end()) {
-      json += compose("\"{}\"", *word);
+      json += compose("\"\\u0000{}\"", *word);
       text.remove_prefix(word->size());
       continue;
     }
@@ -37,10 +38,6 @@ std::string quote_non_finite(std::string_view text) {
 }
 
 std::optional<double> number_in(const Value& value) {
-  if (value.kind() == Kind::String &&
-      std::find(kNonFinite.begin(), kNonFinite.end(), value.as_string()) != kNonFinite.end()) {
-    return parse_number(value.as_string());
-  }
   const bool numeric = value.kind() == Kind::Int || value.kind() == Kind::Float;
   return numeric ? std::optional(value.as_float()) : std::nullopt;
 }
@@ -91,8 +88,21 @@ void infer_ranking(TrainerState& state, double best_value) {
 
 }  // namespace
 
+Value parse_python_json(std::string_view text) {
+  Value json = parse_json(quote_non_finite(text), quote(kTrainerStateName));
+  walk(json, [](const Value& node, const KeyPath& /*path*/) {
+    for_each_child(node, [](Value& child, const Value& /*key*/) {
+      if (child.kind() == Kind::String && child.as_string().starts_with('\0')) {
+        const auto number = parse_number(std::string_view(child.as_string()).substr(1));
+        child = number ? Value(*number) : child;
+      }
+    });
+  });
+  return json;
+}
+
 TrainerState parse_trainer_state(std::string_view text) {
-  const Value json = parse_json(quote_non_finite(text), "'trainer_state.json'");
+  const Value json = parse_python_json(text);
   const Value step = entry_of(json, "global_step");
   if (step.kind() != Kind::Int) {
     throw DamagedError("'trainer_state.json' has no global_step");

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "catalog/layouts/survey.hpp"
+#include "waypost/value.hpp"
 
 namespace waypost::layouts {
+
+inline constexpr const char* kTrainerStateName = "trainer_state.json";
 
 struct TrainerState {
   std::int64_t step = 0;
@@ -15,7 +18,11 @@ struct TrainerState {
   bool awaits_seal = false;  // Waypost's callback was to seal this very save.
 };
 
-// Accepts the NaN and Infinity that Python writes. Throws DamagedError or LimitError.
+// These accept the NaN and Infinity that Python writes. They throw DamagedError or LimitError.
+Value parse_python_json(std::string_view text);
 TrainerState parse_trainer_state(std::string_view text);
+
+// The files of one checkpoint's own folder, and what shows that its save did not finish.
+Found examine_trainer_checkpoint(const Folder& checkpoint);
 
 }  // namespace waypost::layouts
