@@ -20,6 +20,7 @@ from waypost._devices.staging import DeviceTensors, unpin_released
 from waypost._errors import warn
 from waypost._opaque import Opaque
 from waypost._slots import Role
+from waypost._trees import KeyPath, dotted, walk
 
 _warned: set[str] = set()
 
@@ -140,15 +141,18 @@ def _reduce_opaque(opaque: Opaque) -> Any:
     return _slots.recipe, parts, opaque.state, appended, assigned
 
 
-def _culprit(value: Any, depth: int = 0) -> list[str]:
-    """The keys that lead to what cannot be pickled."""
-    if depth < 8 and isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+def _unpicklable_part(tree: Any) -> str:
+    """The dotted path of the first innermost value that cannot be pickled."""
+    found: KeyPath = ()
+    failing = [tree]  # The values along that path.
+    for path, value, _ in walk(tree, enter=lambda container, _: container is failing[-1]):
+        if len(path) > len(found):
             try:
-                _Pickler(io.BytesIO()).dump(item)
+                _Pickler(io.BytesIO()).dump(value)
             except Exception:
-                return [str(key), *_culprit(item, depth + 1)]
-    return []
+                found = path
+                failing.append(value)
+    return dotted(found)
 
 
 def _warn_of_unsafe_classes(snapshot: _core.Snapshot) -> None:
@@ -168,7 +172,7 @@ def _encode(value: Any) -> tuple[_core.Snapshot, list[object]]:
     try:
         pickler.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        where = ".".join(_culprit(value)) or "the value"
+        where = _unpicklable_part(value) or "the value"
         raise TypeError(
             f"cannot save {where!r}: {error}. Leave it out, or save plain data in its place"
         ) from error

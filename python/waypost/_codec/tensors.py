@@ -9,6 +9,7 @@ import torch
 from waypost import _core
 from waypost._codec.arrays import ArrayMaker
 from waypost._codec.dtypes import torch_dtype
+from waypost._devices.placement import usable_device
 from waypost._errors import UsageError, warn
 from waypost._slots import Role, View
 
@@ -21,13 +22,6 @@ class _Quantized(NamedTuple):
 
     storage: Any
     view: View
-
-
-def usable_device(name: str) -> torch.device | None:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError):
-        return None
 
 
 def check_map_location(map_location: Any) -> None:

@@ -24,8 +24,8 @@ from waypost._tracking.base import (
 )
 from waypost._tracking.generators import TrackedGenerator, accessors
 from waypost._tracking.stateful import TrackedStateful, on_devices
+from waypost._trees import SCALARS
 
-_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 # Objects are looked for only so far inside containers, since a replay memory can be huge.
 _MOST_ITEMS = 1024
 _MOST_LEVELS = 8
@@ -79,7 +79,7 @@ def _as_object(path: str, obj: Any) -> Tracked | None:
 
 def _as_holder(path: str, obj: Any, parent: Tracked | None) -> Tracked | None:
     """For such an object, or a container with one inside."""
-    if type(obj) in _SCALARS or _is_array(obj) or (parent and parent.level >= _MOST_LEVELS):
+    if type(obj) in SCALARS or _is_array(obj) or (parent and parent.level >= _MOST_LEVELS):
         return None
     tracked = _as_object(path, obj)
     if (
@@ -161,7 +161,7 @@ class _Container(Tracked):
         found = (
             (key, _as_holder(f"{self.path}.{key}", value, self))
             for key, value in self._contents().items()
-            if type(value) not in _SCALARS
+            if type(value) not in SCALARS
         )
         return {key: tracked for key, tracked in found if tracked is not None}
 

@@ -1,6 +1,6 @@
 """torchdata's StatefulDataLoader, and what its own state leaves out."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch.utils.data
@@ -8,6 +8,7 @@ import torch.utils.data
 from waypost._errors import some, warn
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, mismatch
 from waypost._tracking.workers import drawn_in_workers
+from waypost._trees import walk
 
 _GENERATOR = "_generator_state"
 _FORGETFUL = (
@@ -17,21 +18,15 @@ _FORGETFUL = (
 )
 
 
-def _lengths(tree: Any, depth: int = 0) -> Iterator[int]:
-    """Of each sequence and array in it."""
-    if isinstance(tree, Mapping | tuple | list) and depth < 12:
-        yield len(tree)
-        for value in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _lengths(value, depth + 1)
-    elif getattr(tree, "ndim", None) == 1:
-        yield len(tree)
-
-
 def _lost_generators(drawn: list[str], state: Mapping[str, Any]) -> list[str]:
     """Those that the workers drew from, less those that the dataset's own state seems to hold."""
     if not drawn:
         return []
-    held = set(_lengths(state.get("_snapshot", {}).get("_worker_snapshots")))
+    held = {
+        len(value)
+        for _, value, _ in walk(state.get("_snapshot", {}).get("_worker_snapshots"))
+        if isinstance(value, Mapping | tuple | list) or getattr(value, "ndim", None) == 1
+    }
     length = {"random": 625, "numpy.random": 624, "torch": len(torch.get_rng_state())}
     return [name for name in drawn if length.get(name) not in held]
 

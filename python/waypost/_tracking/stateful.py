@@ -2,9 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from waypost._devices.placement import usable_device
 from waypost._tracking.base import (
     Capturing,
     Change,
@@ -15,45 +16,42 @@ from waypost._tracking.base import (
     is_tensor,
     mismatch,
 )
+from waypost._trees import SCALARS, dotted, replace, walk
 
 _SCHEDULERS = "torch.optim.lr_scheduler"
 
 
-def on_devices(saved: Any, current: Any, origins: Mapping[int, str], depth: int = 0) -> Any:
+def on_devices(saved: Any, current: Any, origins: Mapping[int, str]) -> Any:
     """Moves each tensor to the device of its counterpart, or else to the one it was saved from."""
-    if is_tensor(saved):
-        from waypost._codec.tensors import usable_device
+    if type(saved) in SCALARS or (current is None and not origins):
+        return saved
 
-        origin = origins.get(id(saved))
-        device = current.device if is_tensor(current) else origin and usable_device(origin)
-        if device and device != saved.device:
-            return saved.detach().to(device).requires_grad_(saved.requires_grad)
-    elif depth < 16 and isinstance(saved, dict) and (origins or isinstance(current, Mapping)):
-        counterparts = current if isinstance(current, Mapping) else {}
-        for key, value in saved.items():
-            saved[key] = on_devices(value, counterparts.get(key), origins, depth + 1)
-    elif depth < 16 and type(saved) in (list, tuple):
-        others = current if isinstance(current, list | tuple) else ()
-        if origins or others:
-            items = [
-                on_devices(value, others[i] if i < len(others) else None, origins, depth + 1)
-                for i, value in enumerate(saved)
-            ]
-            if any(new is not old for new, old in zip(items, saved, strict=True)):
-                return type(saved)(items)
-    return saved
+    def may_need_moving(container: Any, live: Any) -> object:
+        can_rebuild = type(container) in (list, tuple) or isinstance(container, dict)
+        return can_rebuild and (origins or live is not None)
+
+    moved = {}
+    for path, value, live in walk(saved, current, may_need_moving):
+        if is_tensor(value):
+            origin = origins.get(id(value))
+            device = live.device if is_tensor(live) else origin and usable_device(origin)
+            if device and device != value.device:
+                moved[path] = value.detach().to(device).requires_grad_(value.requires_grad)
+    return replace(saved, moved)
 
 
-def _reshaped(path: str, saved: Any, loaded: Any) -> Iterator[str]:
-    """The tensors that loading has left in another shape, as broadcasting does."""
-    if is_tensor(saved) and is_tensor(loaded) and saved.shape != loaded.shape:
-        yield f"{path!r} has shape {tuple(saved.shape)} in the file and {tuple(loaded.shape)} here"
-    elif isinstance(saved, Mapping) and isinstance(loaded, Mapping) and path.count(".") < 16:
-        for key in saved.keys() & loaded.keys():
-            yield from _reshaped(f"{path}.{key}", saved[key], loaded[key])
-    elif isinstance(saved, list) and isinstance(loaded, list) and saved and is_tensor(saved[0]):
-        for index, pair in enumerate(zip(saved, loaded, strict=False)):
-            yield from _reshaped(f"{path}.{index}", *pair)
+def _check_shapes(file: str, path: str, saved: Any, loaded: Any) -> None:
+    """Raises if loading has left a tensor in another shape, as broadcasting does."""
+
+    def is_comparable(theirs: Any, ours: Any) -> object:
+        if isinstance(theirs, list):  # Other lists may be long, and seldom hold tensors.
+            return theirs and is_tensor(theirs[0]) and isinstance(ours, list)
+        return isinstance(theirs, Mapping) and isinstance(ours, Mapping)
+
+    for inner, theirs, ours in walk(saved, loaded, is_comparable):
+        if is_tensor(theirs) and is_tensor(ours) and theirs.shape != ours.shape:
+            shapes = f"{tuple(theirs.shape)} in the file and {tuple(ours.shape)} here"
+            raise mismatch(file, path, f"{dotted((path, *inner))!r} has shape {shapes}")
 
 
 def _without_torchs_functions(state: Any) -> Any:
@@ -96,8 +94,7 @@ class TrackedStateful(Tracked):
         def apply() -> None:
             # Only afterwards can shapes be compared: a replay memory may rightly grow.
             self.obj.load_state_dict(state)
-            for problem in _reshaped(self.path, state, self.obj.state_dict()):
-                raise mismatch(file, self.path, problem)
+            _check_shapes(file, self.path, state, self.obj.state_dict())
 
         def back_up() -> Undo:
             before, attributes = copy.deepcopy(current), getattr(self.obj, "__dict__", {})

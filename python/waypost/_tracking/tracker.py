@@ -25,6 +25,7 @@ from waypost._tracking.base import (
 )
 from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
 from waypost._tracking.generators import global_states
+from waypost._trees import walk
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,9 @@ def _descend(tracked: Tracked) -> Iterator[Tracked]:
         yield from _descend(child)
 
 
-def _holds_a_schedule(tree: Any, depth: int = 0) -> bool:
-    """Whether a scheduler's state is in it, however it is wrapped."""
-    if depth > 4 or not isinstance(tree, Mapping | list | tuple):
-        return False
-    if isinstance(tree, Mapping) and "last_epoch" in tree:
-        return True
-    values = tree.values() if isinstance(tree, Mapping) else tree
-    return any(_holds_a_schedule(each, depth + 1) for each in values)
+def _holds_a_schedule(tree: Any) -> bool:
+    """Whether a scheduler's state is in the tree, however it is wrapped."""
+    return any(isinstance(value, Mapping) and "last_epoch" in value for _, value, _ in walk(tree))
 
 
 class Tracker:

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from waypost._errors import UsageError
-
-KeyPath: TypeAlias = tuple[str | int, ...]
+from waypost._trees import KeyPath, dotted
 
 _MOST_ITEMS = 1024  # A longer list, such as a replay memory, is stored whole.
 _CONTAINERS = (dict, list)
@@ -24,10 +23,6 @@ def _is_opened(value: Any, above: tuple[int, ...], shard: type) -> bool:
         return isinstance(value[0], shard)
     inside = (*above, id(value))
     return any(isinstance(item, torch.Tensor) or _is_opened(item, inside, shard) for item in value)
-
-
-def key_of(path: KeyPath) -> str:
-    return ".".join(map(str, path))
 
 
 def map_entries(
@@ -64,7 +59,7 @@ def flatten(state: dict[str, Any]) -> tuple[dict[str, tuple[KeyPath, Any]], dict
     entries: dict[str, tuple[KeyPath, Any]] = {}
 
     def take(path: KeyPath, value: Any) -> str:
-        key = key_of(path)
+        key = dotted(path)
         if key in entries:
             raise UsageError(f"two entries would both be stored as {key!r}; rename one")
         entries[key] = (path, value)

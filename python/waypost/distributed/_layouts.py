@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from waypost.distributed._flat import KeyPath, key_of
+from waypost._trees import KeyPath, dotted
 
 
 def block_of(template: Any) -> tuple[list[int], list[int]]:
@@ -42,7 +42,7 @@ class Layouts:
     def fit(self, path: KeyPath, saved: Any) -> Any:
         if not isinstance(saved, torch.Tensor):
             return saved
-        key = key_of(path)
+        key = dotted(path)
         template = self._narrowed.get(key)
         if template is None and (template := self._template(key, saved.shape)) is not None:
             cuts = [

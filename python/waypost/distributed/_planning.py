@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from waypost import _core
 from waypost._errors import UsageError, some, warn
 from waypost._tracking.base import is_a
-from waypost.distributed._flat import KeyPath
+from waypost._trees import KeyPath
 from waypost.distributed._layouts import block_of
 
 Entries = Mapping[str, tuple[KeyPath, Any]]

@@ -18,8 +18,8 @@ from waypost._pending import Pending, to_pending
 from waypost._runs.rules import Interval, Rule
 from waypost._runs.run import Run as _LocalRun
 from waypost._tracking import ResumeOptions
+from waypost._trees import dotted
 from waypost._urls import Url
-from waypost.distributed._flat import key_of
 from waypost.distributed._planning import Planner, refuse_buried_shards
 from waypost.distributed._ranks import Ranks
 from waypost.distributed._tracker import RANKS, Captured, RankTracker
@@ -182,13 +182,13 @@ class Run(_LocalRun):
             self._planner.accept(duty)
             items = self._planner.items(captured.shared)
             own_path = (RANKS, str(ranks.rank))
-            items.append((key_of(own_path), own_path, captured.own, None, None))
+            items.append((dotted(own_path), own_path, captured.own, None, None))
             # The values come first under their keys, so that a message about one can name it.
             named = {key: value for key, _, value, _, _ in items}
             outline = captured.outline if ranks.rank == 0 else None
             snapshot = stack.enter_context(encoded({**named, "": (items, outline)}))
             if ranks.rank == 0:
-                refuse_buried_shards(snapshot, key_of(own_path))
+                refuse_buried_shards(snapshot, dotted(own_path))
             return bool(wait)
 
         def begin(waits: list[bool]) -> list[tuple[bytes, bool]]:

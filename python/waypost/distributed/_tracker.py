@@ -22,7 +22,8 @@ from waypost._tracking.base import (
 )
 from waypost._tracking.modules import TrackedModule, all_modules
 from waypost._tracking.optimizers import TrackedOptimizer
-from waypost.distributed._flat import KeyPath, flatten, key_of, map_entries, marker
+from waypost._trees import KeyPath, dotted
+from waypost.distributed._flat import flatten, map_entries, marker
 from waypost.distributed._layouts import Layouts
 
 RANKS = "ranks"  # The top-level dict of what each rank saved for itself.
@@ -112,7 +113,7 @@ class RankTracker(Tracker):
 
         def note(path: KeyPath, value: Any) -> None:
             if isinstance(value, DTensor):
-                live[key_of(path)] = value
+                live[dotted(path)] = value
 
         for each in everything:
             if each.path in holders:  # Capturing it would start a loader inside.
