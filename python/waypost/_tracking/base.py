@@ -18,7 +18,8 @@ def is_a(obj: object, module: str, name: str) -> bool:
 
 
 def is_tensor(obj: object) -> bool:
-    return is_a(obj, "torch", "Tensor")
+    # Spelled out, since a resume asks this of every value.
+    return isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_module(obj: object) -> bool:
@@ -34,31 +35,13 @@ def is_loader(obj: object) -> bool:
 
 
 def is_stateful(obj: object) -> bool:
-    return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
+    return callable(getattr(obj, "state_dict", None)) and callable(
+        getattr(obj, "load_state_dict", None)
+    )
 
 
 def mismatch(file: str, path: str, problem: str) -> MismatchError:
     return MismatchError(f"cannot restore {path!r} from {file}: {problem}. Nothing was changed")
-
-
-class Trainable:
-    """Tracks a model without its frozen parameters. Buffers are kept."""
-
-    def __init__(self, model: Any) -> None:
-        if not is_module(model):
-            raise TypeError(f"Trainable takes a torch.nn.Module, not {type(model).__name__}")
-        self._model = model
-        self._trained: set[str] = set()  # A parameter that is frozen later must still be saved.
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Loads the entry that a run saved, as an evaluator must. Only frozen keys may be absent.
-
-        Raises:
-            MismatchError: Names or shapes differ. The model is then unchanged.
-        """
-        from waypost._tracking.applying import copy_into
-
-        copy_into(self, "model", state, "the state dict", holder="the state dict")
 
 
 def _is_within(path: str, pattern: str) -> bool:

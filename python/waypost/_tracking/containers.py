@@ -8,31 +8,15 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from waypost._errors import some
-from waypost._tracking.base import (
-    Capturing,
-    Change,
-    Restoring,
-    Tracked,
-    Trainable,
-    Undo,
-    is_a,
-    is_loader,
-    is_module,
-    is_optimizer,
-    is_stateful,
-    is_tensor,
-)
-from waypost._tracking.generators import TrackedGenerator, accessors
+from waypost._tracking.arrays import TrackedArray, is_array
+from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_stateful, is_tensor
+from waypost._tracking.registry import track_object
 from waypost._tracking.stateful import TrackedStateful, on_devices
 from waypost._trees import SCALARS
 
 # Objects are looked for only so far inside containers, since a replay memory can be huge.
 _MOST_ITEMS = 1024
 _MOST_LEVELS = 8
-
-
-def _is_array(obj: Any) -> bool:
-    return is_tensor(obj) or is_a(obj, "numpy", "ndarray")
 
 
 def _is_learned(obj: Any) -> bool:
@@ -45,43 +29,13 @@ def _is_record(obj: Any) -> bool:
     return isinstance(obj, argparse.Namespace | types.SimpleNamespace)
 
 
-def _as_object(path: str, obj: Any) -> Tracked | None:
-    """For the kinds whose state is not the object itself."""
-    if isinstance(obj, Trainable) or is_module(obj):
-        from waypost._tracking.modules import TrackedModule
-
-        if isinstance(obj, Trainable):
-            return TrackedModule(path, obj._model, obj._trained)
-        return TrackedModule(path, obj)
-    if is_optimizer(obj):
-        from waypost._tracking.optimizers import TrackedOptimizer
-
-        return TrackedOptimizer(path, obj)
-    if is_a(obj, "waypost.ray", "SharedStore"):
-        from waypost.ray._tracked import TrackedStore
-
-        return TrackedStore(path, obj)
-    if is_stateful(type(obj)):
-        if not is_loader(obj):
-            return TrackedStateful(path, obj)
-        from waypost._tracking.loaders import TrackedLoader
-
-        return TrackedLoader(path, obj)
-    if is_loader(obj):
-        raise TypeError(
-            f"cannot track {path!r}: a plain DataLoader does not know its position. Use "
-            "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
-        )
-    if (pair := accessors(obj)) is not None:
-        return TrackedGenerator(path, obj, *pair)
-    return TrackedFields(path, obj) if _is_record(obj) else None
-
-
 def _as_holder(path: str, obj: Any, parent: Tracked | None) -> Tracked | None:
     """For such an object, or a container with one inside."""
-    if type(obj) in SCALARS or _is_array(obj) or (parent and parent.level >= _MOST_LEVELS):
+    if type(obj) in SCALARS or is_array(obj) or (parent and parent.level >= _MOST_LEVELS):
         return None
-    tracked = _as_object(path, obj)
+    tracked = track_object(path, obj)
+    if tracked is None and _is_record(obj):
+        tracked = TrackedFields(path, obj)
     if (
         tracked is None
         and isinstance(obj, MutableMapping | list | tuple)
@@ -99,7 +53,7 @@ def _as_holder(path: str, obj: Any, parent: Tracked | None) -> Tracked | None:
 
 
 def adapt(path: str, obj: Any) -> Tracked:
-    if _is_array(obj):
+    if is_array(obj):
         return TrackedArray(path, obj)
     if (tracked := _as_holder(path, obj, None)) is not None:
         return tracked
@@ -114,43 +68,6 @@ def adapt(path: str, obj: Any) -> Tracked:
         f"state_dict and load_state_dict, or pass it as save(step, state={{{path!r}: ...}}) and "
         "read it back with resume().load()"
     )
-
-
-class TrackedArray(Tracked):
-    """A tensor or a NumPy array."""
-
-    def capture(self, capturing: Capturing) -> Any:
-        return self.obj.detach() if is_tensor(self.obj) else self.obj
-
-    def size_bytes(self) -> int:
-        return int(self.obj.nbytes) if not getattr(self.obj, "is_sparse", False) else 0
-
-    def fits(self, saved: Any) -> bool:
-        same_kind = _is_array(saved) and is_tensor(saved) == is_tensor(self.obj)
-        return same_kind and saved.shape == self.obj.shape and saved.dtype == self.obj.dtype
-
-    def prepare(self, saved: Any, restoring: Restoring) -> None:
-        if not self.fits(saved):
-            theirs, ours = (
-                f"{each.dtype} {tuple(each.shape)}" if _is_array(each) else type(each).__name__
-                for each in (saved, self.obj)
-            )
-            restoring.refuse(self.path, f"it is {theirs} in the file and {ours} here")
-
-        def back_up() -> Undo:
-            before = self.obj.detach().clone() if is_tensor(self.obj) else self.obj.copy()
-            return lambda: self._assign(before)
-
-        restoring.changes.append(Change(self.path, lambda: self._assign(saved), back_up))
-
-    def _assign(self, value: Any) -> None:
-        if is_tensor(self.obj):
-            import torch
-
-            with torch.no_grad():
-                self.obj.copy_(value)
-        else:
-            self.obj[...] = value
 
 
 class _Container(Tracked):
@@ -170,7 +87,7 @@ class _Container(Tracked):
 
     def size_bytes(self) -> int:
         values = self._contents().values() if isinstance(self, TrackedFields) else self.obj
-        return sum(TrackedArray("", each).size_bytes() for each in values if _is_array(each))
+        return sum(TrackedArray("", each).size_bytes() for each in values if is_array(each))
 
     def _captured(self, capturing: Capturing) -> dict[Any, Any]:
         holders = self._holders()
@@ -216,7 +133,7 @@ class _Container(Tracked):
             return None  # The items of a list are values, and may well be another's.
         elif both_dicts:
             inner = TrackedFields(path, current)
-        elif _is_array(current):
+        elif is_array(current):
             array = TrackedArray(path, current)
             is_view = (current._base if is_tensor(current) else current.base) is not None
             writable = not is_view and (is_tensor(current) or current.flags.writeable)

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_a
@@ -17,8 +17,8 @@ def _plain(state: Any) -> Any:
     return state.tolist() if hasattr(state, "tolist") else state
 
 
-def accessors(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
-    """How to get and set its state, if it is a generator."""
+def _accessors(obj: Any) -> Any:
+    """The functions that get and set a generator's state, or None for any other object."""
     if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
         return obj.getstate, obj.setstate
     if is_a(obj, "torch", "Generator"):
@@ -31,12 +31,14 @@ def accessors(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | N
     return None
 
 
+def is_generator(obj: Any) -> bool:
+    return _accessors(obj) is not None
+
+
 class TrackedGenerator(Tracked):
-    def __init__(
-        self, path: str, obj: Any, get: Callable[[], Any], set: Callable[[Any], object]
-    ) -> None:
+    def __init__(self, path: str, obj: Any) -> None:
         super().__init__(path, obj)
-        self._get, self._set = get, set
+        self._get, self._set = _accessors(obj)
 
     def capture(self, capturing: Capturing) -> Any:
         return self._get()

@@ -6,7 +6,15 @@ from typing import Any
 import torch.utils.data
 
 from waypost._errors import some, warn
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, mismatch
+from waypost._tracking.base import (
+    Capturing,
+    Change,
+    Restoring,
+    Tracked,
+    Undo,
+    is_stateful,
+    mismatch,
+)
 from waypost._tracking.workers import drawn_in_workers
 from waypost._trees import walk
 
@@ -33,6 +41,14 @@ def _lost_generators(drawn: list[str], state: Mapping[str, Any]) -> list[str]:
 
 class TrackedLoader(Tracked):
     """Its `state_dict` starts an iterator if there is none, so it is never called idly."""
+
+    def __init__(self, path: str, obj: Any) -> None:
+        if not is_stateful(type(obj)):
+            raise TypeError(
+                f"cannot track {path!r}: a plain DataLoader does not know its position. Use "
+                "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
+            )
+        super().__init__(path, obj)
 
     def _sampler(self) -> Any:
         return getattr(self.obj.batch_sampler, "sampler", self.obj.sampler)

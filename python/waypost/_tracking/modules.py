@@ -258,6 +258,11 @@ class TrackedModule(Tracked):
             )
 
 
+class TrackedTrainable(TrackedModule):
+    def __init__(self, path: str, trainable: Any) -> None:
+        super().__init__(path, trainable._model, trainable._trained)
+
+
 def _is_plain(value: Any) -> bool:
     """Whether copying to or from it, shapes being equal, is sure to work."""
     return (

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from waypost._stores.base import StoreFront, checked_name
+from waypost._tracking.registry import register
 from waypost.ray._link import Link
 from waypost.ray._remote import RemoteStore
 
@@ -41,3 +42,6 @@ class SharedStore(StoreFront):
 
 def _reopen(kind: type[SharedStore], name: str, timeout_s: float) -> SharedStore:
     return kind.open(name, timeout=timeout_s)
+
+
+register(lambda obj: isinstance(obj, SharedStore), "waypost.ray._tracked:TrackedStore")

@@ -1,0 +1,44 @@
+"""Chooses how an object with state of its own is tracked.
+
+A kind is a test for such objects, and a `Tracked` subclass in a file of its own. The first kind
+whose test passes is used. Arrays and containers are their own state; see `containers.adapt`.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from waypost._tracking.base import Tracked, is_loader, is_module, is_optimizer, is_stateful
+from waypost._tracking.generators import is_generator
+
+# A class is named, and is imported only when its test first passes, since its file may need torch.
+_KINDS: list[tuple[Callable[[Any], bool], str]] = [
+    (is_module, "waypost._tracking.modules:TrackedModule"),
+    (is_optimizer, "waypost._tracking.optimizers:TrackedOptimizer"),
+    (is_loader, "waypost._tracking.loaders:TrackedLoader"),
+    (lambda obj: is_stateful(type(obj)), "waypost._tracking.stateful:TrackedStateful"),
+    (is_generator, "waypost._tracking.generators:TrackedGenerator"),
+]
+_PLAIN_CONTAINERS = frozenset({dict, list, tuple})  # The most common values, which fit no kind.
+
+
+def register(test: Callable[[Any], bool], class_name: str) -> None:
+    """Adds a kind ahead of the others. `class_name` is as in "module:Class"."""
+    _KINDS.insert(0, (test, class_name))
+
+
+@functools.cache
+def _imported(class_name: str) -> Any:
+    module, _, name = class_name.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def track_object(path: str, obj: Any) -> Tracked | None:
+    """Returns None if the object is of no registered kind."""
+    if type(obj) not in _PLAIN_CONTAINERS:
+        for test, class_name in _KINDS:
+            if test(obj):
+                tracked: Tracked = _imported(class_name)(path, obj)
+                return tracked
+    return None
