@@ -1,15 +1,18 @@
-"""A save that goes on in the background."""
+"""A save that goes on in the background, and how the end of the process waits for it."""
 
+import atexit
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from waypost import _core
 from waypost._arguments import to_timeout
-from waypost._errors import relaying
-from waypost._exit import guard_exit
+from waypost._errors import relay_warnings, relaying
 from waypost._public import refuse_construction
 
 _T = TypeVar("_T")
+_guarded_pid = 0  # The process whose exit is arranged to wait for the saves.
 
 
 class Pending(Generic[_T]):
@@ -36,5 +39,32 @@ def to_pending(
 ) -> Pending[_T]:
     pending: Pending[_T] = Pending.__new__(Pending)
     pending._native, pending._convert = native, convert
-    guard_exit()
+    _guard_exit()
     return pending
+
+
+def _finish() -> bool:
+    failed = _core.finish_all_saves()
+    relay_warnings()
+    return failed
+
+
+def _finish_child() -> None:
+    if _finish():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _guard_exit() -> None:
+    """The core sets the status at `exit`, which children of `multiprocessing` may never call."""
+    global _guarded_pid
+    if _guarded_pid == os.getpid():
+        return
+    _guarded_pid = os.getpid()
+    atexit.register(_finish)
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _finish_child, exitpriority=-1000)

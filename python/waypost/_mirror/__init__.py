@@ -8,7 +8,7 @@ from importlib.util import find_spec
 if find_spec("fsspec") is None:
     raise ImportError("URLs and mirrors need fsspec: pip install 'waypost[mirror]'")
 
-from waypost._mirror.reading import RemoteView, download
+from waypost._mirror.reading import FreshView, download
 from waypost._mirror.uploader import Mirror
 
-__all__ = ["Mirror", "RemoteView", "download"]
+__all__ = ["FreshView", "Mirror", "download"]

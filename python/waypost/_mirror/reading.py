@@ -6,12 +6,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn, cast
+from typing import Any
 
 from waypost import _core
-from waypost._errors import UsageError
 from waypost._mirror.bucket import Bucket, Listing
-from waypost._runs.view import RunView
 from waypost._urls import Url
 
 Scan = Callable[[int], list[tuple[str, int, int]]]
@@ -42,7 +40,7 @@ def download(url: Url, verify: bool) -> _core.Loader:
         return _core.open_download(Path(folder, "file"), ascii(str(url)), verify)
 
 
-class _FreshView:
+class FreshView:
     """Stands in for the core's view, and reads the folder anew before each question."""
 
     def __init__(self, url: Url) -> None:
@@ -71,21 +69,3 @@ class _FreshView:
         if question.startswith("_"):
             raise AttributeError(question)
         return lambda: self._ask(question)
-
-
-class RemoteView(RunView):
-    """A run behind a URL. It can only be read, and its paths are URLs."""
-
-    def __init__(self, url: Url) -> None:
-        self._view = cast(_core.View, _FreshView(url))
-
-    def __repr__(self) -> str:
-        return f"<waypost.RunView {self.path!r}>"
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsageError(
-            f"the run {self.path!r} can only be read through its URL; pin, hold, follow and "
-            "report in the run's own folder"
-        )
-
-    pin = unpin = hold = follow = report = _refuse

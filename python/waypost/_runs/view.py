@@ -3,12 +3,12 @@
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from waypost import _core
 from waypost._arguments import PathLike, to_metrics, to_path, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
-from waypost._errors import relaying
+from waypost._errors import UsageError, relaying
 from waypost._public import refuse_construction
 from waypost._runs.plot import plot_history
 from waypost._runs.table import html_table
@@ -129,11 +129,29 @@ class RunView:
         return f"<{type(self).__module__}.{type(self).__name__} {str(self.path)!r}>"
 
 
+class RemoteView(RunView):
+    """A run behind a URL. It can only be read, and its paths are URLs."""
+
+    def __init__(self, url: Url) -> None:
+        from waypost._mirror import FreshView
+
+        self._view = cast(_core.View, FreshView(url))
+
+    def __repr__(self) -> str:
+        return f"<waypost.RunView {self.path!r}>"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(
+            f"the run {self.path!r} can only be read through its URL; pin, hold, follow and "
+            "report in the run's own folder"
+        )
+
+    pin = unpin = hold = follow = report = _refuse
+
+
 def open(path: PathLike) -> RunView:
     """Opens a run for a notebook or an evaluator. Takes no writer's lock. A URL is read-only."""
     if is_url(path):
-        from waypost._mirror import RemoteView
-
         return RemoteView(Url(path))
     view = RunView.__new__(RunView)
     view._view = _core.View.open(to_path(path, "the run's folder"))

@@ -2,18 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from waypost import _core
 from waypost._arguments import to_integer, to_names, to_timeout
 from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.encode import encoded
 from waypost._tracking import copy_into
-
-if TYPE_CHECKING:
-    from waypost.ray._remote import RemoteStore
-
-    Backend = _core.Store | RemoteStore
 
 _Self = TypeVar("_Self", bound="StoreFront")
 _ABSENT = object()
@@ -38,7 +33,7 @@ def checked_name(name: object) -> str:
 class StoreFront:
     """The calls of a store, on any backend."""
 
-    def __init__(self, core: "Backend") -> None:
+    def __init__(self, core: _core.Store) -> None:
         self._core = core
         # By key and id of the target: the target, and the version that it has.
         self._pulled: dict[tuple[str, int], tuple[Callable[[], object], int]] = {}

@@ -1,7 +1,8 @@
 """The public handle."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from waypost import _core
 from waypost._stores.base import StoreFront, checked_name
 from waypost._tracking.registry import register
 from waypost.ray._link import Link
@@ -30,7 +31,7 @@ class SharedStore(StoreFront):
         return store
 
     def _start(self, link: Link) -> None:
-        super().__init__(RemoteStore(link))
+        super().__init__(cast(_core.Store, RemoteStore(link)))
         self._timeout_s = link.timeout_s
 
     def __reduce__(self) -> tuple[Any, ...]:
