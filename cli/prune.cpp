@@ -74,12 +74,12 @@ class Prune final : public Command {
     const auto list = [&](std::span<const Entry> entries) {
       Json rows = Json::array();
       for (const Entry& entry : entries) {
-        rows.push_back(
-            {{"name", entry.name},
-             {"path", (inventory.folder().path / entry.name).native()},
-             {"step", entry.record.name.empty() ? Json() : Json(entry.record.step)},
-             {"size", entry.size},
-             {"reason", entry.is_sound() ? reason_for(inventory, entry) : entry.problem}});
+        rows.push_back({{"name", entry.name},
+                        {"path", (inventory.folder().path / entry.name).native()},
+                        {"step", entry.record.name.empty() ? Json() : Json(entry.record.step)},
+                        {"size", entry.size},
+                        {"reason", entry.is_sound() ? reason_for(inventory, entry)
+                                                    : entry.integrity.reason()}});
       }
       return rows;
     };
@@ -108,7 +108,7 @@ class Prune final : public Command {
       add("held", Colour::Yellow, entry, "in use, or awaited by an evaluator");
     }
     for (const Entry& entry : damaged_) {
-      add("DAMAGED", Colour::Red, entry, "left in place: " + entry.problem);
+      add("DAMAGED", Colour::Red, entry, "left in place: " + entry.integrity.reason());
     }
     for (const Entry& entry : pruning.failed) {
       add("FAILED", Colour::Red, entry, "could not be removed");

@@ -140,7 +140,6 @@ std::shared_ptr<Transaction> Catalog::begin(Draft draft) {
 
 Checkpoint Catalog::commit(Transaction& transaction) {
   Entry entry = transaction.publish();
-  entry.pinned = entry.record.pinned;
   Checkpoint checkpoint = to_checkpoint(folder_, entry);
   inventory_.add(std::move(entry));
   keeper_.tidy();

@@ -75,6 +75,7 @@ class Catalog {
 
   const Naming& naming() const { return naming_; }
   Inventory& inventory() { return inventory_; }
+  const Inventory& inventory() const { return inventory_; }
   Keeper& keeper() { return keeper_; }
 
  private:

@@ -43,14 +43,7 @@ void Catalog::seal(Draft draft) {
   folder_.fs.sync_directory(folder_.path);
   const Path manifest = anchor_path(folder_, record.name, Shape::Directory);
   replace_file(folder_.fs, manifest, manifest_producer(record), Scratch::Catalog);
-
-  Entry entry{record.name, Shape::Directory, record, {}, 0, {}};
-  entry.info = folder_.fs.stat(manifest, Follow::Yes).value_or(FileInfo());
-  for (const Member& member : record.members) {
-    entry.size += member.size;
-  }
-  entry.verified = true;
-  inventory_.add(std::move(entry));
+  inventory_.add(committed_entry(folder_, record, Shape::Directory, Integrity::sound()));
 }
 
 }  // namespace waypost

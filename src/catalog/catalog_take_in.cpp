@@ -46,11 +46,7 @@ void Catalog::take_in(Draft draft, std::span<const std::string> files) {
     make_directories(folder_.fs, folder_.groups());
     replace_file(folder_.fs, anchor, manifest_producer(record), Scratch::Catalog, Overwrite::No);
   }
-  Entry entry{record.name, shape, record, {}, 0, {}};
-  entry.info = folder_.fs.stat(anchor, Follow::Yes).value_or(FileInfo());
-  for (const Member& member : record.members) {
-    entry.size += member.size;
-  }
+  Entry entry = committed_entry(folder_, record, shape, {});
   // For a single file this line is the record. Were it lost, the file would only be foreign again.
   inventory_.journal().append({Event::Type::Saved, std::move(record), entry.size});
   inventory_.journal().sync();

@@ -37,9 +37,11 @@ bool read_file_entry(FileSystem& fs, const Path& path, Entry& entry) {
   entry.size = source->size();
   if (auto record = decode_record(text.value_or(""))) {
     entry.record = std::move(*record);
-    entry.problem = whole ? "" : "it is cut short, or its last record was altered";
+    if (!whole) {
+      entry.integrity = Integrity::damaged("it is cut short, or its last record was altered");
+    }
   } else {
-    entry.problem = kUnreadable;
+    entry.integrity = Integrity::damaged(kUnreadable);
   }
   return true;
 }
@@ -47,21 +49,31 @@ bool read_file_entry(FileSystem& fs, const Path& path, Entry& entry) {
 void read_manifest_entry(const Folder& folder, const Path& manifest, Entry& entry) {
   auto record = read_manifest(folder.fs, manifest);
   if (!record) {
-    entry.problem = kUnreadable;
+    entry.integrity = Integrity::damaged(kUnreadable);
     return;
   }
   entry.record = std::move(*record);
+  entry.member_infos = stat_members(folder, entry);
+  auto info = entry.member_infos.begin();
   for (const Member& member : entry.record.members) {
-    const auto info = folder.fs.stat(member_path(folder, entry, member), Follow::Yes);
-    entry.size += info ? info->size : 0;
-    if (!info || info->size != member.size) {
-      entry.problem = compose("its member {} {}", quote(member.name),
-                              info ? "has changed in size" : "is missing");
+    entry.size += info->size;
+    if (const bool missing = *info == FileInfo(); missing || info->size != member.size) {
+      entry.integrity = Integrity::damaged(compose("its member {} {}", quote(member.name),
+                                                   missing ? "is missing" : "has changed in size"));
     }
+    ++info;
   }
 }
 
 }  // namespace
+
+std::int64_t Entry::modified_ns() const {
+  std::int64_t newest = info.modified_ns;
+  for (const FileInfo& member : member_infos) {
+    newest = std::max(newest, member.modified_ns);
+  }
+  return newest;
+}
 
 Path anchor_path(const Folder& folder, const std::string& name, Shape shape) {
   return shape == Shape::File        ? folder.path / name
@@ -76,6 +88,34 @@ Path member_path(const Folder& folder, const Entry& entry, const Member& member)
   const bool waiting =
       !member.staged.empty() && folder.fs.stat(folder.path / member.staged, Follow::No);
   return folder.path / (waiting ? member.staged : member.name);
+}
+
+std::vector<FileInfo> stat_members(const Folder& folder, const Entry& entry) {
+  std::vector<FileInfo> infos;
+  if (entry.shape != Shape::File) {
+    for (const Member& member : entry.record.members) {
+      infos.push_back(
+          folder.fs.stat(member_path(folder, entry, member), Follow::Yes).value_or(FileInfo()));
+    }
+  }
+  return infos;
+}
+
+Entry committed_entry(const Folder& folder, Record record, Shape shape, Integrity integrity) {
+  Entry entry{record.name, shape, std::move(record), {}, 0, std::move(integrity)};
+  try {
+    entry.info =
+        folder.fs.stat(anchor_path(folder, entry.name, shape), Follow::Yes).value_or(FileInfo());
+    entry.member_infos = stat_members(folder, entry);
+  } catch (const IoError&) {
+    entry.member_infos.clear();
+  }
+  entry.size = entry.record.members.empty() ? entry.info.size : 0;
+  for (const Member& member : entry.record.members) {
+    entry.size += member.size;
+  }
+  entry.pinned = entry.record.pinned;
+  return entry;
 }
 
 std::optional<Entry> read_entry(const Folder& folder, const std::string& name, Shape shape,
@@ -149,7 +189,7 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
   }
   Report report{true, {}};
   // The journal may know the members of a record that cannot be read. It is damage all the same.
-  if (entry.record.members.empty() || entry.problem == kUnreadable) {
+  if (entry.record.members.empty() || entry.integrity.reason() == kUnreadable) {
     report.problems.emplace_back(kUnreadable);
   }
   for (const Member& member : entry.record.members) {

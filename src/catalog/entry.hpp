@@ -26,23 +26,58 @@ enum class Standing : std::uint8_t {
   Copy,  // Renamed, or from another run.
 };
 
+// What this process knows of a checkpoint's bytes. A rescan keeps it while the files are unchanged.
+// Only a Sound checkpoint may be the reason to retire another.
+class Integrity {
+ public:
+  static Integrity sound() { return {State::Sound, {}}; }
+  static Integrity damaged(std::string reason) { return {State::Damaged, std::move(reason)}; }
+  static Integrity from(const Report& report) {
+    return report.ok() ? sound() : damaged(report.problems.front());
+  }
+  Integrity() = default;  // Unchecked.
+
+  bool is_sound() const { return state_ == State::Sound; }
+  bool is_damaged() const { return state_ == State::Damaged; }
+  // Empty unless it is damaged.
+  const std::string& reason() const { return reason_; }
+
+ private:
+  enum class State : std::uint8_t { Unchecked, Sound, Damaged };
+
+  Integrity(State state, std::string reason) : state_(state), reason_(std::move(reason)) {}
+
+  State state_ = State::Unchecked;
+  std::string reason_;
+};
+
 struct Entry {
   std::string name;
   Shape shape = Shape::File;
   Record record;  // With commit 0 if it is unreadable and the journal does not know it either.
   FileInfo info;  // Of the file or manifest, to notice a change.
   std::uint64_t size = 0;
-  std::string problem;  // Empty unless it is known to be damaged.
+  Integrity integrity{};
+  std::vector<FileInfo> member_infos{};  // Likewise. A missing member has an empty one.
+  std::uint64_t findings_seen = 0;       // The journal's findings up to this one are no news.
   Standing standing = Standing::Current;
   bool pinned = false;
-  bool verified = false;  // This process wrote it, or has checked every byte.
 
+  // When any of its files was last written.
+  std::int64_t modified_ns() const;
   bool is_sound() const { return standing == Standing::Current || standing == Standing::Abandoned; }
 };
 
 // The file or manifest whose rename published it.
 Path anchor_path(const Folder& folder, const std::string& name, Shape shape);
 Path member_path(const Folder& folder, const Entry& entry, const Member& member);
+
+// What `Entry::member_infos` would be now.
+std::vector<FileInfo> stat_members(const Folder& folder, const Entry& entry);
+
+// The entry of a checkpoint that this process has just committed. A file that cannot be looked at
+// is no error, since the commit stands; it only makes the next scan look again.
+Entry committed_entry(const Folder& folder, Record record, Shape shape, Integrity integrity);
 
 // Reads the record of a name, and makes the checks that cost nothing more. Nothing if no catalog
 // made it.

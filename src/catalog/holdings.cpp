@@ -28,21 +28,22 @@ HeldFile held_member(const Folder& folder, const Entry& entry, const Member& mem
 
 Holding holding_of(const Folder& folder, const Entry& entry, Members members) {
   const Record& record = entry.record;
-  Holding holding{entry.name, {}, {}, record.metrics, record.commit, entry.standing, entry.problem};
+  Holding holding{
+      entry.name, {}, {}, record.metrics, record.commit, entry.standing, entry.integrity.reason()};
   if (record.step != kNoStep) {
     holding.step = record.step;
   }
   holding.old = !record.members.empty() && record.members.front().taken_in;
   holding.pinned = entry.pinned;
   if (entry.shape == Shape::File) {
-    holding.files.push_back({entry.name, folder.path / entry.name, entry.problem.empty()});
+    holding.files.push_back({entry.name, folder.path / entry.name, !entry.integrity.is_damaged()});
     return holding;
   }
   for (const Member& member : record.members) {
     holding.files.push_back(
         members == Members::Check
             ? held_member(folder, entry, member)
-            : HeldFile{member.name, folder.path / member.name, entry.problem.empty()});
+            : HeldFile{member.name, folder.path / member.name, !entry.integrity.is_damaged()});
   }
   return holding;
 }

@@ -114,8 +114,8 @@ void Inventory::scan(const std::string& name, Shape shape, const Known& known) {
       const FileInfo link = *info;
       info = folder_.fs.stat(anchor, Follow::Yes);
       if (!info && is_likely_ours(name)) {
-        entries_.push_back(
-            with_what_is_known({name, shape, {}, link, 0, "its link leads nowhere"}));
+        entries_.push_back(with_what_is_known(
+            {name, shape, {}, link, 0, Integrity::damaged("its link leads nowhere")}));
       }
     }
     if (info && info->type == FileType::Directory && shape == Shape::File) {
@@ -123,19 +123,18 @@ void Inventory::scan(const std::string& name, Shape shape, const Known& known) {
       info = folder_.fs.stat(anchor_path(folder_, name, shape), Follow::Yes);
       const Event* saved = info ? nullptr : journal_.last_save_as(name);
       if (saved != nullptr && is_dcp_folder(folder_.fs, anchor)) {
-        entries_.push_back(with_what_is_known({name, shape, {}, {}, 0, "its record is gone"}));
+        entries_.push_back(
+            with_what_is_known({name, shape, {}, {}, 0, Integrity::damaged("its record is gone")}));
         return;
       }
     }
     const auto same = known.find(name);
     std::optional<Entry> entry;
-    if (info && same != known.end() && same->second->info == *info && shape == Shape::File) {
+    if (same != known.end() && same->second->info == info &&
+        same->second->member_infos == stat_members(folder_, *same->second)) {
       entry = *same->second;
     } else if (info && info->type == FileType::Regular) {
       entry = identify(name, shape, *info);
-      if (entry && same != known.end() && same->second->info == *info) {
-        entry->verified = same->second->verified;
-      }
     }
     if (entry) {
       entries_.push_back(std::move(*entry));
@@ -174,7 +173,8 @@ std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
   if (!is_likely_ours(name) || opens_as_a_checkpoint(folder_.fs, folder_.path / name)) {
     return std::nullopt;
   }
-  return with_what_is_known({name, shape, {}, info, info.size, "its record is gone"});
+  return with_what_is_known(
+      {name, shape, {}, info, info.size, Integrity::damaged("its record is gone")});
 }
 
 bool Inventory::is_likely_ours(const std::string& name) const {
@@ -216,23 +216,35 @@ void Inventory::refresh() {
   classify();
 }
 
+// What another process found after this one last checked is the better knowledge: bytes can rot
+// with no change that a scan would see.
+void Inventory::apply_finding(Entry& entry) const {
+  const Journal::Finding* finding = journal_.finding_on(entry.name);
+  if (finding == nullptr || finding->number <= entry.findings_seen ||
+      finding->event.size != entry.info.size || finding->event.modified_ns != entry.modified_ns()) {
+    return;
+  }
+  if (!finding->event.problem.empty()) {
+    entry.integrity = Integrity::damaged(finding->event.problem);
+  } else if (entry.findings_seen > 0 && entry.integrity.is_damaged()) {
+    entry.integrity = {};  // The earlier finding is withdrawn. What the scan itself saw never is.
+  }
+  entry.findings_seen = finding->number;
+}
+
 void Inventory::classify() {
   const Entry* newest = head();
   const Lineage lineage = newest == nullptr ? Lineage() : newest->record.lineage;
   for (Entry& entry : entries_) {
     const Record& record = entry.record;
     journal_.add_late_metrics(record, entry.record.metrics);
-    const Event* damage = journal_.damage_to(entry.name);
-    if (damage != nullptr && !entry.verified && damage->size == entry.info.size &&
-        damage->modified_ns == entry.info.modified_ns) {
-      entry.problem = damage->problem;
-    }
+    apply_finding(entry);
     const auto pin = pins_.find(record.commit);
     entry.pinned = pin == pins_.end() ? record.pinned : pin->second;
     const bool copy =
         record.commit > 0 && (record.name != entry.name || record.run_id != settings_.run_id);
     entry.standing = copy                              ? Standing::Copy
-                     : !entry.problem.empty()          ? Standing::Damaged
+                     : entry.integrity.is_damaged()    ? Standing::Damaged
                      : lineage.abandons(record.commit) ? Standing::Abandoned
                                                        : Standing::Current;
   }
@@ -332,17 +344,16 @@ std::uint64_t Inventory::next_commit() const {
 }
 
 bool Inventory::is_unchanged(const Entry& entry) const {
-  if (folder_.fs.stat(anchor_path(folder_, entry.name, entry.shape), Follow::Yes) != entry.info) {
-    return false;
-  }
-  return entry.shape == Shape::File || !entry.problem.empty() ||
-         read_entry(folder_, entry.name, entry.shape, entry.info).value().problem.empty();
+  return folder_.fs.stat(anchor_path(folder_, entry.name, entry.shape), Follow::Yes) ==
+             entry.info &&
+         stat_members(folder_, entry) == entry.member_infos;
 }
 
 void Inventory::add(Entry entry) {
   if (const Entry* replaced = find(entry.name)) {
     entries_.erase(entries_.begin() + (replaced - entries_.data()));
   }
+  entry.findings_seen = journal_.finding_count();
   entries_.push_back(std::move(entry));
   classify();
 }
@@ -352,10 +363,10 @@ void Inventory::erase(const std::vector<std::string>& names) {
   std::erase_if(entries_, [&](const Entry& entry) { return gone.contains(entry.name); });
 }
 
-void Inventory::set_verified(const std::string& name, std::string problem) {
+void Inventory::set_integrity(const std::string& name, Integrity integrity) {
   if (auto* entry = const_cast<Entry*>(find(name))) {
-    entry->verified = true;
-    entry->problem = std::move(problem);
+    entry->integrity = std::move(integrity);
+    entry->findings_seen = journal_.finding_count();
     classify();
   }
 }

@@ -48,13 +48,13 @@ class Inventory {
   std::vector<Checkpoint> history() const;
   // Above every commit number that the folder has seen.
   std::uint64_t next_commit() const;
-  // Whether the file is still what was scanned.
+  // Whether all its files are still what was scanned.
   bool is_unchanged(const Entry& entry) const;
 
   // These bring it up to date with a change that this process made.
   void add(Entry entry);
   void erase(const std::vector<std::string>& names);
-  void set_verified(const std::string& name, std::string problem);
+  void set_integrity(const std::string& name, Integrity integrity);
 
  private:
   using Known = std::unordered_map<std::string_view, const Entry*>;
@@ -66,6 +66,7 @@ class Inventory {
   std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const;
   void read_settings();
   void adopt_run_id();
+  void apply_finding(Entry& entry) const;
   void classify();
 
   Folder folder_;

@@ -17,7 +17,7 @@ void Journal::refresh() {
     unsynced_line_.clear();
     saves_.clear();
     commits_by_name_.clear();
-    damage_.clear();
+    findings_.clear();
     reports_.clear();
   }
   if (info.size == read_bytes_) {
@@ -40,7 +40,7 @@ void Journal::refresh() {
 void Journal::take_in(Event event) {
   const std::string name = event.record.name;
   if (event.type == Event::Type::Damaged) {
-    damage_[name] = std::move(event);
+    findings_[name] = {std::move(event), ++finding_count_};
     return;
   }
   const std::uint64_t commit = event.record.commit;
@@ -89,9 +89,9 @@ const Event* Journal::last_save_as(const std::string& name) const {
   return found == commits_by_name_.end() ? nullptr : &saves_.at(found->second);
 }
 
-const Event* Journal::damage_to(const std::string& name) const {
-  const auto found = damage_.find(name);
-  return found == damage_.end() ? nullptr : &found->second;
+const Journal::Finding* Journal::finding_on(const std::string& name) const {
+  const auto found = findings_.find(name);
+  return found == findings_.end() ? nullptr : &found->second;
 }
 
 void Journal::add_late_metrics(const Record& record, Metrics& metrics) const {

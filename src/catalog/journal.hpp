@@ -12,6 +12,12 @@ namespace waypost {
 
 class Journal {
  public:
+  // A Damaged event, numbered from 1 in the order in which this object read them.
+  struct Finding {
+    Event event;
+    std::uint64_t number = 0;
+  };
+
   explicit Journal(Folder folder) : folder_(std::move(folder)) {}
 
   // Takes in the lines added since the last call.
@@ -25,7 +31,8 @@ class Journal {
   const std::map<std::uint64_t, Event>& saves() const { return saves_; }
   // Null if there is none.
   const Event* last_save_as(const std::string& name) const;
-  const Event* damage_to(const std::string& name) const;
+  const Finding* finding_on(const std::string& name) const;
+  std::uint64_t finding_count() const { return finding_count_; }
   // Lays what was reported for this record's checkpoint over `metrics`.
   void add_late_metrics(const Record& record, Metrics& metrics) const;
   // The highest commit number in any line.
@@ -42,7 +49,8 @@ class Journal {
   std::uint64_t unsynced_offset_ = 0;
   std::map<std::uint64_t, Event> saves_;
   std::unordered_map<std::string, std::uint64_t> commits_by_name_;
-  std::unordered_map<std::string, Event> damage_;
+  std::unordered_map<std::string, Finding> findings_;  // The last for each name.
+  std::uint64_t finding_count_ = 0;
   std::map<std::pair<std::uint64_t, std::string>, Metrics> reports_;  // By commit and run id.
 };
 

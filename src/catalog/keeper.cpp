@@ -80,12 +80,12 @@ void Keeper::verify(const Entry& doubted) {
     warn(compose("{} is damaged: {}. It stays in the folder, and no longer counts",
                  quote_path(inventory_.folder().path / doubted.name), report.problems.front()));
   }
-  note_verified(doubted.name, report.ok() ? "" : report.problems.front());
+  note_verified(doubted.name, Integrity::from(report));
 }
 
 const Entry* Keeper::first_unverified(std::span<const Entry* const> entries) {
   const auto found = std::find_if(entries.begin(), entries.end(),
-                                  [](const Entry* entry) { return !entry->verified; });
+                                  [](const Entry* entry) { return !entry->integrity.is_sound(); });
   return found == entries.end() ? nullptr : *found;
 }
 
@@ -183,15 +183,15 @@ void Keeper::report(std::uint64_t commit, const Metrics& metrics) {
   move_links();
 }
 
-void Keeper::note_verified(const std::string& name, const std::string& problem) {
+void Keeper::note_verified(const std::string& name, const Integrity& integrity) {
   const Entry* entry = inventory_.find(name);
   if (entry == nullptr) {
     return;
   }
-  Event event{Event::Type::Damaged, {}, entry->info.size, entry->info.modified_ns, problem};
+  Event event{Event::Type::Damaged, {}, entry->info.size, entry->modified_ns(), integrity.reason()};
   event.record.name = name;
-  const bool news = problem != entry->problem;
-  inventory_.set_verified(name, problem);
+  const bool news = integrity.reason() != entry->integrity.reason();
+  inventory_.set_integrity(name, integrity);
   if (news && !dry_run_) {
     or_warn("recording damage", [&] {
       const auto lock = take_short_lock(inventory_.folder());

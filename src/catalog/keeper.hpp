@@ -52,8 +52,8 @@ class Keeper {
   // Records late metrics durably, and moves the links. The caller holds the short lock.
   void report(std::uint64_t commit, const Metrics& metrics);
 
-  // Records that every byte was checked. An empty `problem` means that it is sound.
-  void note_verified(const std::string& name, const std::string& problem);
+  // Records that every byte was checked.
+  void note_verified(const std::string& name, const Integrity& integrity);
 
   // Warns if it cannot, and returns false. The caller holds the short lock.
   bool move_links(std::span<const Entry* const> leaving = {});

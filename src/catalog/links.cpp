@@ -86,7 +86,8 @@ Occupant settle_old_link(const Inventory& inventory, const std::string& name, st
   if (may_copy && original == target) {
     return Occupant::UpToDate;
   }
-  if (original != nullptr && (original->verified || verify_entry(folder, *original).ok())) {
+  if (original != nullptr &&
+      (original->integrity.is_sound() || verify_entry(folder, *original).ok())) {
     return Occupant::Stale;
   }
   set_old_link_aside(folder, name);

@@ -76,15 +76,7 @@ Entry Transaction::publish() {
   } else {
     publish_by_rename();
   }
-  Entry entry{record_.name, shape_, record_, {}, 0, {}};
-  entry.info =
-      stat_if_possible(folder_.fs, anchor_path(folder_, record_.name, shape_)).value_or(FileInfo());
-  entry.size = shape_ == Shape::File ? entry.info.size : 0;
-  for (const Member& member : record_.members) {
-    entry.size += member.size;
-  }
-  entry.verified = true;
-  return entry;
+  return committed_entry(folder_, record_, shape_, Integrity::sound());
 }
 
 void Transaction::publish_by_rename() {

@@ -104,7 +104,7 @@ Listing list_run(const Inventory& inventory) {
     row.metrics = entry.record.metrics;
     row.size = entry.size;
     row.status = status_text(entry.standing);
-    row.problem = entry.problem;
+    row.problem = entry.integrity.reason();
     row.pinned = entry.pinned && entry.is_sound();
     row.kept_for = std::move(reasons[&entry]);
     if (row.pinned) {
@@ -158,7 +158,7 @@ void add_unsealed(const Inventory& inventory, Listing& listing) {
     return;
   }
   for (const TrainerCandidate& each : trainer_candidates(inventory, survey.checkpoints)) {
-    if (each.entry != nullptr ? each.entry->problem.empty() : each.unsealed->is_sound()) {
+    if (each.entry != nullptr ? !each.entry->integrity.is_damaged() : each.unsealed->is_sound()) {
       listing.latest = each.name;
       break;
     }

@@ -121,7 +121,7 @@ class FolderCheck {
 
   void verify_entries() {
     for (const Entry& entry : inventory_.entries()) {
-      if (!entry.problem.empty()) {
+      if (entry.integrity.is_damaged()) {
         faulty_.insert(entry.name);
       }
       const Path where = path_ / entry.name;

@@ -176,7 +176,7 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit
       // Even one that was found damaged before gets a new chance: a read can go wrong too.
       if (entry->record.commit == 0) {
         throw DamagedFile(Reader(folder.fs, checkpoint.path, Check::WholeFile).name(),
-                          entry->problem);
+                          entry->integrity.reason());
       }
       if (entry->shape == Shape::Directory) {
         if (const auto problem = manifest_problem(folder.fs, checkpoint.path)) {
@@ -186,13 +186,13 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit
       visit(checkpoint.path);
     } catch (const DamagedFile& damage) {
       passed_over += compose("\n  {}: {}", printable(entry->name), damage.problem());
-      catalog_->keeper().note_verified(entry->name, damage.problem());
+      catalog_->keeper().note_verified(entry->name, Integrity::damaged(damage.problem()));
       continue;
     }
     // The ranks read only what they need of a folder, which proves nothing of the rest.
     if (entry->shape == Shape::File ||
-        (!entry->problem.empty() && verify_entry(folder, *entry).ok())) {
-      catalog_->keeper().note_verified(entry->name, "");
+        (entry->integrity.is_damaged() && verify_entry(folder, *entry).ok())) {
+      catalog_->keeper().note_verified(entry->name, Integrity::sound());
     }
     position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
     if (const auto* which = std::get_if<Which>(&source);

@@ -126,10 +126,10 @@ void TrainerFolder::seal(const TrainerSave& save) {
   before.rescan();
   Catalog catalog(fs_, path_, trainer_options(trainer_rules(before, save, name), save.ranking));
   Inventory& inventory = catalog.inventory();
-  for (const auto& [known, info] : verified_) {
-    const Entry* entry = inventory.find(known);
-    if (entry != nullptr && entry->info == info && entry->problem.empty()) {
-      inventory.set_verified(known, "");
+  for (const Entry& known : verified_) {
+    const Entry* entry = inventory.find(known.name);
+    if (entry != nullptr && !entry->integrity.is_damaged() && inventory.is_unchanged(known)) {
+      inventory.set_integrity(known.name, known.integrity);
     }
   }
   const Entry* replaced = inventory.find(name);
@@ -150,8 +150,8 @@ void TrainerFolder::seal(const TrainerSave& save) {
 
   verified_.clear();
   for (const Entry& entry : inventory.entries()) {
-    if (entry.verified && entry.problem.empty()) {
-      verified_[entry.name] = entry.info;
+    if (entry.integrity.is_sound()) {
+      verified_.push_back(entry);
     }
   }
 }

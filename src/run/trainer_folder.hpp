@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "io/file_system.hpp"
+#include "catalog/entry.hpp"
 #include "waypost/checkpoint.hpp"
 #include "waypost/keep.hpp"
 
@@ -33,7 +33,7 @@ class TrainerFolder {
  private:
   FileSystem& fs_;
   Path path_;
-  std::map<std::string, FileInfo> verified_;  // Their manifests, so that each is read only once.
+  std::vector<Entry> verified_;  // So that each is read only once.
 };
 
 // The newest folder that passes a check of every byte; nothing in a new run. Warns of those that it

@@ -134,6 +134,53 @@ TEST_P(EachShape, ATransactionThatIsDroppedLeavesNothing) {
   EXPECT_EQ(names_in(root_), Names{});
 }
 
+// Changes a byte of the saved value. Rot leaves the file's time as it was, and a rewrite does not.
+void alter(const Catalog& catalog, const std::string& name, bool rots) {
+  const Entry& entry = *catalog.inventory().find(name);
+  const Folder& folder = catalog.inventory().folder();
+  const Path file = entry.shape == Shape::File
+                        ? folder.path / name
+                        : member_path(folder, entry, entry.record.members.front());
+  const auto written = std::filesystem::last_write_time(file);
+  std::string bytes = contents(file);
+  bytes[bytes.find("tag")] ^= 1;
+  overwrite(file, bytes);
+  std::filesystem::last_write_time(file, written + std::chrono::seconds(rots ? 0 : 1));
+}
+
+TEST_P(EachShape, DamageIsRememberedThroughEveryRescan) {
+  Catalog catalog(real_file_system(), root_, {"s{step}"});
+  commit(catalog, draft_of(1, GetParam()), "tag");
+  alter(catalog, "s1", true);
+  Inventory& inventory = catalog.inventory();
+  inventory.set_integrity("s1",
+                          Integrity::from(verify_entry(inventory.folder(), *inventory.find("s1"))));
+  catalog.rescan();
+  EXPECT_TRUE(inventory.find("s1")->integrity.is_damaged());
+}
+
+TEST_P(EachShape, AWriterNoticesThatASurvivorWasRewritten) {
+  Catalog catalog(real_file_system(), root_, {"s{step}", "", "", Collision::Suffix, {Last(2)}});
+  commit(catalog, draft_of(1, GetParam()), "tag");
+  commit(catalog, draft_of(2, GetParam()), "tag");
+  alter(catalog, "s2", false);
+  commit(catalog, draft_of(3, GetParam()), "tag");
+  EXPECT_NE(take_warnings().find("damaged"), std::string::npos);
+  EXPECT_NE(catalog.inventory().find("s1"), nullptr);
+}
+
+TEST_P(EachShape, AWriterHeedsDamageThatAnotherProcessFound) {
+  Catalog catalog(real_file_system(), root_, {"s{step}", "", "", Collision::Suffix, {Last(2)}});
+  commit(catalog, draft_of(1, GetParam()), "tag");
+  commit(catalog, draft_of(2, GetParam()), "tag");
+  alter(catalog, "s2", true);
+  Inventory other({real_file_system(), root_});
+  other.rescan();
+  Keeper(other).note_verified("s2", Integrity::damaged("it has rotted"));
+  commit(catalog, draft_of(3, GetParam()), "tag");
+  EXPECT_NE(catalog.inventory().find("s1"), nullptr);
+}
+
 INSTANTIATE_TEST_SUITE_P(Catalog, EachShape,
                          testing::Values(Shape::File, Shape::Directory, Shape::Group));
 

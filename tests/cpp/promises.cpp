@@ -96,7 +96,7 @@ class Audit {
     losses_.clear();
     for (const Entry& entry : inventory.entries()) {
       require(entry.standing == Standing::Current, "nothing partial is listed",
-              entry.name + " " + entry.problem);
+              entry.name + " " + entry.integrity.reason());
       const std::size_t tag = tag_of(entry.record.metrics);
       const Attempt& attempt = ledger_.attempts.at(tag);
       listed_.insert(tag);

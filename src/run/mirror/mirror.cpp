@@ -34,17 +34,18 @@ Mirror::Mirror(FileSystem& fs, const Path& folder, const std::string& label)
 void Mirror::apply(const Findings& findings, Inventory& inventory) {
   for (const Entry& entry : inventory.entries()) {
     const auto found = findings.find(entry.name);
-    if (found != findings.end() && found->second.first == entry.info && entry.problem.empty()) {
-      inventory.set_verified(entry.name, found->second.second);
+    if (found != findings.end() && found->second.info == entry.info &&
+        found->second.member_infos == entry.member_infos && !entry.integrity.is_damaged()) {
+      inventory.set_integrity(entry.name, found->second.integrity);
     }
   }
 }
 
 void Mirror::note(Findings& findings, Inventory& inventory, const Entry& entry,
-                  const std::string& problem) {
+                  const Integrity& integrity) {
   std::erase_if(findings, [&](const auto& each) { return inventory.find(each.first) == nullptr; });
-  findings[entry.name] = {entry.info, problem};
-  inventory.set_verified(entry.name, problem);
+  inventory.set_integrity(entry.name, integrity);
+  findings[entry.name] = entry;
 }
 
 void Mirror::warn_once(const std::string& message) {
@@ -197,18 +198,18 @@ std::vector<std::int64_t> Mirror::unreported() const {
 }
 
 bool Mirror::verify_here(const Entry& entry) {
-  if (!entry.verified) {
+  if (!entry.integrity.is_sound() && !entry.integrity.is_damaged()) {
     const Report report = verify_entry(local_.folder(), entry);
-    note(found_here_, local_, entry, report.ok() ? "" : report.problems.front());
+    note(found_here_, local_, entry, Integrity::from(report));
   }
-  return entry.problem.empty();
+  return entry.integrity.is_sound();
 }
 
 bool Mirror::is_fit_to_send(const Parcel& parcel) {
   const Entry* entry = local_.find(parcel.name);
   if (entry != nullptr && !verify_here(*entry)) {
     warn_once(compose("{} is damaged: {}. It is not uploaded",
-                      quote_path(local_.folder().path / entry->name), entry->problem));
+                      quote_path(local_.folder().path / entry->name), entry->integrity.reason()));
     return false;
   }
   return entry != nullptr;
@@ -223,7 +224,7 @@ bool Mirror::confirm(const Parcel& parcel) {
   if (theirs == nullptr || !theirs->is_sound() || theirs->record.commit != parcel.commit) {
     return false;
   }
-  note(found_there_, *remote_, *theirs, "");
+  note(found_there_, *remote_, *theirs, Integrity::sound());
   return true;
 }
 
@@ -231,7 +232,7 @@ Retirement Mirror::retirement() const {
   const Verdict verdict = judge_as_a_writer(*remote_);
   Retirement retirement;
   for (const Entry* successor : verdict.successors) {
-    if (!successor->verified && !verdict.unwanted.empty()) {
+    if (!successor->integrity.is_sound() && !verdict.unwanted.empty()) {
       retirement.doubted = parcel_of(*successor);
       return retirement;
     }

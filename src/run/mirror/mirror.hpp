@@ -77,12 +77,11 @@ class Mirror {
   bool has_best() const { return remote_->best() != nullptr; }
 
  private:
-  // Holds while the file or manifest is unchanged. An empty problem means that it is sound.
-  using Findings = std::map<std::string, std::pair<FileInfo, std::string>>;
+  using Findings = std::map<std::string, Entry>;  // Each holds while its files are unchanged.
 
   static void apply(const Findings& findings, Inventory& inventory);
   static void note(Findings& findings, Inventory& inventory, const Entry& entry,
-                   const std::string& problem);
+                   const Integrity& integrity);
   void scan_folder();
   bool is_ahead() const;
   bool conflicts() const;

@@ -135,7 +135,8 @@ std::optional<Parcel> Mirror::to_fetch(const Selector& source) {
     std::string passed_over;
     for (auto entry = entries.begin(); entry != chosen; ++entry) {
       if (local_.find((*entry)->name) == nullptr) {  // The folder's own are for `resume` to report.
-        passed_over += compose("\n  {}: {}", printable((*entry)->name), (*entry)->problem);
+        passed_over +=
+            compose("\n  {}: {}", printable((*entry)->name), (*entry)->integrity.reason());
       }
     }
     if (chosen == entries.end() && !passed_over.empty()) {
@@ -185,7 +186,7 @@ std::optional<std::string> Mirror::check(const Parcel& parcel, const Path& stagi
   if (!copy || !is_same_save(copy->record, theirs->record)) {
     report.problems.emplace_back("its record is not the one that was listed");
   }
-  note(found_there_, *remote_, *theirs, report.ok() ? "" : report.problems.front());
+  note(found_there_, *remote_, *theirs, Integrity::from(report));
   return report.ok() ? std::nullopt : std::optional(report.problems.front());
 }
 
@@ -211,7 +212,7 @@ void Mirror::adopt(const Parcel& parcel, const Path& staging) {
   fs.sync_directory(folder.path);
   local_.rescan();
   if (const Entry* entry = local_.find(parcel.name)) {
-    note(found_here_, local_, *entry, "");
+    note(found_here_, local_, *entry, Integrity::sound());
   }
 }
 
