@@ -6,6 +6,7 @@
 
 #include "catalog/codec.hpp"
 #include "catalog/pins.hpp"
+#include "catalog/removal.hpp"
 #include "catalog/retention.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
@@ -76,6 +77,12 @@ void Inventory::scan_all(const std::vector<Entry>& earlier) {
   std::unordered_set<std::string> taken = {settings_.best_link, settings_.latest_link};
   for (const std::string& name : folder_.list_if_present(folder_.groups())) {
     scan(name, Shape::Group, known);
+    // Until recovery removes them, a retired group's files must not pass for another program's.
+    if (const Path manifest = folder_.groups() / name; is_retired_manifest(folder_, manifest)) {
+      for (const Member& member : members_in(folder_, manifest)) {
+        taken.insert(member.name);
+      }
+    }
   }
   for (const Entry& group : entries_) {
     for (const Member& member : group.record.members) {

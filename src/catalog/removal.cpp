@@ -13,10 +13,6 @@ namespace {
 // With the dot of a scratch name, this begins with two, which no draft of a manifest does.
 constexpr std::string_view kRetired = ".retired";
 
-bool is_retired_manifest(const Folder& folder, const Path& path) {
-  return path.parent_path() == folder.groups() && path.filename().native().find(kRetired) == 1;
-}
-
 void remove_members(const Inventory& inventory, const Path& manifest) {
   const Folder& folder = inventory.folder();
   std::unordered_set<std::string_view> in_use;
@@ -34,6 +30,10 @@ void remove_members(const Inventory& inventory, const Path& manifest) {
 }
 
 }  // namespace
+
+bool is_retired_manifest(const Folder& folder, const Path& path) {
+  return path.parent_path() == folder.groups() && path.filename().native().find(kRetired) == 1;
+}
 
 std::vector<Member> members_in(const Folder& folder, const Path& manifest) {
   const auto record = read_manifest(folder.fs, manifest);

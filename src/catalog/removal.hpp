@@ -16,6 +16,7 @@ std::vector<Member> members_in(const Folder& folder, const Path& manifest);
 
 // A new name for the manifest of a group that is on its way out. `destroy` removes its members.
 Path retired_manifest_path(const Folder& folder);
+bool is_retired_manifest(const Folder& folder, const Path& path);
 
 // Makes a group's commit durable and moves its members to their own names, if that is still to do.
 void settle_group(const Folder& folder, const Record& record);

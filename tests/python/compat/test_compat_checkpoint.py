@@ -312,3 +312,23 @@ def test_an_original_folder_reopens_and_goes_on(sample, folder):
     listing = cli_json("ls", folder)
     assert listing["best"] == listing["latest"] == "e020Xs0.950"
     cli("verify", folder, status=1 if expected.get("incomplete") else 0)
+
+
+def test_the_remains_of_a_killed_retirement_are_no_checkpoint(folder):
+    def opened(max_n):
+        checkpoint = Checkpoint(folder, max_n)
+        checkpoint.add_model("a", torch.nn.Linear(2, 2))
+        checkpoint.add_checkpoints()
+        return checkpoint
+
+    first = opened(0)
+    for suffix in ("e001", "e002", "e003"):
+        first.checkpoint(suffix)
+    groups = folder / ".waypost" / "groups"
+    (groups / "e001").rename(groups / "..retired.00000000-1-1.waypost-txn")
+
+    restarted = opened(2)
+    assert restarted.checkpoints == ["e002", "e003"]
+    assert not restarted.load("e001")
+    assert restarted.checkpoint("e004") == ["e002"]
+    assert names(folder) == ["model_a_e003.pth", "model_a_e004.pth"]
