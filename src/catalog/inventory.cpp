@@ -73,6 +73,7 @@ void Inventory::scan_all(const std::vector<Entry>& earlier) {
     known.emplace(entry.name, &entry);
   }
   foreign_.clear();
+  earlier_links_.clear();
 
   std::unordered_set<std::string> taken = {settings_.best_link, settings_.latest_link};
   for (const std::string& name : folder_.list_if_present(folder_.groups())) {
@@ -115,7 +116,10 @@ void Inventory::scan(const std::string& name, Shape shape, const Known& known) {
     auto info = folder_.fs.stat(anchor, Follow::No);
     if (info && info->type == FileType::Symlink) {
       // A checkpoint that was moved to another disk, and linked back, is still this run's.
-      if (!folder_.fs.read_link(anchor).has_parent_path()) {
+      if (const Path target = folder_.fs.read_link(anchor); !target.has_parent_path()) {
+        if (is_earlier_link(name, target)) {
+          earlier_links_.push_back(name);
+        }
         return;
       }
       const FileInfo link = *info;
@@ -186,6 +190,19 @@ std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
 
 bool Inventory::is_likely_ours(const std::string& name) const {
   return journal_.last_save_as(name) != nullptr || (naming_ && naming_->match(name));
+}
+
+bool Inventory::is_earlier_link(const std::string& name, const Path& target) const {
+  const std::string stem = Path(name).stem();
+  const std::string extension = Path(name).extension();
+  const auto had_that_extension = [&](const auto& save) {
+    const Record& record = save.second.record;
+    return Path(record.name).extension() == extension ||
+           (extension.empty() && !record.members.empty());
+  };
+  return (stem == "best" || stem == "latest") && settings_.convention.layout.empty() &&
+         journal_.last_save_as(target) != nullptr &&
+         std::ranges::any_of(journal_.saves(), had_that_extension);
 }
 
 Entry Inventory::with_what_is_known(Entry unreadable) const {

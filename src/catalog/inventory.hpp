@@ -31,6 +31,9 @@ class Inventory {
   const std::vector<Entry>& entries() const { return entries_; }
   // Names that belong to no checkpoint, link or hidden file.
   const std::vector<std::string>& foreign() const { return foreign_; }
+  // The `best` and `latest` links that this run made under another extension, as when it saved
+  // files and now saves folders.
+  const std::vector<std::string>& earlier_links() const { return earlier_links_; }
   const Entry* find(std::string_view name) const;
   // Those that are ranked, oldest first.
   std::vector<const Entry*> current() const;
@@ -62,6 +65,7 @@ class Inventory {
   void scan_all(const std::vector<Entry>& earlier);
   void scan(const std::string& name, Shape shape, const Known& known);
   bool is_likely_ours(const std::string& name) const;
+  bool is_earlier_link(const std::string& name, const Path& target) const;
   Entry with_what_is_known(Entry unreadable) const;
   std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const;
   void read_settings();
@@ -77,6 +81,7 @@ class Inventory {
   std::map<std::uint64_t, bool> pins_;
   std::vector<Entry> entries_;
   std::vector<std::string> foreign_;
+  std::vector<std::string> earlier_links_;
 };
 
 }  // namespace waypost

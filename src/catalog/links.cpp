@@ -176,8 +176,12 @@ std::vector<std::string> update_links(const Inventory& inventory,
                   quote_path(inventory.folder().path / name)));
     }
   };
-  update(settings.best_link, ranked.empty() ? nullptr : ranked.front(), true);
+  const Entry* best = ranked.empty() ? nullptr : ranked.front();
+  update(settings.best_link, best, true);
   update(settings.latest_link, latest, false);
+  for (const std::string& name : inventory.earlier_links()) {
+    update(name, name.starts_with("best") ? best : latest, false);
+  }
   return warnings;
 }
 

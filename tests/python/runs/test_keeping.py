@@ -274,3 +274,20 @@ def test_a_long_last_rule_notices_thinning_by_hand(folder):
             path.unlink()
         run.save(101).wait()
     assert paths[0].exists()
+
+
+def test_links_of_every_extension_that_the_run_has_had_stay_up_to_date(folder):
+    from waypost.distributed import Run as FolderRun
+
+    keep = [Last(2), Best(1, "loss", "min")]
+    kinds = [(Run, "{step}.pt"), (FolderRun, "{step}"), (Run, "{step}.ckpt"), (FolderRun, "{step}")]
+    for step, (kind, filename) in enumerate(kinds, 1):
+        with kind(folder, keep=keep, filename=filename) as run:
+            run.track(w=torch.ones(2))
+            newest = run.save(step, {"loss": -step}).wait().path.name
+        if step == 1:
+            (folder / "best.mine").symlink_to(newest)
+        links = {each.name: os.readlink(each) for each in folder.iterdir() if each.is_symlink()}
+        assert links.pop("best.mine") == "1.pt"
+        assert set(links.values()) == {newest}
+    assert len(links) == 6
