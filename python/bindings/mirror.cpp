@@ -3,6 +3,7 @@
 
 #include "loading.hpp"
 #include "run/background/outcome.hpp"
+#include "run/engine.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
 
@@ -90,6 +91,7 @@ void bind_mirror(nb::module_& module) {
            [](Mirror* self, const Path& folder, const Path& label) {
              new (self) Mirror(real_file_system(), folder, label);
            })
+      .def("serve", [](Mirror& mirror, const Engine& engine) { mirror.serve(engine.folder()); })
       .def("files", &Mirror::files, nb::rv_policy::reference_internal)
       .def("scan",
            [](Mirror& mirror, std::uint64_t margin_bytes) {

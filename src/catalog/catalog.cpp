@@ -21,7 +21,7 @@ void refuse_a_run(const Folder& folder) {
 }
 
 Folder created(FileSystem& fs, const Path& path, const CatalogOptions& options) {
-  Folder folder{fs, path};
+  Folder folder{fs, path, std::make_shared<FolderIdentity>()};
   if (!options.convention.layout.empty()) {
     refuse_a_run(folder);
   }
@@ -46,7 +46,8 @@ Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options
 }
 
 void Catalog::reacquire() {
-  const bool enforced = lock_.emplace(created(folder_.fs, folder_.path, options_)).is_enforced();
+  created(folder_.fs, folder_.path, options_);
+  const bool enforced = lock_.emplace(folder_).is_enforced();
   try {
     keeper_.recover(enforced);
     follow_inventory();

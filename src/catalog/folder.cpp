@@ -2,6 +2,21 @@
 
 namespace waypost {
 
+void Folder::check_identity() const {
+  if (!identity || !identity->locked) {
+    return;
+  }
+  const auto folder = fs.stat(path, Follow::Yes);
+  // A folder that was emptied is the same, but whoever opens it next makes a new lock file.
+  const auto lock_file = fs.stat(locks(), Follow::Yes);
+  if (!folder || !folder->is_same_file(identity->folder) ||
+      (lock_file && !lock_file->is_same_file(identity->locks))) {
+    throw IoError(folder ? ESTALE : ENOENT, path,
+                  "the run's folder was moved, deleted or replaced since it was opened, so nothing "
+                  "is changed there; open the run again at the path that it has now");
+  }
+}
+
 Folder existing_folder(FileSystem& fs, const Path& path) {
   Folder folder{fs, absolute_path(path)};
   const auto info = fs.stat(folder.path, Follow::Yes);

@@ -1,15 +1,28 @@
 // Where a catalog keeps things.
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <string>
 
 #include "io/file_system.hpp"
 
 namespace waypost {
 
+// Which folder a writer has locked. Its path may come to name another.
+struct FolderIdentity {
+  std::atomic<bool> locked = false;  // The rest means nothing unless this is set.
+  FileInfo folder;
+  FileInfo locks;
+};
+
 struct Folder {
   FileSystem& fs;
-  Path path;  // Absolute.
+  Path path;                                   // Absolute.
+  std::shared_ptr<FolderIdentity> identity{};  // Null for those who are not its writer.
+
+  // Throws IoError if `path` no longer leads to the folder that the writer locked.
+  void check_identity() const;
 
   Path state() const { return path / ".waypost"; }
   Path settings() const { return state() / "settings"; }

@@ -53,6 +53,7 @@ void Inventory::read_settings() {
 }
 
 void Inventory::rescan() {
+  folder_.check_identity();
   const Settings earlier_settings = settings_;
   std::vector<Entry> earlier = std::exchange(entries_, {});
   try {

@@ -95,6 +95,9 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
     warn(compose("file locks do not work in {}; see to it that only one job writes there",
                  quote_path(folder_.path)));
   }
+  lock_file_ = folder_.fs.open(folder_.locks(), OpenMode::Update);
+  folder_.identity->folder = folder_.fs.stat(folder_.path, Follow::Yes).value_or(FileInfo());
+  folder_.identity->locks = folder_.fs.stat(folder_.locks(), Follow::Yes).value_or(FileInfo());
   // The last writer may have been killed before it synced its rules, which this one takes as
   // stored.
   folder_.fs.sync_directory(folder_.state());
@@ -105,18 +108,22 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
   } catch (const IoError&) {
     // It only improves a message. On a full disk the run must still open, to resume.
   }
+  folder_.identity->locked = true;
 }
 
 WriterLock::~WriterLock() {
   try {
+    folder_.check_identity();
     folder_.fs.remove(folder_.writer());
   } catch (const IoError&) {
     // The next writer replaces it.
   }
+  folder_.identity->locked = false;
 }
 
 std::unique_ptr<FileLock> take_short_lock(const Folder& folder, LockMode mode) {
   using namespace std::chrono_literals;
+  folder.check_identity();
   const auto deadline = std::chrono::steady_clock::now() + 30s;
   while (auto lock = try_slot(folder, kShortSlot, mode)) {
     if (*lock) {

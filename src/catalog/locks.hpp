@@ -9,6 +9,7 @@
 namespace waypost {
 
 // Makes this the only writer. Throws BusyError, naming the holder.
+// While it lives, `folder.check_identity()` holds the path to the folder that was locked.
 // Where locks do not work, it warns, and can only tell writers on the same machine.
 class WriterLock {
  public:
@@ -23,6 +24,7 @@ class WriterLock {
  private:
   Folder folder_;
   std::unique_ptr<FileLock> lock_;
+  std::unique_ptr<File> lock_file_;  // While it is open, no other file gets its inode's number.
 };
 
 // Orders pinning, holding, reporting and retiring between processes, and is held for milliseconds.

@@ -23,6 +23,7 @@ std::optional<FileInfo> stat_if_possible(FileSystem& fs, const Path& path) {
 const Path& Transaction::staged(const std::string& name) {
   auto found = staged_.find(name);
   if (found == staged_.end()) {
+    folder_.check_identity();
     const Path path = scratch_path(folder_.path / name, Scratch::Catalog);
     found = staged_.try_emplace(name, folder_.fs, path).first;
     if (shape_ == Shape::Directory) {
@@ -71,6 +72,7 @@ Entry Transaction::publish() {
   if (shape_ == Shape::File ? staged_.empty() : record_.members.empty()) {
     fail<UsageError>("nothing was written for the checkpoint {}", quote(record_.name));
   }
+  folder_.check_identity();
   if (shape_ == Shape::Group) {
     publish_group();
   } else {

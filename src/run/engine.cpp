@@ -65,8 +65,9 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
     if (!info || !other || other->pid_ != ::getpid() || &other->viewer_->folder().fs != &fs) {
       continue;
     }
-    const auto theirs = fs.stat(other->viewer_->folder().path, Follow::Yes);
-    if (theirs && theirs->device == info->device && theirs->inode == info->inode) {
+    const Folder& theirs = other->folder();  // It may have been moved here since it was opened.
+    if (fs.stat(theirs.path, Follow::Yes).value_or(FileInfo()).is_same_file(*info) ||
+        (theirs.identity && theirs.identity->folder.is_same_file(*info))) {
       other->shut({});
     }
   }
@@ -93,10 +94,10 @@ Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, cons
     : pid_(::getpid()),
       options_(options),
       team_(team),
-      viewer_(std::make_shared<detail::Viewer>(Folder{fs, path})),
       catalog_(team.rank == 0
                    ? std::optional<Catalog>(std::in_place, fs, path, catalog_options(options))
                    : std::optional<Catalog>()),
+      viewer_(std::make_shared<detail::Viewer>(catalog_ ? catalog_->inventory().folder() : Folder{fs, path})),
       signals_(std::in_place, options.stop_on),
       position_(catalog_ ? Position(catalog_->inventory())
                          : Position(Inventory(viewer_->folder()))),

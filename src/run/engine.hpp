@@ -38,6 +38,7 @@ class Engine {
 
   Engine(FileSystem& fs, const Path& path, const RunOptions& options, const Team& team = {});
 
+  const Folder& folder() const { return viewer_->folder(); }
   RunView view() const { return RunView(viewer_); }
 
   // Throws what `save` would for this step, so that a caller need not take a snapshot first.
@@ -95,9 +96,9 @@ class Engine {
   const int pid_;
   const RunOptions options_;
   const Team team_;
-  const std::shared_ptr<detail::Viewer> viewer_;
   Turn turn_;
   std::optional<Catalog> catalog_;      // Empty once closed. The writer's, until it has drained.
+  const std::shared_ptr<detail::Viewer> viewer_;
   std::optional<StopSignals> signals_;  // Empty once closed, on every rank.
   std::shared_ptr<Transaction> begun_;  // From `begin_together` until `save_share`.
   Position position_;

@@ -56,6 +56,7 @@ std::optional<Notice> notice_in(std::string_view line, const std::string& attemp
 }
 
 void write_slot(const Folder& folder, std::uint64_t slot, const std::string& line) {
+  folder.check_identity();
   const auto file = folder.fs.open(verdicts_path(folder), OpenMode::Update);
   write_all(*file, slot * kVerdictBytes, bytes_of(line), Cache::Use);
 }

@@ -23,6 +23,10 @@ class Transfers:
         self._has_sent = False
         self.names: list[str] = []  # Taken in the mirror, when it was last seen.
 
+    def serve(self, engine: _core.Engine) -> None:
+        """Nothing is moved once the path leads to another folder than the one `engine` opened."""
+        self._plan.serve(engine)
+
     def _look(self) -> None:
         try:
             self._listing = read_folder(self._bucket, self._plan.files(), self._plan.scan)

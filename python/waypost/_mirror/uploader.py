@@ -148,13 +148,14 @@ class Mirror:
             del _open[self._folder]
 
     @staticmethod
-    def take_over(folder: Path, successor: "Mirror | None") -> None:
+    def take_over(folder: Path, engine: _core.Engine, successor: "Mirror | None") -> None:
         """For a new writer. Stops the mirror of the earlier handle that opening it has closed."""
         if (earlier := _open.get(folder.resolve())) is not None:
             earlier._stop()
             with earlier._turn:
                 pass
         if successor is not None:
+            successor._transfers.serve(engine)
             _open[successor._folder] = successor
 
 

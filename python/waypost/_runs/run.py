@@ -106,7 +106,7 @@ class Run(RunView):
         )
         self._view = self._engine.view()
         if (mirrors := sys.modules.get("waypost._mirror")) is not None:
-            mirrors.Mirror.take_over(folder, self._mirror)
+            mirrors.Mirror.take_over(folder, self._engine, self._mirror)
         self._tracker = Tracker()
         self._overlap = Overlap(self, self._tracker) if overlap else None
         self._staging_prepared = False

@@ -28,8 +28,15 @@ Verdict judge_as_a_writer(const Inventory& inventory) {
 
 Mirror::Mirror(FileSystem& fs, const Path& folder, const std::string& label)
     : files_(label),
-      local_(Folder{fs, folder}),
+      local_(Folder{fs, folder, std::make_shared<FolderIdentity>()}),
       remote_(std::make_unique<Inventory>(Folder{files_, label})) {}
+
+void Mirror::serve(const Folder& writer) {
+  FolderIdentity& identity = *local_.folder().identity;
+  identity.folder = writer.identity->folder;
+  identity.locks = writer.identity->locks;
+  identity.locked = true;
+}
 
 void Mirror::apply(const Findings& findings, Inventory& inventory) {
   for (const Entry& entry : inventory.entries()) {

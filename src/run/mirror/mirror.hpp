@@ -40,6 +40,9 @@ class Mirror {
   // `label` stands for the mirror in messages.
   Mirror(FileSystem& fs, const Path& folder, const std::string& label);
 
+  // From now on nothing is done unless the folder is still the one that `writer` has locked.
+  void serve(const Folder& writer);
+
   ListedFiles& files() { return files_; }
   // Reads both sides. Returns the bytes that `files` lacks for that; the other members go by the
   // last scan that lacked none.
