@@ -46,7 +46,7 @@ Status run(int argc, char** argv) {
   bool json = false;
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
   for (const auto make : {make_ls, make_show, make_verify, make_diff, make_convert, make_average,
-                          make_prune, make_pin, make_unpin}) {
+                          make_prune, make_pin, make_unpin, make_repair}) {
     auto command = make();
     CLI::App* parser = declare(app, command->usage(), json);
     commands.emplace_back(parser, std::move(command));

@@ -64,9 +64,9 @@ class Prune final : public Command {
     } else {
       print(inventory, pruning);
     }
-    return !pruning.failed.empty() ? Status::Failed
-           : damaged_.empty()      ? Status::Fine
-                                   : Status::Found;
+    return !pruning.failed.empty()                                      ? Status::Failed
+           : damaged_.empty() && inventory.bookkeeping_damage().empty() ? Status::Fine
+                                                                        : Status::Found;
   }
 
  private:

@@ -91,6 +91,10 @@ void Catalog::store_settings() const {
   if (read_file(folder_.fs, folder_.settings()) != line) {
     replace_file(folder_.fs, folder_.settings(), text_producer(line), Scratch::Catalog);
   }
+  if (inventory_.has_damaged_settings()) {
+    warn(compose("{} was damaged, and now holds this writer's rules again",
+                 quote_path(folder_.settings())));
+  }
 }
 
 std::string Catalog::choose_name(const Draft& draft) {

@@ -270,6 +270,26 @@ std::string checksummed_line(std::string_view json) {
   return compose("{} {}\n", crc_text(crc32(bytes_of(json))), json);
 }
 
+bool is_cut_short(std::string_view line) {
+  const std::size_t digits = std::min(line.find_first_not_of("0123456789abcdef"), line.size());
+  if (digits != kCrcTextBytes || !line.substr(digits).starts_with(' ')) {
+    return digits == line.size() && digits <= kCrcTextBytes;
+  }
+  const std::string_view json = line.substr(digits + 1);
+  // The last key is "version". If its quote is altered, the string runs on to the line's end.
+  if (json.find('\0') != json.npos ||
+      (json.ends_with('}') && json.find("\"version") != json.npos)) {
+    return false;
+  }
+  try {
+    return Json::parse(json).is_discarded();
+  } catch (const Json::parse_error& error) {
+    return error.byte > json.size();
+  } catch (const Json::exception&) {
+    return false;
+  }
+}
+
 std::string_view checked_json(std::string_view line) {
   if (line.size() < kCrcTextBytes + 2 || !line.ends_with('\n')) {
     return {};

@@ -22,5 +22,7 @@ std::optional<Event> decode_event(std::string_view json);
 std::string checksummed_line(std::string_view json);
 // The JSON of such a line, or an empty string.
 std::string_view checked_json(std::string_view line);
+// Whether this is the start of such a line, and not one that was whole and has been altered.
+bool is_cut_short(std::string_view line);
 
 }  // namespace waypost

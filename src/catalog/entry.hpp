@@ -62,6 +62,8 @@ struct Entry {
   std::uint64_t findings_seen = 0;       // The journal's findings up to this one are no news.
   Standing standing = Standing::Current;
   bool pinned = false;
+  // What the keep rules make of it may depend on bookkeeping that is damaged.
+  bool in_doubt = false;
 
   // When any of its files was last written.
   std::int64_t modified_ns() const;

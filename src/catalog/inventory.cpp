@@ -12,6 +12,7 @@
 #include "format/reader.hpp"
 #include "io/durable.hpp"
 #include "io/threads.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -39,11 +40,14 @@ Inventory::Inventory(Folder folder, std::optional<Settings> settings)
     : folder_(std::move(folder)), own_settings_(std::move(settings)), journal_(folder_) {}
 
 void Inventory::read_settings() {
-  const auto stored =
-      decode_settings(checked_json(read_file(folder_.fs, folder_.settings()).value_or("")));
+  const auto line = read_file(folder_.fs, folder_.settings());
+  const auto stored = decode_settings(checked_json(line.value_or("")));
+  settings_damaged_ = line && !stored;
   settings_ = own_settings_.value_or(stored.value_or(Settings()));
   if (stored) {
     settings_.run_id = stored->run_id;
+  } else if (settings_damaged_ && !journal_.saves().empty()) {
+    settings_.run_id = journal_.saves().rbegin()->second.record.run_id;
   }
   try {
     naming_.emplace(settings_.filename.empty() ? kDefaultFilename : settings_.filename);
@@ -67,8 +71,8 @@ void Inventory::rescan() {
 }
 
 void Inventory::scan_all(const std::vector<Entry>& earlier) {
-  read_settings();
   journal_.refresh();
+  read_settings();
   Known known;
   for (const Entry& entry : earlier) {
     known.emplace(entry.name, &entry);
@@ -101,10 +105,10 @@ void Inventory::scan_all(const std::vector<Entry>& earlier) {
     return std::tie(a.record.commit, a.name) < std::tie(b.record.commit, b.name);
   });
   adopt_run_id();
-  refresh();
   if (settings_.filename.empty() && head() != nullptr) {  // The settings were lost.
     settings_.rules = head()->record.rules;
   }
+  refresh();
 }
 
 void Inventory::scan(const std::string& name, Shape shape, const Known& known) {
@@ -257,7 +261,49 @@ void Inventory::apply_finding(Entry& entry) const {
   entry.findings_seen = finding->number;
 }
 
+// A damaged line may have been a report on any checkpoint that there was by then, which matters to
+// a Best rule. It may also have been all that gave an imported file its place and its pin.
+void Inventory::mark_doubts() {
+  const std::size_t damaged_lines = journal_.damaged_lines().size();
+  if (damaged_lines > std::exchange(damaged_lines_, damaged_lines)) {
+    last_commit_in_doubt_ = next_commit() - 1;
+  }
+  const bool ranks = std::ranges::any_of(
+      settings_.rules, [](const KeepRule& rule) { return std::holds_alternative<Best>(rule); });
+  for (Entry& entry : entries_) {
+    const Record& record = entry.record;
+    const bool imported = !record.members.empty() && record.members.front().taken_in;
+    entry.in_doubt =
+        (settings_damaged_ && !own_settings_) ||
+        (damaged_lines > 0 && (imported || (ranks && record.commit <= last_commit_in_doubt_)));
+  }
+}
+
+std::string BookkeepingDamage::text() const {
+  return compose("{} is damaged: {}", quote_path(file), problem);
+}
+
+std::vector<BookkeepingDamage> Inventory::bookkeeping_damage() const {
+  std::vector<BookkeepingDamage> damage;
+  if (settings_damaged_ && !own_settings_) {
+    damage.push_back({folder_.settings(),
+                      "the keep rules cannot be read, so nothing is retired by them. Open the run "
+                      "for writing, which stores its rules again"});
+  }
+  if (const auto& lines = journal_.damaged_lines(); !lines.empty()) {
+    damage.push_back(
+        {folder_.journal(),
+         compose("{} cannot be read, starting with {}. Late metrics may be lost, so the best may "
+                 "be wrong, and no checkpoint that could depend on them is retired. Report them "
+                 "again or pin what you need, and then run: waypost repair {}",
+                 lines.size() == 1 ? "1 line" : compose("{} lines", lines.size()),
+                 quote(lines.begin()->second), quote_path(folder_.path))});
+  }
+  return damage;
+}
+
 void Inventory::classify() {
+  mark_doubts();
   const Entry* newest = head();
   const Lineage lineage = newest == nullptr ? Lineage() : newest->record.lineage;
   for (Entry& entry : entries_) {

@@ -11,6 +11,14 @@
 
 namespace waypost {
 
+// A file under `.waypost` that is damaged.
+struct BookkeepingDamage {
+  Path file;
+  std::string problem;  // With what follows from it, and the remedy.
+
+  std::string text() const;
+};
+
 class Inventory {
  public:
   // A writer gives its own settings; otherwise they are the folder's. Empty until `rescan`.
@@ -26,6 +34,10 @@ class Inventory {
   const Journal& journal() const { return journal_; }
   // The run id is that of the checkpoints, if there are any.
   const Settings& settings() const { return settings_; }
+
+  bool has_damaged_settings() const { return settings_damaged_; }
+  // A writer has settings of its own, so damage to the stored ones is left out for it.
+  std::vector<BookkeepingDamage> bookkeeping_damage() const;
 
   // By commit number. Their records include the metrics that were reported later.
   const std::vector<Entry>& entries() const { return entries_; }
@@ -71,13 +83,17 @@ class Inventory {
   void read_settings();
   void adopt_run_id();
   void apply_finding(Entry& entry) const;
+  void mark_doubts();
   void classify();
 
   Folder folder_;
   const std::optional<Settings> own_settings_;
   Settings settings_;
+  bool settings_damaged_ = false;
   std::optional<Naming> naming_;
   Journal journal_;
+  std::size_t damaged_lines_ = 0;
+  std::uint64_t last_commit_in_doubt_ = 0;  // The last that there was when they were noticed.
   std::map<std::uint64_t, bool> pins_;
   std::vector<Entry> entries_;
   std::vector<std::string> foreign_;

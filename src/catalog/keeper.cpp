@@ -16,6 +16,12 @@ void Keeper::warn_once(const std::string& message) {
   }
 }
 
+void Keeper::warn_of_damaged_bookkeeping() {
+  for (const BookkeepingDamage& damage : inventory_.bookkeeping_damage()) {
+    warn_once(damage.text());
+  }
+}
+
 void Keeper::or_warn(const char* what, const std::function<void()>& work) {
   try {
     work();
@@ -29,6 +35,7 @@ void Keeper::recover(bool alone) {
   const Folder& folder = inventory_.folder();
   const auto lock = take_short_lock(folder);
   inventory_.rescan();
+  warn_of_damaged_bookkeeping();
   // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour.
   folder.fs.sync_directory(folder.path);
   for (const Entry& entry : inventory_.entries()) {
@@ -155,6 +162,7 @@ const Entry* Keeper::retire_or_doubt() {
     verdict = decide();
   }
   or_warn("recording the history", [&] { record_history(); });
+  warn_of_damaged_bookkeeping();
   const bool links_moved = move_links();
   // With a follower at work, the metric is probably on its way.
   if (verdict.absent_metric && !last_place(inventory_.folder())) {
@@ -209,15 +217,19 @@ void Keeper::record_history() {
   auto entry = std::partition_point(entries.begin(), entries.end(), [&](const Entry& each) {
     return each.record.commit <= recorded_through_;
   });
+  std::vector<Event> saves;
+  std::uint64_t through = recorded_through_;
   for (; entry != entries.end(); ++entry) {
     if (!entry->is_sound()) {
       continue;
     }
-    if (!inventory_.journal().saves().contains(entry->record.commit)) {
-      inventory_.journal().append({Event::Type::Saved, entry->record, entry->size});
+    through = entry->record.commit;
+    if (!inventory_.journal().saves().contains(through)) {
+      saves.push_back({Event::Type::Saved, entry->record, entry->size});
     }
-    recorded_through_ = entry->record.commit;
   }
+  inventory_.journal().append(saves);
+  recorded_through_ = through;
 }
 
 bool Keeper::move_links(std::span<const Entry* const> leaving) {

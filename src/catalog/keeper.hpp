@@ -71,6 +71,7 @@ class Keeper {
   void record_history();
   void retire(std::span<const Entry* const> entries);
   void destroy_remains();
+  void warn_of_damaged_bookkeeping();
   void warn_once(const std::string& message);
   void or_warn(const char* what, const std::function<void()>& work);
 

@@ -52,6 +52,7 @@ Pruning Keeper::prune(bool dry_run) {
   pruning_ = true;
   dry_run_ = dry_run;
   inventory_.rescan();  // The slow first scan takes no lock.
+  warn_of_damaged_bookkeeping();
   Pruning pruning;
   if (inventory_.head() == nullptr) {
     return pruning;
@@ -107,7 +108,7 @@ const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, std::unique_ptr<File
     // By a survivor's own word, so that none goes for a rewind whose saves are all damaged.
     const Lineage& lineage = current.back()->record.lineage;
     for (const Entry& entry : inventory_.entries()) {
-      if (entry.standing == Standing::Abandoned && !entry.pinned &&
+      if (entry.standing == Standing::Abandoned && !entry.pinned && !entry.in_doubt &&
           lineage.abandons(entry.record.commit) && is_ruled_by(convention, entry)) {
         verdict.unwanted.push_back(&entry);
       }

@@ -142,9 +142,18 @@ Verdict judge(Entries oldest_first, std::span<const KeepRule> rules, const Conve
       kept.insert(entry);
     }
   }
+  // Those in doubt stay, and must not displace the others, so the rules also go over those alone.
+  std::vector<const Entry*> trusted(oldest_first.begin(), oldest_first.end());
+  if (std::erase_if(trusted, [](const Entry* entry) { return entry->in_doubt; }) > 0) {
+    for (const Reason& reason : judge(trusted, rules, convention).reasons) {
+      if (kept.insert(reason.entry).second) {
+        verdict.reasons.push_back(reason);
+      }
+    }
+  }
   verdict.absent_metric = find_absent_metric(oldest_first, rules);
   for (const Entry* entry : oldest_first) {
-    if (!verdict.absent_metric && !entry->pinned && !kept.contains(entry)) {
+    if (!verdict.absent_metric && !entry->pinned && !entry->in_doubt && !kept.contains(entry)) {
       verdict.unwanted.push_back(entry);
     }
   }

@@ -40,6 +40,9 @@ std::string fallback_reason(const Inventory& inventory, const Entry& entry, cons
   if (&entry == latest) {
     return "newest";
   }
+  if (entry.in_doubt) {
+    return "in doubt";
+  }
   if (rules.empty()) {
     return "all are kept";
   }
@@ -75,6 +78,9 @@ Listing list_run(const Inventory& inventory) {
   }
   for (Checkpoint& save : inventory.history()) {
     listing.history.push_back({save.step, std::move(save.metrics)});
+  }
+  for (const BookkeepingDamage& damage : inventory.bookkeeping_damage()) {
+    listing.notes.push_back(damage.text());
   }
   listing.other_files = inventory.foreign();
   const Entry* latest = inventory.latest();

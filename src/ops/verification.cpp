@@ -102,6 +102,10 @@ class FolderCheck {
 
   // Returns how many it found.
   std::size_t run() && {
+    for (const BookkeepingDamage& damage : inventory_.bookkeeping_damage()) {
+      report({path_ / damage.file.lexically_relative(inventory_.folder().path),
+              {true, {damage.problem}}});
+    }
     verify_entries();
     std::vector<std::string> others = loose_names();
     const std::vector<layouts::Found> surveyed = survey_others(inventory_);

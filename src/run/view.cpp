@@ -16,6 +16,12 @@ std::optional<Checkpoint> describe(const Inventory& inventory, const Entry* entr
   return entry == nullptr ? std::nullopt : std::optional(to_checkpoint(inventory.folder(), *entry));
 }
 
+void warn_if_ranking_is_in_doubt(const Inventory& inventory) {
+  for (const BookkeepingDamage& damage : inventory.bookkeeping_damage()) {
+    warn(damage.text());
+  }
+}
+
 // The short lock, for a change to the checkpoint that `choose` finds or throws about.
 template <class Choose>
 std::unique_ptr<FileLock> lock_to_change(detail::Viewer& viewer, const Choose& choose) {
@@ -96,8 +102,10 @@ std::optional<Checkpoint> RunView::latest() const {
 }
 
 std::optional<Checkpoint> RunView::best() const {
-  return viewer_->look(
-      [](const Inventory& inventory) { return describe(inventory, inventory.best()); });
+  return viewer_->look([](const Inventory& inventory) {
+    warn_if_ranking_is_in_doubt(inventory);
+    return describe(inventory, inventory.best());
+  });
 }
 
 std::optional<Checkpoint> RunView::worst() const {

@@ -231,11 +231,10 @@ TEST_F(Faults, AHoleThatAFailedSyncLeftInTheJournalHidesNoLaterLine) {
   open_run(root_, {});
   save_step(1).wait();
   const Path journal = root_ / ".waypost" / "journal";
-  overwrite(journal, contents(journal) + std::string(300, '\0'));
-  const std::size_t hole_end = contents(journal).size();
+  const std::size_t hole_start = contents(journal).size();
   open(root_).report(1, {{"late", 7}});
   // The reporter saw the lost line whole, and so wrote no line end before its own.
-  overwrite(journal, contents(journal).erase(hole_end, 1));
+  overwrite(journal, contents(journal).insert(hole_start, 300, '\0'));
   EXPECT_EQ(open(root_).latest().value().metrics.at("late"), 7);
 }
 

@@ -73,8 +73,8 @@ SimulatedDisk SimulatedDisk::after_power_cut(const std::function<Fate(bool)>& de
       const std::size_t edge = random() % part.bytes.size();
       if (random() % 2 == 0) {
         part.bytes.resize(edge);
-      } else {  // The size reached the disk, and the first blocks did not.
-        part.bytes.replace(0, edge + 1, edge + 1, '\xEE');
+      } else {  // The size reached the disk, and the first blocks are zeros or stale.
+        part.bytes.replace(0, edge + 1, edge + 1, edge % 2 == 0 ? '\0' : '\xEE');
       }
     }
     Node& node = disk.edit(part.inode);

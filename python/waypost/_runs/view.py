@@ -59,6 +59,7 @@ class RunView:
         return _optional(self._view.latest())
 
     @property
+    @relaying
     def best(self) -> Checkpoint | None:
         """By the first `Best` rule; None without one."""
         return _optional(self._view.best())

@@ -122,7 +122,9 @@ Chores Mirror::chores() {
       chores.writes.emplace_back(files_.key_of(to), std::move(*bytes));
     }
   };
-  copy(here.settings(), there.settings());
+  if (!local_.has_damaged_settings()) {
+    copy(here.settings(), there.settings());
+  }
   copy(here.journal(), there.journal());
   for (const std::string& name : here.list_if_present(here.pins())) {
     copy(here.pins() / name, there.pins() / name);
@@ -236,6 +238,9 @@ bool Mirror::confirm(const Parcel& parcel) {
 }
 
 Retirement Mirror::retirement() const {
+  if (local_.has_damaged_settings()) {
+    return {};
+  }
   const Verdict verdict = judge_as_a_writer(*remote_);
   Retirement retirement;
   for (const Entry* successor : verdict.successors) {

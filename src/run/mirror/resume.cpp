@@ -89,14 +89,20 @@ bool Mirror::reconcile(bool resuming) {
   const auto lock = take_short_lock(folder);
   local_.refresh();
   const auto news = news_for(local_.journal(), *remote_, ahead);
-  for (const Event& event : news) {
-    local_.journal().append(event);
+  // The folder's journal is about to replace the mirror's, and must not hide that it lost a line.
+  if (ahead && !remote_->journal().damaged_lines().empty() &&
+      local_.journal().damaged_lines().empty()) {
+    local_.journal().add_damaged_line();
   }
+  local_.journal().append(news);
   if (!news.empty()) {
     local_.journal().sync();
   }
   merge_pins(ahead);
   local_.refresh();
+  for (const BookkeepingDamage& damage : local_.bookkeeping_damage()) {
+    warn_once(damage.text());
+  }
   return true;
 }
 

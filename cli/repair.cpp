@@ -1,0 +1,53 @@
+#include "catalog/inventory.hpp"
+#include "catalog/locks.hpp"
+#include "command.hpp"
+#include "json_output.hpp"
+#include "terminal.hpp"
+
+namespace waypost::cli {
+namespace {
+
+class Repair final : public Command {
+ public:
+  Usage usage() override {
+    return {"repair",
+            "Drop the damaged lines of a run's journal, so that retiring goes on",
+            "  waypost repair runs/demo\n",
+            {{"RUN", &path_, "The folder of a run, whose trainer may be running", true}}};
+  }
+
+  Status run(bool json) override {
+    Inventory inventory(existing_folder(real_file_system(), path_));
+    inventory.rescan();
+    std::vector<std::string> dropped;
+    for (const auto& [offset, line] : inventory.journal().damaged_lines()) {
+      dropped.push_back(printable(line));
+    }
+    if (!dropped.empty()) {
+      const auto lock = take_short_lock(inventory.folder());
+      inventory.journal().repair();
+    }
+    if (json) {
+      print_json({{"path", inventory.folder().path.native()}, {"dropped", dropped}});
+    } else {
+      for (const std::string& line : dropped) {
+        print_line(paint(line, Colour::Dim));
+      }
+      print_line(
+          compose("Dropped {} from the journal", count_text(dropped.size(), "damaged line")));
+    }
+    for (const BookkeepingDamage& damage : inventory.bookkeeping_damage()) {
+      warn(damage.text());
+    }
+    return inventory.bookkeeping_damage().empty() ? Status::Fine : Status::Found;
+  }
+
+ private:
+  std::string path_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_repair() { return std::make_unique<Repair>(); }
+
+}  // namespace waypost::cli
