@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "catalog/retention.hpp"
+#include "catalog/retention/plan.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
 #include "ops/listing.hpp"

@@ -1,5 +1,5 @@
 #include "catalog/inventory.hpp"
-#include "catalog/keeper.hpp"
+#include "catalog/retention/retirer.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
 #include "terminal.hpp"

@@ -1,5 +1,5 @@
 #include "catalog/inventory.hpp"
-#include "catalog/locks.hpp"
+#include "catalog/state/locks.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
 #include "terminal.hpp"

@@ -4,8 +4,8 @@
 #include <exception>
 
 #include "common.hpp"
+#include "format/pickle/slots.hpp"
 #include "format/reader.hpp"
-#include "format/slots.hpp"
 
 namespace waypost {
 class Average;

@@ -2,8 +2,8 @@
 #include "run/mirror/mirror.hpp"
 
 #include "loading.hpp"
-#include "run/background/outcome.hpp"
 #include "run/engine.hpp"
+#include "run/save/outcome.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
 

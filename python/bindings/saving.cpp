@@ -1,8 +1,8 @@
 
-#include "format/slots.hpp"
+#include "format/pickle/slots.hpp"
 #include "io/parallel_write.hpp"
-#include "run/background/outcome.hpp"
 #include "run/files.hpp"
+#include "run/save/outcome.hpp"
 #include "snapshot.hpp"
 #include "value/geometry.hpp"
 

@@ -1,7 +1,7 @@
 // What the plug-ins for other trainers need. See `lightning.py` and `transformers.py`.
 #include "common.hpp"
+#include "foreign/trainer_folder.hpp"
 #include "run/files.hpp"
-#include "run/trainer_folder.hpp"
 
 namespace waypost::bindings {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "catalog/codec.hpp"
+#include "catalog/state/codec.hpp"
 #include "io/process.hpp"
 #include "value/messages.hpp"
 

@@ -7,8 +7,8 @@
 #include <optional>
 #include <span>
 
-#include "catalog/keeper.hpp"
-#include "catalog/locks.hpp"
+#include "catalog/retention/retirer.hpp"
+#include "catalog/state/locks.hpp"
 #include "catalog/transaction.hpp"
 
 namespace waypost {

@@ -3,7 +3,7 @@
 #include <cerrno>
 
 #include "catalog/catalog.hpp"
-#include "catalog/manifest.hpp"
+#include "catalog/state/manifest.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

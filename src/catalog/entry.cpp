@@ -1,9 +1,9 @@
 #include "catalog/entry.hpp"
 
-#include "catalog/codec.hpp"
-#include "catalog/manifest.hpp"
+#include "catalog/state/codec.hpp"
+#include "catalog/state/manifest.hpp"
 #include "format/reader.hpp"
-#include "format/zip_reader.hpp"
+#include "format/zip/reader.hpp"
 #include "io/crc32.hpp"
 #include "io/durable.hpp"
 #include "io/parallel_read.hpp"

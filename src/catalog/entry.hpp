@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "catalog/folder.hpp"
-#include "catalog/record.hpp"
+#include "catalog/state/record.hpp"
 #include "io/source.hpp"
 #include "waypost/files.hpp"
 

@@ -4,10 +4,10 @@
 #include <cerrno>
 #include <unordered_set>
 
-#include "catalog/codec.hpp"
-#include "catalog/pins.hpp"
-#include "catalog/removal.hpp"
-#include "catalog/retention.hpp"
+#include "catalog/retention/plan.hpp"
+#include "catalog/retention/removal.hpp"
+#include "catalog/state/codec.hpp"
+#include "catalog/state/pins.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
 #include "io/durable.hpp"

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "catalog/entry.hpp"
-#include "catalog/journal.hpp"
 #include "catalog/naming.hpp"
+#include "catalog/state/journal.hpp"
 
 namespace waypost {
 

@@ -2,8 +2,8 @@
 
 #include <cerrno>
 
-#include "catalog/manifest.hpp"
-#include "catalog/removal.hpp"
+#include "catalog/retention/removal.hpp"
+#include "catalog/state/manifest.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "format/inflater.hpp"
+#include "format/zip/inflater.hpp"
 #include "io/crc32.hpp"
 #include "io/parallel_read.hpp"
 #include "io/threads.hpp"

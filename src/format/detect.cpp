@@ -5,7 +5,7 @@
 #include <cctype>
 
 #include "format/little_endian.hpp"
-#include "format/zip_reader.hpp"
+#include "format/zip/reader.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

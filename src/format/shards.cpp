@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "format/json.hpp"
-#include "format/safetensors_layout.hpp"
+#include "format/safetensors/layout.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

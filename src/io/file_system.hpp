@@ -55,7 +55,9 @@ struct FileInfo {
   std::uint64_t inode = 0;
 
   bool operator==(const FileInfo&) const = default;
-  bool is_same_file(const FileInfo& other) const { return device == other.device && inode == other.inode; }
+  bool is_same_file(const FileInfo& other) const {
+    return device == other.device && inode == other.inode;
+  }
 };
 
 enum class LockMode : std::uint8_t { Shared, Exclusive };

@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "catalog/entry.hpp"
-#include "catalog/layouts/opening.hpp"
+#include "foreign/opening.hpp"
 #include "ops/describe.hpp"
 #include "ops/listing.hpp"
 #include "ops/measures.hpp"

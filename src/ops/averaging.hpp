@@ -1,7 +1,7 @@
 // The mean of several checkpoints.
 #pragma once
 
-#include "ops/derivation.hpp"
+#include "ops/lazy_tensors.hpp"
 #include "ops/tree.hpp"
 
 namespace waypost {

@@ -1,7 +1,7 @@
 // Writes a checkpoint, or a part of one, to another file.
 #pragma once
 
-#include "ops/derivation.hpp"
+#include "ops/lazy_tensors.hpp"
 
 namespace waypost {
 

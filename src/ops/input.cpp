@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "catalog/layouts/opening.hpp"
+#include "foreign/opening.hpp"
 #include "io/crc32.hpp"
 #include "io/durable.hpp"
 #include "io/threads.hpp"

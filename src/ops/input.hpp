@@ -3,9 +3,9 @@
 
 #include <unordered_map>
 
-#include "format/inflater.hpp"
 #include "format/reader.hpp"
-#include "ops/allowance.hpp"
+#include "format/zip/inflater.hpp"
+#include "ops/expansion_budget.hpp"
 
 namespace waypost {
 

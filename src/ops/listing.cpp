@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "catalog/retention.hpp"
-#include "catalog/unsealed.hpp"
+#include "catalog/retention/plan.hpp"
+#include "foreign/unsealed.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

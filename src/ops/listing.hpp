@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "catalog/inventory.hpp"
-#include "catalog/layouts/survey.hpp"
+#include "foreign/layouts/survey.hpp"
 
 namespace waypost {
 

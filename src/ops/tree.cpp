@@ -4,8 +4,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "format/numpy_pickle.hpp"
-#include "format/python_values.hpp"
+#include "format/pickle/numpy.hpp"
+#include "format/pickle/python_values.hpp"
 #include "value/messages.hpp"
 #include "value/walk.hpp"
 

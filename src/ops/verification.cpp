@@ -4,9 +4,9 @@
 #include <unordered_set>
 
 #include "catalog/inventory.hpp"
-#include "catalog/layouts/opening.hpp"
-#include "catalog/layouts/scan.hpp"
-#include "catalog/unsealed.hpp"
+#include "foreign/layouts/scan.hpp"
+#include "foreign/opening.hpp"
+#include "foreign/unsealed.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
 #include "ops/listing.hpp"

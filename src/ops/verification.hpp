@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "format/safe_set.hpp"
+#include "format/pickle/safe_set.hpp"
 #include "io/file_system.hpp"
 #include "waypost/files.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "catalog/codec.hpp"
+#include "catalog/state/codec.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -97,7 +97,8 @@ Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, cons
       catalog_(team.rank == 0
                    ? std::optional<Catalog>(std::in_place, fs, path, catalog_options(options))
                    : std::optional<Catalog>()),
-      viewer_(std::make_shared<detail::Viewer>(catalog_ ? catalog_->inventory().folder() : Folder{fs, path})),
+      viewer_(std::make_shared<detail::Viewer>(catalog_ ? catalog_->inventory().folder()
+                                                        : Folder{fs, path})),
       signals_(std::in_place, options.stop_on),
       position_(catalog_ ? Position(catalog_->inventory())
                          : Position(Inventory(viewer_->folder()))),

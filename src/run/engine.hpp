@@ -7,13 +7,13 @@
 #include <set>
 
 #include "catalog/catalog.hpp"
+#include "catalog/lineage.hpp"
 #include "format/reader.hpp"
-#include "format/torch_writer.hpp"
-#include "run/background/writer.hpp"
-#include "run/position.hpp"
-#include "run/ranks.hpp"
+#include "format/torch/writer.hpp"
+#include "io/interruptible_mutex.hpp"
+#include "run/distributed/rank_commit.hpp"
+#include "run/save/writer.hpp"
 #include "run/stop_signals.hpp"
-#include "run/turn.hpp"
 #include "run/viewer.hpp"
 #include "waypost/run.hpp"
 
@@ -97,7 +97,7 @@ class Engine {
   const RunOptions options_;
   const Team team_;
   Turn turn_;
-  std::optional<Catalog> catalog_;      // Empty once closed. The writer's, until it has drained.
+  std::optional<Catalog> catalog_;  // Empty once closed. The writer's, until it has drained.
   const std::shared_ptr<detail::Viewer> viewer_;
   std::optional<StopSignals> signals_;  // Empty once closed, on every rank.
   std::shared_ptr<Transaction> begun_;  // From `begin_together` until `save_share`.

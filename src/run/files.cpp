@@ -6,11 +6,11 @@
 #include <cstdlib>
 #include <set>
 
-#include "catalog/layouts/opening.hpp"
-#include "format/safetensors_writer.hpp"
+#include "foreign/opening.hpp"
+#include "format/safetensors/writer.hpp"
 #include "io/durable.hpp"
-#include "run/background/writer.hpp"
-#include "run/turn.hpp"
+#include "io/interruptible_mutex.hpp"
+#include "run/save/writer.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

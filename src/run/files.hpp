@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/reader.hpp"
-#include "format/torch_writer.hpp"
+#include "format/torch/writer.hpp"
 #include "io/file_system.hpp"
 #include "waypost/pending.hpp"
 

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "catalog/keeper.hpp"
-#include "catalog/locks.hpp"
-#include "catalog/pins.hpp"
+#include "catalog/retention/retirer.hpp"
+#include "catalog/selection.hpp"
+#include "catalog/state/locks.hpp"
+#include "catalog/state/pins.hpp"
 #include "io/durable.hpp"
-#include "run/selection.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
 

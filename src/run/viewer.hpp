@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "catalog/inventory.hpp"
-#include "run/turn.hpp"
+#include "io/interruptible_mutex.hpp"
 #include "waypost/run.hpp"
 
 namespace waypost {

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "format/pickle/slots.hpp"
 #include "format/reader.hpp"
-#include "format/slots.hpp"
-#include "format/torch_writer.hpp"
+#include "format/torch/writer.hpp"
 #include "io/parallel_copy.hpp"
 #include "io/parallel_write.hpp"
 #include "value/geometry.hpp"

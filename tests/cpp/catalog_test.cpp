@@ -1,7 +1,7 @@
 #include "catalog/catalog.hpp"
 
-#include "catalog/codec.hpp"
-#include "format/torch_writer.hpp"
+#include "catalog/state/codec.hpp"
+#include "format/torch/writer.hpp"
 #include "io/parallel_write.hpp"
 #include "support.hpp"
 

@@ -1,5 +1,5 @@
 // The journal tells what a crash left from what was damaged.
-#include "catalog/journal.hpp"
+#include "catalog/state/journal.hpp"
 
 #include "support.hpp"
 

@@ -35,8 +35,8 @@ std::vector<Include> includes_under(const char* name) {
 }
 
 TEST(Layers, EachUsesOnlyThoseAboveIt) {
-  constexpr std::array kLayers = {"waypost", "value", "io",    "format",
-                                  "catalog", "run",   "store", "ops"};
+  constexpr std::array kLayers = {"waypost", "value", "io",    "format", "catalog",
+                                  "foreign", "run",   "store", "ops"};
   const auto place = [&](const Path& path) {
     return std::find(kLayers.begin(), kLayers.end(), path.lexically_normal().begin()->native());
   };

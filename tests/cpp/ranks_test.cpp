@@ -3,7 +3,7 @@
 #include <cerrno>
 #include <future>
 
-#include "format/python_values.hpp"
+#include "format/pickle/python_values.hpp"
 #include "run/engine.hpp"
 #include "support.hpp"
 #include "value/messages.hpp"

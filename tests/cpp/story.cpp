@@ -3,8 +3,8 @@
 #include <atomic>
 #include <numeric>
 
-#include "catalog/codec.hpp"
-#include "format/safetensors_writer.hpp"
+#include "catalog/state/codec.hpp"
+#include "format/safetensors/writer.hpp"
 #include "io/parallel_write.hpp"
 #include "run/files.hpp"
 

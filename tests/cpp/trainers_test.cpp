@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <future>
 
+#include "foreign/trainer_folder.hpp"
 #include "io/durable.hpp"
 #include "run/files.hpp"
-#include "run/trainer_folder.hpp"
 #include "simulated_disk.hpp"
 #include "support.hpp"
 

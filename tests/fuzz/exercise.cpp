@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "format/pickle/slots.hpp"
 #include "format/reader.hpp"
-#include "format/slots.hpp"
-#include "format/torch_writer.hpp"
+#include "format/torch/writer.hpp"
 #include "io/parallel_write.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"

@@ -1,8 +1,8 @@
 // The pickle parser alone, where no checksum turns changed input away.
 #include "exercise.hpp"
 #include "format/dcp/metadata.hpp"
-#include "format/numpy_pickle.hpp"
-#include "format/torch_dialect.hpp"
+#include "format/pickle/numpy.hpp"
+#include "format/torch/dialect.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   using namespace waypost;

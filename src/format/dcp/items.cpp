@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "format/torch_zip.hpp"
-#include "format/zip_reader.hpp"
+#include "format/torch/reader.hpp"
+#include "format/zip/reader.hpp"
 #include "io/threads.hpp"
 #include "value/messages.hpp"
 

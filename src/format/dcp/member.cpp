@@ -2,10 +2,10 @@
 
 #include <unordered_map>
 
-#include "format/nested_zip.hpp"
-#include "format/python_values.hpp"
-#include "format/torch_writer.hpp"
-#include "format/zip_layout.hpp"
+#include "format/pickle/python_values.hpp"
+#include "format/torch/writer.hpp"
+#include "format/zip/layout.hpp"
+#include "format/zip/nested.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"
 

@@ -5,9 +5,9 @@
 #include <map>
 #include <unordered_map>
 
-#include "format/pickle_reader.hpp"
-#include "format/pickle_writer.hpp"
-#include "format/python_values.hpp"
+#include "format/pickle/python_values.hpp"
+#include "format/pickle/reader.hpp"
+#include "format/pickle/writer.hpp"
 #include "io/crc32.hpp"
 #include "io/source.hpp"
 #include "value/geometry.hpp"

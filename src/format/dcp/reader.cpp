@@ -6,7 +6,7 @@
 
 #include "format/dcp/items.hpp"
 #include "format/dcp/joining.hpp"
-#include "format/numpy_pickle.hpp"
+#include "format/pickle/numpy.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
 #include "value/limits.hpp"

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "catalog/codec.hpp"
-#include "catalog/manifest.hpp"
-#include "catalog/retention.hpp"
+#include "catalog/retention/plan.hpp"
+#include "catalog/state/codec.hpp"
+#include "catalog/state/manifest.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

@@ -1,10 +1,10 @@
 // Bringing a mirror's history and checkpoints back into the folder.
 #include <algorithm>
 
-#include "catalog/locks.hpp"
-#include "catalog/pins.hpp"
+#include "catalog/selection.hpp"
+#include "catalog/state/locks.hpp"
+#include "catalog/state/pins.hpp"
 #include "run/mirror/mirror.hpp"
-#include "run/selection.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {

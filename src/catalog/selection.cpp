@@ -1,0 +1,116 @@
+#include "catalog/selection.hpp"
+
+#include <algorithm>
+
+#include "catalog/retention/plan.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+// Oldest first.
+std::vector<const Entry*> own_entries(const Inventory& inventory) {
+  std::vector<const Entry*> entries;
+  for (const Entry& entry : inventory.entries()) {
+    // With no record and no telling name, it could be anybody's copy.
+    if (entry.standing != Standing::Copy && entry.record.name == entry.name) {
+      entries.push_back(&entry);
+    }
+  }
+  return entries;
+}
+
+std::vector<const Entry*> newest_first(const Inventory& inventory) {
+  auto entries = own_entries(inventory);
+  std::reverse(entries.begin(), entries.end());
+  const Entry* head = inventory.head();
+  const auto tier = [&](const Entry* entry) {
+    if (entry->record.commit == 0) {  // Its place is unknown, but its name may give a step.
+      return head == nullptr || entry->record.step >= head->record.step ? 0 : 3;
+    }
+    return head->record.lineage.abandons(entry->record.commit) ? 2 : 1;
+  };
+  std::stable_sort(entries.begin(), entries.end(),
+                   [&](const Entry* a, const Entry* b) { return tier(a) < tier(b); });
+  return entries;
+}
+
+std::vector<const Entry*> best_first(const Inventory& inventory) {
+  auto entries = own_entries(inventory);
+  if (std::none_of(entries.begin(), entries.end(), std::mem_fn(&Entry::is_sound))) {
+    return entries;
+  }
+  const auto rule = inventory.ranking_rule();
+  if (!rule) {
+    fail<UsageError>(
+        "the run {} has no best checkpoint, because it has no Best rule; add one to keep",
+        quote_path(inventory.folder().path));
+  }
+  const Entry* head = inventory.head();
+  std::erase_if(entries, [&](const Entry* entry) {
+    return head->record.lineage.abandons(entry->record.commit);
+  });
+  auto ranked = rank(entries, *rule, inventory.settings().convention);
+  if (ranked.empty()) {
+    fail<UsageError>("the run {} has no best checkpoint, because none has a value for {}",
+                     quote_path(inventory.folder().path), quote(rule->metric));
+  }
+  return ranked;
+}
+
+std::vector<const Entry*> at_step(const Inventory& inventory, std::int64_t step) {
+  auto entries = newest_first(inventory);
+  std::string steps;
+  for (std::size_t i = 0; i < std::min<std::size_t>(entries.size(), 10); ++i) {
+    steps += compose("{}{}", i == 0 ? "; its newest steps are " : ", ", entries[i]->record.step);
+  }
+  std::erase_if(entries, [&](const Entry* entry) { return entry->record.step != step; });
+  if (entries.empty()) {
+    fail<UsageError>("the run {} has no checkpoint of step {}{}",
+                     quote_path(inventory.folder().path), step, steps);
+  }
+  return entries;
+}
+
+}  // namespace
+
+std::optional<Path> named_path(const Selector& selector) {
+  if (const auto* checkpoint = std::get_if<Checkpoint>(&selector)) {
+    return absolute_path(checkpoint->path);
+  }
+  const auto* path = std::get_if<Path>(&selector);
+  return path == nullptr ? std::nullopt : std::optional(absolute_path(*path));
+}
+
+const Entry* entry_for(const Inventory& inventory, const Path& path) {
+  return entry_for(inventory, path, record_at(inventory.folder().fs, path));
+}
+
+const Entry* entry_for(const Inventory& inventory, const Path& path,
+                       const std::optional<Record>& record) {
+  for (const Entry* entry : own_entries(inventory)) {
+    if (record ? record->run_id == entry->record.run_id && record->commit == entry->record.commit
+               : path == inventory.folder().path / entry->name) {
+      return entry;
+    }
+  }
+  return nullptr;
+}
+
+std::vector<const Entry*> candidates(const Inventory& inventory, const Selector& selector) {
+  if (const auto path = named_path(selector)) {
+    const Entry* entry = entry_for(inventory, *path);
+    if (entry == nullptr) {
+      fail<UsageError>(
+          "{} is not a checkpoint of a run in {}: it was retired, or was saved by other means",
+          quote_path(*path), quote_path(inventory.folder().path));
+    }
+    return {entry};
+  }
+  if (const auto* step = std::get_if<std::int64_t>(&selector)) {
+    return at_step(inventory, *step);
+  }
+  return std::get<Which>(selector) == Which::Best ? best_first(inventory) : newest_first(inventory);
+}
+
+}  // namespace waypost

@@ -1,0 +1,318 @@
+#include "foreign/opening.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <vector>
+
+#include "catalog/entry.hpp"
+#include "catalog/state/manifest.hpp"
+#include "foreign/layouts/layout.hpp"
+#include "foreign/layouts/names.hpp"
+#include "foreign/layouts/trainer_state.hpp"
+#include "format/dcp/metadata.hpp"
+#include "io/durable.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+// A member up to this size is compared at once, so that even a look at the keys notices a swap.
+constexpr std::uint64_t kSmallMemberBytes = 1U << 20U;
+
+struct TreePart {
+  std::string key;  // Empty if the part is the whole tree.
+  Path file;
+  std::vector<std::string> shards{};
+};
+
+// The files of one checkpoint. Their names are relative to `folder`.
+struct MemberFiles {
+  Folder folder;
+  std::vector<Member> manifest{};  // Empty if the checkpoint has none.
+  std::vector<TreePart> parts{};
+};
+
+bool has_type(FileSystem& fs, const Path& path, FileType type) {
+  const auto info = fs.stat(path, Follow::Yes);
+  return info && info->type == type;
+}
+
+std::vector<Member> listed_members(FileSystem& fs, const Path& manifest) {
+  auto record = read_manifest(fs, manifest);
+  if (!record) {
+    throw DamagedError("its record is unreadable");
+  }
+  return std::move(record->members);
+}
+
+void require_sound(const layouts::Found& found) {
+  if (!found.is_sound() && !found.unreadable) {  // Opening the file names any other obstacle.
+    throw DamagedError(found.problem);
+  }
+}
+
+// The output folder has a state too after `Trainer.save_state`, and is no checkpoint.
+bool is_trainer_checkpoint(FileSystem& fs, const Path& path) {
+  const auto is_numbered = [](const std::string& name) {
+    return layouts::trainer_step(name).has_value();
+  };
+  return is_numbered(absolute_path(path).filename()) ||
+         fs.stat(path / kManifestName, Follow::Yes) ||
+         (fs.stat(path / layouts::kTrainerStateName, Follow::Yes) &&
+          std::ranges::none_of(fs.list(path), is_numbered));
+}
+
+std::vector<TreePart> trainer_parts(const Folder& folder, const std::vector<std::string>& names) {
+  constexpr std::array kWeights = {"model", "pytorch_model", "adapter_model", "pytorch_model_fsdp",
+                                   "pytorch_model_fsdp_0"};
+  std::vector<TreePart> parts;
+  const auto find = [&](const std::string& key) {
+    return std::ranges::find(parts, key, &TreePart::key);
+  };
+  for (const auto& [name, shards] : layouts::checkpoint_files(folder, names)) {
+    const Path file = name;
+    if (file.extension() == ".distcp") {
+      if (const Path dcp = file.parent_path(); find(dcp) == parts.end()) {
+        parts.push_back({dcp, dcp, layouts::dcp_files(folder, dcp)});
+      }
+    } else if (file != "training_args.bin") {  // Only running code could rebuild the arguments.
+      Path key = layouts::between(name, "", ".index.json").value_or(name);
+      key.replace_extension();
+      parts.push_back({find(key) == parts.end() ? key : file, file, shards});
+    }
+  }
+  for (const char* key : kWeights) {
+    if (const auto weights = find(key); weights != parts.end()) {
+      weights->key = "model";
+      std::rotate(parts.begin(), weights, weights + 1);
+      break;
+    }
+  }
+  if (has_type(folder.fs, folder.path / layouts::kTrainerStateName, FileType::Regular)) {
+    parts.push_back({"trainer_state", layouts::kTrainerStateName});
+  }
+  return parts;
+}
+
+MemberFiles trainer_files(const Folder& folder, Check check) {
+  MemberFiles files{folder};
+  std::vector<std::string> names;
+  const Path manifest = folder.path / kManifestName;
+  if (check != Check::Nothing && folder.fs.stat(manifest, Follow::Yes)) {
+    files.manifest = listed_members(folder.fs, manifest);
+    std::ranges::transform(files.manifest, std::back_inserter(names), &Member::name);
+  } else {
+    const layouts::Found found = layouts::examine_trainer_checkpoint(folder);
+    if (check != Check::Nothing) {
+      require_sound(found);
+    }
+    for (const Path file : found.files) {
+      names.push_back(file.lexically_normal());
+    }
+  }
+  files.parts = trainer_parts(folder, names);
+  return files;
+}
+
+// "model_enc_e020.pth" holds the part "model_enc".
+std::string group_key(const std::string& file) { return file.substr(0, file.rfind('_')); }
+
+MemberFiles group_files(const Folder& folder, const std::string& name) {
+  MemberFiles files{folder, listed_members(folder.fs, folder.groups() / name)};
+  Entry group;
+  group.shape = Shape::Group;
+  for (Member& member : files.manifest) {
+    std::string key = member.name == name ? "" : group_key(member.name);
+    member.name = member_path(folder, group, member).filename();
+    files.parts.push_back({std::move(key), member.name});
+  }
+  return files;
+}
+
+// Files that share a suffix, and that no manifest lists.
+std::optional<MemberFiles> old_group_files(const Folder& folder, const std::string& suffix,
+                                           Check check) {
+  const auto has_suffix = [ending = "_" + suffix + ".pth"](const std::string& name) {
+    return name.ends_with(ending);
+  };
+  if (!has_type(folder.fs, folder.path, FileType::Directory) ||
+      std::ranges::none_of(folder.fs.list(folder.path), has_suffix)) {
+    return std::nullopt;
+  }
+  for (const auto& found : layouts::survey_as(layouts::kMultiModel.name, folder).checkpoints) {
+    if (found.id == suffix) {
+      if (check != Check::Nothing) {
+        require_sound(found);
+      }
+      MemberFiles files{folder};
+      for (const std::string& name : found.files) {
+        files.parts.push_back({group_key(name), name});
+      }
+      return files;
+    }
+  }
+  return std::nullopt;
+}
+
+// The parts that the keys lead into. Empty if one leads nowhere, since the error lists all parts.
+std::vector<TreePart> parts_under(std::vector<TreePart> parts, std::span<const std::string> keys) {
+  const auto holds = [](const TreePart& part, const std::string& key) {
+    return (key + ".").starts_with(part.key + ".");
+  };
+  std::erase_if(parts, [&](const TreePart& part) {
+    return std::ranges::none_of(keys, [&](const auto& key) { return holds(part, key); });
+  });
+  const bool complete = std::ranges::all_of(keys, [&](const std::string& key) {
+    return std::ranges::any_of(parts, [&](const auto& part) { return holds(part, key); });
+  });
+  return complete ? parts : std::vector<TreePart>();
+}
+
+Index index_part(const Folder& folder, const TreePart& part, bool check) {
+  const Path path = folder.path / part.file;
+  if (!folder.fs.stat(path, Follow::Yes)) {
+    fail<DamagedError>("its member {} is missing", quote_path(part.file));
+  }
+  try {
+    Index index;
+    if (part.file == layouts::kTrainerStateName) {
+      index.root = layouts::parse_python_json(read_file(folder.fs, path).value_or(""));
+      index.checksummed = true;  // It holds no tensor that could lack a checksum.
+    } else {
+      index = index_path(folder.fs, path, check);
+    }
+    for (Blob& blob : index.blobs) {
+      blob.name = compose("{}:{}", part.file.native(), blob.name);
+    }
+    return index;
+  } catch (const DamagedError& error) {
+    fail<DamagedError>("in {}, {}", quote_path(part.file), error.what());
+  }
+}
+
+// Compares a member with the manifest, or leaves `index` a blob that does so when it is read.
+void check_member(const Folder& folder, const Member& member, Index& index) {
+  const Path path = folder.path / member.name;
+  if (!has_type(folder.fs, path, FileType::Regular)) {
+    fail<DamagedError>("its member {} is missing", quote(member.name));
+  }
+  Blob whole{member.name, open_source(folder.fs, path), 0, member.size, member.size};
+  const bool later = member.size > kSmallMemberBytes && !member.sealed && !member.taken_in &&
+                     member.name != layouts::kTrainerStateName;
+  if (later ? whole.source->size() != member.size : !is_member(folder.fs, path, member)) {
+    fail<DamagedError>("member {} does not match its checksum", quote(member.name));
+  }
+  if (later) {
+    const std::string& hex = member.checksum;
+    std::from_chars(hex.data(), hex.data() + hex.size(), whole.crc.emplace(), 16);
+    whole.is_whole_file = true;
+    index.blobs.push_back(std::move(whole));
+  }
+}
+
+Index index_members(const MemberFiles& files, Check check, std::span<const std::string> keys) {
+  const std::vector<TreePart> chosen = parts_under(files.parts, keys);
+  Index whole;
+  whole.root = Dict{};
+  whole.format = Format::SeveralFiles;
+  whole.checksummed = true;
+  std::vector<std::string> used;
+  for (const TreePart& part : chosen.empty() ? files.parts : chosen) {
+    Index index = index_part(files.folder, part, check != Check::Nothing);
+    used.push_back(part.file);
+    used.insert(used.end(), part.shards.begin(), part.shards.end());
+    if (part.key.empty()) {
+      whole = std::move(index);
+      break;
+    }
+    whole.root.as<Dict>().set(part.key, index.root);
+    whole.absorb(std::move(index));
+  }
+  // This comes last, so that a member which was replaced while it was opened cannot pass.
+  for (const Member& member : files.manifest) {
+    if (check != Check::Nothing && (chosen.empty() || std::ranges::count(used, member.name) > 0)) {
+      check_member(files.folder, member, whole);
+    }
+  }
+  // The checksum of a file that was imported covers only its end.
+  whole.checksummed |= !files.manifest.empty() && !files.manifest.front().taken_in;
+  return whole;
+}
+
+// A writer may replace the group, or give the members their names, between any two calls here.
+Index index_group(const Folder& folder, const std::string& name, Check check,
+                  std::span<const std::string> keys) {
+  constexpr int kAttempts = 3;
+  for (int attempt = 1;; ++attempt) {
+    try {
+      return index_members(group_files(folder, name), check, keys);
+    } catch (const Error&) {
+      if (attempt == kAttempts) {
+        throw;
+      }
+    }
+  }
+}
+
+bool is_group(const Folder& folder, const std::string& name) {
+  try {
+    return has_type(folder.fs, folder.groups() / name, FileType::Regular);
+  } catch (const IoError&) {
+    return false;  // A file may be ours to read where the folder's records are not.
+  }
+}
+
+// A file that is a group of one has a manifest, unlike one that only has a group's name.
+bool is_group_of_one(const Folder& folder, const std::string& name) {
+  if (!is_group(folder, name)) {
+    return false;
+  }
+  const auto record = read_manifest(folder.fs, folder.groups() / name);
+  return !record || std::ranges::count(record->members, name, &Member::name) > 0;
+}
+
+}  // namespace
+
+Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
+                       std::span<const std::string> keys) {
+  const Path whole = absolute_path(path);
+  const Folder above{fs, whole.parent_path()};
+  const std::string name = whole.filename();
+  const auto info = fs.stat(path, Follow::Yes);
+  const bool is_file = info && info->type == FileType::Regular;
+  if (is_file && (check == Check::Nothing || !is_group_of_one(above, name))) {
+    return {file_source(fs.open(path, OpenMode::Read)), quote_path(path), check, &fs,
+            path.parent_path()};
+  }
+  try {
+    return {quote_path(path), check, [&] {
+              const bool is_folder = info && info->type == FileType::Directory;
+              if (is_folder && !is_dcp_folder(fs, path) && is_trainer_checkpoint(fs, path)) {
+                return index_members(trainer_files({fs, whole}, check), check, keys);
+              }
+              if (is_group(above, name)) {
+                return index_group(above, name, check, keys);
+              }
+              const auto old = info ? std::nullopt : old_group_files(above, name, check);
+              return old ? index_members(*old, check, keys)
+                         : index_path(fs, path, check != Check::Nothing);
+            }};
+  } catch (const DamagedFile& damage) {
+    if (!is_file) {
+      throw;
+    }
+    throw DamagedFile(quote_path(path), damage.problem(),
+                      compose(". Use another copy or, if you replaced the file yourself, delete {}",
+                              quote_path(above.groups() / name)));
+  }
+}
+
+std::optional<Record> checkpoint_record(FileSystem& fs, const Path& path) {
+  const Path whole = absolute_path(path);
+  const Folder above{fs, whole.parent_path()};
+  return is_group(above, whole.filename()) ? read_manifest(fs, above.groups() / whole.filename())
+                                           : record_at(fs, path);
+}
+
+}  // namespace waypost

@@ -1,0 +1,29 @@
+// The form in which values cross to and from Python: a pickle in which each tensor is a slot,
+// and a table of the tensors. Python's own pickler and unpickler handle everything else.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/pickle/safe_set.hpp"
+#include "value/cycle_guard.hpp"
+
+namespace waypost {
+
+// The Python module whose functions mark slots and placeholders.
+inline constexpr std::string_view kSlotModule = "waypost._slots";
+
+// `table` holds a Tensor for each slot.
+Value from_slots(std::string_view pickle, std::span<const Value> table, CycleGuard& cycles);
+
+struct Slotted {
+  std::string pickle;  // Each slot is a persistent id: its index in `table`.
+  std::vector<const Tensor*> table;
+};
+
+// The nodes in `opaque` become inert placeholders. The table points into `root`.
+Slotted to_slots(const Value& root, const std::unordered_set<const void*>& opaque);
+
+}  // namespace waypost

@@ -1,0 +1,30 @@
+// Finds the records of a zip file. All throw DamagedError or IoError.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "format/zip/layout.hpp"
+#include "io/source.hpp"
+
+namespace waypost {
+
+struct ZipIndex {
+  std::vector<ZipEntry> entries;  // In file order. They lie within the file, and do not overlap.
+  bool sealed = false;            // Laid out by Waypost, with the directory's checksum intact.
+};
+
+ZipIndex read_zip_index(const Source& source);
+
+// Each end of a Waypost file says so, and either may be lost.
+bool starts_like_ours(const Source& source);
+bool ends_like_ours(const Source& source);
+
+// The entries of a Waypost file found from its start, up to `most` of them, without the directory.
+// The last may reach past the end of the file.
+std::vector<ZipEntry> walk_own_entries(const Source& source, std::size_t most);
+
+// The contents of an entry from that walk, if they are whole and match their checksum.
+std::optional<std::string> read_own_entry(const Source& source, ZipEntry entry);
+
+}  // namespace waypost

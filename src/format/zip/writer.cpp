@@ -1,0 +1,89 @@
+#include "format/zip/writer.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "format/zip/layout.hpp"
+#include "io/crc32.hpp"
+#include "io/source.hpp"
+
+namespace waypost {
+namespace {
+
+std::uint64_t end_of(const ZipEntry& entry) {
+  return entry.data_offset + entry.size + data_descriptor(entry).size();
+}
+
+// Gap i lies before the data of entry i. The last one takes in the digest and the directory.
+class ZipFraming final : public Framing {
+ public:
+  explicit ZipFraming(std::vector<ZipEntry> entries) : entries_(std::move(entries)) {}
+
+  void write(std::uint64_t offset, std::span<std::byte> window,
+             std::span<const std::uint32_t> crcs) override {
+    const std::uint64_t end = offset + window.size();
+    for (; next_ < entries_.size() && gap_offset() < end; ++next_) {
+      if (gap_.empty()) {
+        gap_ = make_gap(crcs);
+      }
+      const std::uint64_t first = std::max(gap_offset(), offset);
+      const std::uint64_t gap_end = gap_offset() + gap_.size();
+      std::memcpy(&window[first - offset], &gap_[first - gap_offset()],
+                  std::min(gap_end, end) - first);
+      if (gap_end > end) {
+        return;
+      }
+      gap_.clear();
+    }
+  }
+
+ private:
+  std::uint64_t gap_offset() const {
+    return next_ == 0 ? 0 : entries_[next_ - 1].data_offset + entries_[next_ - 1].size;
+  }
+
+  std::string make_gap(std::span<const std::uint32_t> crcs) {
+    std::string gap;
+    if (next_ > 0) {
+      entries_[next_ - 1].crc = crcs[next_ - 1];
+      gap = data_descriptor(entries_[next_ - 1]);
+    }
+    ZipEntry& entry = entries_[next_];
+    gap += local_header(entry);
+    if (next_ + 1 == entries_.size()) {
+      const std::string contents = digest(entries_);
+      entry.crc = crc32(bytes_of(contents));
+      gap += contents + data_descriptor(entry) + directory(entries_, end_of(entry));
+    }
+    return gap;
+  }
+
+  std::vector<ZipEntry> entries_;
+  std::size_t next_ = 0;
+  std::string gap_;  // Gap `next_`, once made.
+};
+
+}  // namespace
+
+Plan plan_zip(std::vector<ZipInput> inputs) {
+  Plan plan;
+  plan.parts.reserve(inputs.size());
+  std::vector<ZipEntry> entries;
+  entries.reserve(inputs.size() + 1);
+  const auto add = [&](std::string name, std::uint64_t size) {
+    ZipEntry& entry = entries.emplace_back(ZipEntry{std::move(name), size, plan.size});
+    entry.data_offset = entry.header_offset + local_header(entry).size();
+    plan.size = end_of(entry);
+    return entry.data_offset;
+  };
+  for (ZipInput& input : inputs) {
+    const std::uint64_t size = input.contents.size_bytes();
+    plan.parts.push_back({add(std::move(input.name), size), size, std::move(input.contents)});
+  }
+  add(std::string(kDigestEntry), kCrcTextBytes);
+  plan.size += directory(entries, plan.size).size();
+  plan.framing = std::make_unique<ZipFraming>(std::move(entries));
+  return plan;
+}
+
+}  // namespace waypost

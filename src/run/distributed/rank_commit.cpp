@@ -1,0 +1,324 @@
+#include "run/distributed/rank_commit.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <set>
+#include <thread>
+#include <unordered_map>
+
+#include "catalog/state/codec.hpp"
+#include "format/reader.hpp"
+#include "io/process.hpp"
+#include "io/threads.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+// Verdicts are written in place, so that even a full disk can be reported. The mark comes last.
+constexpr std::uint64_t kVerdictSlots = 16;
+constexpr std::size_t kVerdictBytes = 1024;
+// How long a network file system may take to show what another machine did.
+constexpr Seconds kVisibleWithin{5};
+
+// A code is 0 for success, an errno value, or one of these.
+constexpr int kTimedOut = -1;
+constexpr int kOtherFailure = -2;
+
+// A receipt or a verdict.
+struct Notice {
+  int code = 0;
+  std::string text;
+};
+
+Path verdicts_path(const Folder& folder) { return folder.state() / "verdicts"; }
+std::string receipt_name(std::int64_t rank) { return compose(".receipt-{}", rank); }
+
+std::string notice_line(const std::string& attempt, int code, const std::string& text) {
+  std::string body = compose("{} {} {}", attempt, code, printable(text));
+  body.resize(kVerdictBytes - checksummed_line("").size(), ' ');
+  return checksummed_line(body);
+}
+
+// Nothing for one that is torn, or is of another attempt.
+std::optional<Notice> notice_in(std::string_view line, const std::string& attempt) {
+  std::string_view body = checked_json(line);
+  if (!body.starts_with(attempt + " ")) {
+    return std::nullopt;
+  }
+  body.remove_prefix(attempt.size() + 1);
+  Notice notice;
+  std::from_chars(body.data(), body.data() + body.size(), notice.code);
+  notice.text = body.substr(body.find(' ') + 1);
+  notice.text.erase(notice.text.find_last_not_of(' ') + 1);
+  return notice;
+}
+
+void write_slot(const Folder& folder, std::uint64_t slot, const std::string& line) {
+  folder.check_identity();
+  const auto file = folder.fs.open(verdicts_path(folder), OpenMode::Update);
+  write_all(*file, slot * kVerdictBytes, bytes_of(line), Cache::Use);
+}
+
+// Opens the file anew, which is what makes a network file system look again.
+std::optional<Notice> read_slot(const Folder& folder, std::uint64_t slot,
+                                const std::string& attempt) {
+  const std::string all = read_file(folder.fs, verdicts_path(folder)).value_or("");
+  return notice_in(
+      std::string_view(all).substr(std::min(all.size(), slot * kVerdictBytes), kVerdictBytes),
+      attempt);
+}
+
+// False if the time ran out.
+template <class Ready>
+bool poll_until(Seconds timeout, const Ready& ready) {
+  const auto start = std::chrono::steady_clock::now();
+  while (!ready()) {
+    const Seconds waited = std::chrono::steady_clock::now() - start;
+    if (waited >= timeout) {
+      return false;
+    }
+    std::this_thread::sleep_for(std::clamp(waited / 50, Seconds(0.001), Seconds(0.1)));
+    poll_interrupt();
+  }
+  return true;
+}
+
+Notice notice_of(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const IoError& error) {
+    return {error.code(), error.action()};
+  } catch (const TimeoutError& error) {
+    return {kTimedOut, error.what()};
+  } catch (const Error& error) {
+    return {kOtherFailure, error.what()};
+  } catch (...) {
+    return {kOtherFailure, "it was interrupted, or ran out of memory"};
+  }
+}
+
+[[noreturn]] void throw_notice(const Notice& notice, std::int64_t from, const Path& path,
+                               std::int64_t step) {
+  // A verdict may already tell of another rank.
+  if (notice.code > 0) {
+    throw IoError(
+        notice.code, path,
+        notice.text.starts_with("rank ") ? notice.text : compose("rank {} {}", from, notice.text));
+  }
+  if (notice.code == kTimedOut) {
+    throw TimeoutError(notice.text);
+  }
+  const std::string lead = compose("step {} was not saved", step);
+  throw Error(notice.text.starts_with(lead)
+                  ? notice.text
+                  : compose("{}, as rank {} failed: {}", lead, from, notice.text));
+}
+
+std::string fingerprint(const Member& member) {
+  return compose("{} {}", member.size, member.checksum);
+}
+
+std::string ranks_text(const std::set<std::int64_t>& ranks) {
+  constexpr std::size_t kMostNamed = 8;
+  std::string text;
+  std::size_t named = 0;
+  for (auto rank = ranks.begin(); rank != ranks.end() && named < kMostNamed; ++rank, ++named) {
+    text += compose("{}rank {}", named == 0 ? "" : ", ", *rank);
+  }
+  return named < ranks.size() ? compose("{} and {} more", text, ranks.size() - named) : text;
+}
+
+}  // namespace
+
+Ticket Ticket::for_transaction(Transaction& transaction) {
+  const Path staging = transaction.staging_path(kDcpMetadataName).parent_path();
+  return {random_id(), staging.filename(), transaction.record()};
+}
+
+std::string Ticket::text() const { return attempt + staging + "/" + encode(record); }
+
+Ticket Ticket::parse(std::string_view text) {
+  const std::size_t slash = text.find('/', kAttemptBytes);
+  auto record = slash == text.npos ? std::nullopt : decode_record(text.substr(slash + 1));
+  if (!record) {
+    throw UsageError("rank 0 sent no ticket; do all ranks run the same version of Waypost?");
+  }
+  return {std::string(text.substr(0, kAttemptBytes)),
+          std::string(text.substr(kAttemptBytes, slash - kAttemptBytes)), std::move(*record)};
+}
+
+std::string leave_mark(const Folder& folder) {
+  const auto info = folder.fs.stat(verdicts_path(folder), Follow::Yes);
+  if (!info || info->size < kVerdictSlots * kVerdictBytes) {
+    write_slot(folder, 0, std::string(kVerdictSlots * kVerdictBytes, '\n'));
+  }
+  std::string mark = random_id();
+  write_slot(folder, kVerdictSlots, notice_line(mark, 0, ""));
+  return mark;
+}
+
+void find_mark(const Folder& folder, const Team& team, const std::string& mark) {
+  if (!poll_until(std::min(team.timeout / 2, kVisibleWithin),
+                  [&] { return read_slot(folder, kVerdictSlots, mark).has_value(); })) {
+    fail<UsageError>(
+        "{} is not the folder that rank 0 opened; give all ranks one folder, on a file system that "
+        "they share",
+        quote_path(folder.path));
+  }
+}
+
+void Contribution::post_receipt(int code, const std::string& text) const {
+  const Path receipt = staging() / receipt_name(team_.rank);
+  const ScratchGuard draft(folder_.fs, scratch_path(receipt, Scratch::Catalog));
+  // It needs no sync: a crash before the commit loses the whole attempt.
+  write_all(*folder_.fs.open(draft.path(), OpenMode::Create), 0,
+            bytes_of(notice_line(ticket_.attempt, code, text)), Cache::Use);
+  folder_.fs.rename(draft.path(), receipt, Overwrite::No);
+}
+
+void Contribution::post_verdict(int code, const std::string& text) const {
+  write_slot(folder_, record().commit % kVerdictSlots, notice_line(ticket_.attempt, code, text));
+}
+
+std::vector<std::string> Contribution::await_receipts() const {
+  std::vector<std::string> receipts(static_cast<std::size_t>(team_.size));
+  std::set<std::int64_t> silent;
+  for (std::int64_t rank = 1; rank < team_.size; ++rank) {
+    silent.insert(rank);
+  }
+  const auto has_reported = [&](std::int64_t rank) {
+    const auto notice = notice_in(
+        read_file(folder_.fs, staging() / receipt_name(rank)).value_or(""), ticket_.attempt);
+    if (notice && notice->code != 0) {
+      throw_notice(*notice, rank, staging(), record().step);
+    }
+    receipts[static_cast<std::size_t>(rank)] = notice ? notice->text : "";
+    return notice.has_value();
+  };
+  const bool complete = poll_until(team_.timeout, [&] {
+    const std::vector<std::string> listed = folder_.fs.list(staging());
+    const std::set<std::string> names(listed.begin(), listed.end());
+    std::erase_if(silent, [&](std::int64_t rank) {
+      return names.contains(receipt_name(rank)) && has_reported(rank);
+    });
+    return silent.empty();
+  });
+  if (!complete) {
+    fail<TimeoutError>(
+        "step {} was not saved: {} wrote no receipt within {:g} s; if that rank is only slow, "
+        "raise timeout",
+        record().step, ranks_text(silent), team_.timeout.count());
+  }
+  return receipts;
+}
+
+void Contribution::assemble(Transaction& transaction, const Producer& produce) const {
+  transaction.write(dcp_member_name(0), produce);
+  const std::vector<std::string> receipts = await_receipts();
+  DcpMetadata metadata{{}, ticket_.attempt};
+  std::unordered_map<std::string, std::size_t> positions;
+  for (std::int64_t rank = 0; rank < team_.size; ++rank) {
+    const std::string name = dcp_member_name(rank);
+    if (rank > 0) {
+      transaction.adopt(name);
+      folder_.fs.remove(staging() / receipt_name(rank));
+      if (fingerprint(transaction.record().members.back()) !=
+          receipts[static_cast<std::size_t>(rank)]) {
+        fail<Error>("step {} was not saved: the file of rank {} is not the one on its receipt",
+                    record().step, rank);
+      }
+    }
+    const Reader member(folder_.fs, staging() / name, Check::WhatIsRead);
+    for (DcpEntry& entry : entries_of(member.index())) {
+      const auto [position, fresh] = positions.try_emplace(entry.key, metadata.entries.size());
+      if (fresh) {
+        metadata.entries.push_back(std::move(entry));
+      } else {
+        metadata.entries[position->second].chunks.push_back(std::move(entry.chunks.front()));
+      }
+    }
+  }
+  transaction.write(kDcpMetadataName, text_producer(write_dcp_metadata(metadata)));
+}
+
+void Contribution::announce(std::uint64_t size_bytes) const {
+  try {
+    post_verdict(0, std::to_string(size_bytes));
+  } catch (const IoError& error) {
+    warn(compose("step {} is saved, but the other ranks cannot be told: {}", record().step,
+                 error.what()));
+  }
+}
+
+std::optional<std::uint64_t> Contribution::look_for_verdict() const {
+  const auto verdict = read_slot(folder_, record().commit % kVerdictSlots, ticket_.attempt);
+  if (!verdict) {
+    return std::nullopt;
+  }
+  if (verdict->code != 0) {
+    withdraw();
+    throw_notice(*verdict, 0, folder_.path / record().name, record().step);
+  }
+  std::uint64_t size_bytes = 0;
+  std::from_chars(verdict->text.data(), verdict->text.data() + verdict->text.size(), size_bytes);
+  return size_bytes;
+}
+
+std::uint64_t Contribution::deliver(const Producer& produce) {
+  const std::string name = dcp_member_name(team_.rank);
+  try {
+    write_new_file(folder_.fs, staging() / name, produce);
+    const Member member = describe_member(folder_.fs, staging() / name, name);
+    written_ = true;
+    post_receipt(0, fingerprint(member));
+  } catch (const IoError& error) {
+    look_for_verdict();  // If rank 0 has removed the folder, it knows the cause.
+    throw IoError(error.code(), error.path(), compose("rank {} {}", team_.rank, error.action()));
+  }
+  std::optional<std::uint64_t> size_bytes;
+  poll_until(2 * team_.timeout, [&] {
+    size_bytes = look_for_verdict();
+    return size_bytes.has_value();
+  });
+  if (!size_bytes) {
+    fail<TimeoutError>("step {} is not known to be saved: rank 0 gave no verdict within {:g} s",
+                       record().step, 2 * team_.timeout.count());
+  }
+  return *size_bytes;
+}
+
+// Rank 0 may have cleared the folder before this rank had written to it.
+void Contribution::withdraw() const noexcept {
+  try {
+    folder_.fs.remove(staging() / dcp_member_name(team_.rank));
+    folder_.fs.remove(staging() / receipt_name(team_.rank));
+    folder_.fs.remove(staging());
+  } catch (...) {
+    // The last rank to leave removes it, or else the next writer.
+  }
+}
+
+void Contribution::give_up(const std::exception_ptr& failure) const noexcept {
+  try {
+    const Notice notice = notice_of(failure);
+    if (team_.rank == 0) {
+      post_verdict(notice.code, notice.text);
+    } else if (!written_) {
+      folder_.fs.remove(staging() / dcp_member_name(team_.rank));  // On a full disk, makes room.
+      post_receipt(notice.code, notice.text);
+    }
+  } catch (...) {
+    // They will time out.
+  }
+  try {
+    if (team_.rank != 0) {
+      look_for_verdict();  // If rank 0 has given up already, it may have missed that receipt.
+    }
+  } catch (...) {
+    // The caller has a failure to report.
+  }
+}
+
+}  // namespace waypost

@@ -1,0 +1,215 @@
+// Choosing what to resume from, and falling back past damage.
+#include <algorithm>
+
+#include "catalog/selection.hpp"
+#include "foreign/layouts/names.hpp"
+#include "format/dcp/metadata.hpp"
+#include "format/detect.hpp"
+#include "run/engine.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+// Starting from nothing beside other checkpoint files may not be what was meant.
+void warn_of_strangers(const Inventory& inventory) {
+  const Folder& folder = inventory.folder();
+  std::vector<std::string> names = inventory.foreign();
+  for (const Entry& entry : inventory.entries()) {
+    names.push_back(entry.name);
+  }
+  for (const std::string& link :
+       {inventory.settings().best_link, inventory.settings().latest_link}) {
+    names.push_back(link);
+  }
+  std::erase_if(names, [&](const std::string& name) {
+    return !is_checkpoint_file(folder.fs, folder.path / name) &&
+           (name.empty() || !is_dcp_folder(folder.fs, folder.path / name));
+  });
+  if (!names.empty()) {
+    warn(compose(
+        "starting a new run in {}, although it holds {}, which this run did not save under that "
+        "name; to go on from such a file, pass its path to resume, at this start only",
+        quote_path(folder.path), quote_some(names)));
+  }
+}
+
+// A checkpoint that another program has saved over is no longer the run's.
+void warn_of_rewritten(const Inventory& inventory, std::uint64_t resumed_commit) {
+  for (const std::string& name : inventory.foreign()) {
+    const Event* saved = inventory.journal().last_save_as(name);
+    if (saved != nullptr && saved->record.commit > resumed_commit) {
+      warn(
+          compose("passing over {}, which is newer, but was rewritten by another program; to go on "
+                  "from it, pass its path to resume",
+                  quote_path(inventory.folder().path / name)));
+    }
+  }
+}
+
+// Nor is one that was renamed.
+void warn_of_renamed(const Inventory& inventory, std::uint64_t resumed_commit) {
+  for (const Entry& entry : inventory.entries()) {
+    const Entry* original = inventory.find(entry.record.name);
+    if (entry.standing == Standing::Copy && entry.record.run_id == inventory.settings().run_id &&
+        entry.record.commit > resumed_commit &&
+        (original == nullptr || original->standing == Standing::Copy)) {
+      warn(
+          compose("passing over {}, which is newer, but was saved as {}; to go on from it, pass "
+                  "its path to resume",
+                  quote_path(inventory.folder().path / entry.name), quote(entry.record.name)));
+    }
+  }
+}
+
+// A file from elsewhere may have no record, but often has a step.
+Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size_bytes,
+                             const Value& root) {
+  const auto* entries = root.get_if<Dict>();
+  const Value* step = entries == nullptr ? nullptr : entries->find("step");
+  if (record.commit == 0 && step != nullptr && step->kind() == Kind::Int) {
+    record.step = step->as_int();
+  } else if (record.commit == 0 && entries != nullptr) {
+    // Whether the loop's steps are those epochs or iterations is not ours to guess.
+    const auto counter = std::ranges::find_if(
+        layouts::kStepEntries, [&](const char* name) { return entries->find(name) != nullptr; });
+    if (counter != layouts::kStepEntries.end()) {
+      warn(compose(
+          "{} counts by {} and has no int under 'step', so the run goes on from step 0. To keep "
+          "the count, load that entry and pass it to save",
+          quote_path(path), quote(*counter)));
+    }
+  }
+  return to_checkpoint(path, record, size_bytes, false);
+}
+
+}  // namespace
+
+std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
+  return resume_with(source, &restore, [&](const Path& path) {
+    Reader reader(viewer_->folder().fs, path, Check::WholeFile);
+    restore(reader);
+  });
+}
+
+std::optional<Checkpoint> Engine::resume_by_path(const Selector& source, const Visit& visit) {
+  return resume_with(source, nullptr, visit);
+}
+
+std::optional<Checkpoint> Engine::resume_with(const Selector& source, const Restore* restore,
+                                              const Visit& visit) {
+  const auto turn = enter();
+  writer_.drain();
+  const std::uint64_t known = catalog().last_commit();
+  catalog().rescan();
+  if (catalog().last_commit() > known) {  // From a mirror. They count even if this resume fails.
+    position_ = Position(catalog().inventory());
+  }
+  if (const auto names = catalog_->keeper().take_unfinished(); !names.empty()) {
+    warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
+                 quote_path(catalog_->inventory().folder().path), quote_some(names)));
+  }
+  const auto path = named_path(source);
+  auto checkpoint = !path ? resume_own(source, visit)
+                    : restore == nullptr || is_dcp_folder(viewer_->folder().fs, *path)
+                        ? resume_named(*path, visit)
+                        : resume_file(*path, *restore);
+  step_ = position_.step();
+  last_save_ = std::chrono::steady_clock::now();
+  return checkpoint;
+}
+
+Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
+  const Inventory& inventory = catalog_->inventory();
+  FileSystem& fs = inventory.folder().fs;
+  // Opened once, so that the record and the state are of one file even if a link moves meanwhile.
+  const std::shared_ptr<const Source> file = open_source(fs, path);
+  Reader reader(file, quote_path(path), Check::WholeFile, &fs, path.parent_path());
+  const auto record = embedded_record(*file);
+  const Entry* entry = entry_for(inventory, path, record);
+  Checkpoint checkpoint =
+      entry != nullptr && entry->is_sound()
+          ? to_checkpoint(inventory.folder(), *entry)
+          : describe_outsider(path, record.value_or(Record()), file->size(), reader.root());
+  restore(reader);
+  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  return checkpoint;
+}
+
+Checkpoint Engine::resume_named(const Path& link, const Visit& visit) {
+  const Inventory& inventory = catalog_->inventory();
+  FileSystem& fs = inventory.folder().fs;
+  // Its files are opened one by one, and a link may move meanwhile.
+  const auto info = fs.stat(link, Follow::No);
+  const Path path =
+      info && info->type == FileType::Symlink ? link.parent_path() / fs.read_link(link) : link;
+  const auto record = record_at(fs, path);
+  const Entry* entry = entry_for(inventory, path, record);
+  Checkpoint checkpoint;
+  if (entry != nullptr && entry->is_sound()) {
+    checkpoint = to_checkpoint(inventory.folder(), *entry);
+  } else {
+    const Reader reader(fs, path, Check::WhatIsRead);
+    std::uint64_t size_bytes = 0;
+    for (const Blob& blob : reader.index().blobs) {
+      size_bytes += blob.joined ? 0 : blob.stored_size;
+    }
+    checkpoint = describe_outsider(path, record.value_or(Record()), size_bytes, reader.root());
+  }
+  visit(path);
+  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  return checkpoint;
+}
+
+std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit& visit) {
+  const Inventory& inventory = catalog_->inventory();
+  const Folder& folder = inventory.folder();
+  const std::vector<const Entry*> entries = candidates(inventory, source);
+  if (entries.empty()) {
+    warn_of_strangers(inventory);
+    return std::nullopt;
+  }
+  std::string passed_over;
+  for (const Entry* entry : entries) {
+    const Checkpoint checkpoint = to_checkpoint(folder, *entry);
+    try {
+      // Even one that was found damaged before gets a new chance: a read can go wrong too.
+      if (entry->record.commit == 0) {
+        throw DamagedFile(Reader(folder.fs, checkpoint.path, Check::WholeFile).name(),
+                          entry->integrity.reason());
+      }
+      if (entry->shape == Shape::Directory) {
+        if (const auto problem = manifest_problem(folder.fs, checkpoint.path)) {
+          throw DamagedFile(quote_path(checkpoint.path), *problem);
+        }
+      }
+      visit(checkpoint.path);
+    } catch (const DamagedFile& damage) {
+      passed_over += compose("\n  {}: {}", printable(entry->name), damage.problem());
+      catalog_->keeper().note_verified(entry->name, Integrity::damaged(damage.problem()));
+      continue;
+    }
+    // The ranks read only what they need of a folder, which proves nothing of the rest.
+    if (entry->shape == Shape::File ||
+        (entry->integrity.is_damaged() && verify_entry(folder, *entry).ok())) {
+      catalog_->keeper().note_verified(entry->name, Integrity::sound());
+    }
+    position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+    if (const auto* which = std::get_if<Which>(&source);
+        which != nullptr && *which == Which::Latest) {
+      warn_of_rewritten(inventory, checkpoint.commit);
+      warn_of_renamed(inventory, checkpoint.commit);
+    }
+    if (!passed_over.empty()) {
+      warn(compose("resumed from step {} in {}, passing over damaged checkpoints:{}",
+                   checkpoint.step, quote_path(checkpoint.path), passed_over));
+    }
+    return checkpoint;
+  }
+  fail<DamagedError>(
+      "cannot resume {}, because every checkpoint that could serve is damaged:{}\n"
+      "Restore a copy of one, name another step, or move them away to start over",
+      quote_path(folder.path), passed_over);
+}
+
+}  // namespace waypost

@@ -1,0 +1,123 @@
+#include "run/save/outcome.hpp"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "io/threads.hpp"
+#include "value/messages.hpp"
+
+namespace waypost::detail {
+namespace {
+
+struct Tally {
+  std::mutex mutex;
+  std::condition_variable changed;
+  int running = 0;
+  int untold = 0;
+
+  void add(int more_running, int more_untold) {
+    const std::lock_guard lock(mutex);
+    running += more_running;
+    untold += more_untold;
+    changed.notify_all();
+  }
+};
+
+std::atomic<bool> exiting = false;
+
+void finish_at_exit() {
+  exiting = true;
+  if (finish_all_saves()) {
+    std::fputs("waypost: exiting with status 1, because a save failed\n", stderr);
+    std::fflush(nullptr);
+    std::_Exit(1);
+  }
+}
+
+Tally& tally() {
+  static Tally* instance = nullptr;
+  static std::once_flag once;
+  std::call_once(once, [] {
+    instance = new Tally;
+    // A child has none of the parent's threads, so it starts from nothing.
+    pthread_atfork(nullptr, nullptr, [] { instance = new Tally; });
+    std::atexit(finish_at_exit);
+  });
+  return *instance;
+}
+
+}  // namespace
+
+Outcome::Outcome(std::string label) : label_(std::move(label)), pid_(::getpid()) {
+  tally().add(1, 0);
+}
+
+void Outcome::finish(std::exception_ptr failure) {
+  const int untold = failure ? 1 : 0;
+  tally().add(0, untold);
+  {
+    const std::lock_guard lock(mutex_);
+    failure_ = std::move(failure);
+    done_ = true;
+    finished_.notify_all();
+  }
+  tally().add(-1, 0);
+}
+
+bool Outcome::is_done() const {
+  const std::lock_guard lock(mutex_);
+  return done_;
+}
+
+bool Outcome::await(std::optional<Seconds> timeout) const {
+  if (pid_ != ::getpid()) {
+    fail<UsageError>("only the process that saves {} can wait for it", label_);
+  }
+  std::unique_lock lock(mutex_);
+  return wait_until(
+      finished_, lock, [&] { return done_; }, timeout);
+}
+
+std::exception_ptr Outcome::take_failure() {
+  const std::lock_guard lock(mutex_);
+  if (failure_ && !std::exchange(told_, true)) {
+    tally().add(0, -1);
+  }
+  return failure_;
+}
+
+bool Outcome::has_failed() const {
+  const std::lock_guard lock(mutex_);
+  return failure_ != nullptr;
+}
+
+bool Outcome::has_untold_failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_ && !told_;
+}
+
+bool finish_all_saves() {
+  std::unique_lock lock(tally().mutex);
+  wait_until(tally().changed, lock, [] { return tally().running == 0; });
+  return tally().untold > 0;
+}
+
+bool is_exiting() { return exiting; }
+
+bool is_done(const Outcome& outcome) { return outcome.is_done(); }
+
+void wait_for(Outcome& outcome, std::optional<Seconds> timeout) {
+  if (!outcome.await(timeout)) {
+    fail<TimeoutError>("{} is not durable yet; the save goes on, so wait again", outcome.label());
+  }
+  if (const auto failure = outcome.take_failure()) {
+    std::rethrow_exception(failure);
+  }
+}
+
+}  // namespace waypost::detail

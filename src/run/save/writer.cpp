@@ -1,0 +1,175 @@
+#include "run/save/writer.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "io/parallel_write.hpp"
+#include "io/threads.hpp"
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+// Errors name the checkpoint, and not the hidden file that was being written.
+void commit(SaveJob& job, const Producer& produce) {
+  try {
+    job.commit(produce);
+  } catch (const IoError& error) {
+    throw IoError(error.code(), job.path, job.label + " was not saved: " + error.action());
+  }
+}
+
+}  // namespace
+
+void run_streaming(SaveJob& job, Feeder* feeder) {
+  commit(job, [&](Sink& sink) { stream(job.plan, sink, feeder); });
+}
+
+void Writer::join() {
+  std::unique_lock lock(mutex_);
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  if (thread.joinable()) {
+    thread.join();
+  }
+}
+
+std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, bool blocking) {
+  throw_failure();
+  const std::shared_ptr<Buffer> staging = blocking ? nullptr : staging_.lease(job.plan.size);
+  if (!staging) {
+    drain();
+    throw_failure();
+    run_streaming(job, feeder);
+    auto outcome = std::make_shared<detail::Outcome>(job.label);
+    outcome->finish(nullptr);
+    return outcome;
+  }
+  try {
+    throw_failure();  // One may have come during the wait for memory.
+    const std::shared_ptr<LateCopy> late = job.late;
+    if (late) {
+      late->take(job.plan);
+    }
+    fill(job.plan, staging, feeder);
+    const std::lock_guard lock(mutex_);
+    auto outcome = enqueue({std::move(job), staging});
+    if (late) {
+      late->aim(staging);
+    }
+    return outcome;
+  } catch (...) {
+    staging_.give_back(staging);
+    throw;
+  }
+}
+
+void Writer::after_saves(std::string label, const Path& path, std::function<void(bool)> action) {
+  const std::lock_guard lock(mutex_);
+  auto instead = [earlier = watched_, action = std::move(action)] {
+    action(std::none_of(earlier.begin(), earlier.end(),
+                        [](const Watched& each) { return each.outcome->has_failed(); }));
+  };
+  enqueue({{std::move(label), path, {}, {}}, nullptr, std::move(instead)});
+}
+
+std::shared_ptr<detail::Outcome> Writer::enqueue(Queued queued) {
+  if (!working_) {
+    if (thread_.joinable()) {
+      thread_.join();
+    }
+    thread_ = start_thread([this] { work(); });
+    working_ = true;
+  }
+  auto outcome = std::make_shared<detail::Outcome>(queued.job.label);
+  watched_.push_back({queued.job.path, outcome});
+  queue_.emplace_back(std::move(queued), outcome);
+  return outcome;
+}
+
+void Writer::work() {
+  std::unique_lock lock(mutex_);
+  while (!queue_.empty()) {
+    auto [queued, outcome] = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    std::shared_ptr<Buffer> unreturned;
+    outcome->finish(write(std::move(queued), unreturned));
+    if (unreturned) {  // Only now, so that a save that waits for it sees the failure.
+      staging_.give_back(unreturned);
+    }
+    lock.lock();
+  }
+  working_ = false;
+}
+
+std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unreturned) {
+  unreturned = std::move(queued.staging);
+  SaveJob job =
+      std::move(queued.job);  // Gone, with what it wrote, before anyone hears of a failure.
+  try {
+    if (queued.instead) {
+      queued.instead();
+      return nullptr;
+    }
+    if (job.late) {
+      job.late->await(job.label);
+    }
+    commit(job, [&](Sink& sink) {
+      seal(job.plan, *unreturned, sink);
+      staging_.give_back(std::exchange(unreturned, nullptr));
+    });
+    return nullptr;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "waypost: error: %s\n", error.what());
+    return std::current_exception();
+  }
+}
+
+void Writer::drain(std::optional<Seconds> timeout) {
+  std::unique_lock lock(mutex_);
+  const std::deque<Watched> watched = watched_;
+  lock.unlock();
+  if (watched.empty() || watched.back().outcome->await(timeout)) {
+    return;
+  }
+  std::string labels;
+  for (const Watched& each : watched) {
+    if (!each.outcome->is_done()) {
+      labels += (labels.empty() ? "" : ", ") + each.outcome->label();
+    }
+  }
+  if (!labels.empty()) {
+    fail<TimeoutError>("not durable yet: {}; saving goes on, so wait again", labels);
+  }
+}
+
+std::vector<Path> Writer::unfinished_paths() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Path> paths;
+  for (const Watched& each : watched_) {
+    if (!each.outcome->is_done()) {
+      paths.push_back(each.path);
+    }
+  }
+  return paths;
+}
+
+void Writer::throw_failure() {
+  std::exception_ptr first;
+  {
+    const std::lock_guard lock(mutex_);
+    for (; !watched_.empty() && watched_.front().outcome->is_done(); watched_.pop_front()) {
+      if (watched_.front().outcome->has_untold_failure()) {
+        const auto failure = watched_.front().outcome->take_failure();
+        first = first ? first : failure;
+      }
+    }
+  }
+  if (first) {
+    std::rethrow_exception(first);
+  }
+}
+
+}  // namespace waypost
