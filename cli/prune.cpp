@@ -8,7 +8,7 @@ namespace waypost::cli {
 namespace {
 
 const char* reason_for(const Inventory& inventory, const Entry& entry) {
-  if (entry.standing == Standing::Abandoned) {
+  if (entry.status == EntryStatus::Abandoned) {
     return "abandoned";
   }
   return are_same_rules(entry.record.rules, inventory.settings().rules) ? "no rule keeps it"
@@ -44,7 +44,7 @@ class Prune final : public Command {
 
   Status run(bool json) override {
     Inventory inventory(existing_folder(real_file_system(), path_));
-    const Pruning pruning = Keeper(inventory).prune(dry_run_);
+    const Pruning pruning = Retirer(inventory).prune(dry_run_);
     if (inventory.entries().empty() && inventory.settings().run_id.empty()) {
       fail<UsageError>(
           "{} is not the folder of a Waypost run, so nothing was removed; other tools' checkpoints "
@@ -52,9 +52,9 @@ class Prune final : public Command {
           quote_path(path_));
     }
     for (const Entry& entry : inventory.entries()) {
-      if (entry.standing == Standing::Damaged) {
+      if (entry.status == EntryStatus::Damaged) {
         damaged_.push_back(entry);
-      } else if (entry.is_sound()) {
+      } else if (entry.is_usable()) {
         ++kept_;
       }
     }
@@ -78,8 +78,8 @@ class Prune final : public Command {
                         {"path", (inventory.folder().path / entry.name).native()},
                         {"step", entry.record.name.empty() ? Json() : Json(entry.record.step)},
                         {"size", entry.size},
-                        {"reason", entry.is_sound() ? reason_for(inventory, entry)
-                                                    : entry.integrity.reason()}});
+                        {"reason", entry.is_usable() ? reason_for(inventory, entry)
+                                                     : entry.integrity.reason()}});
       }
       return rows;
     };

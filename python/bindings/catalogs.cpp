@@ -36,15 +36,15 @@ Names native_names(const std::vector<Path>& paths) {
   return names;
 }
 
-nb::tuple holdings_rows(const Holdings& holdings) {
+nb::tuple holdings_rows(const FolderCheckpoints& holdings) {
   nb::list rows;
-  for (const Holding& each : holdings.checkpoints) {
+  for (const FolderCheckpoint& each : holdings.checkpoints) {
     nb::list files;
     for (const HeldFile& file : each.files) {
       files.append(nb::make_tuple(file_name_text(file.name), file.path, file.intact));
     }
     rows.append(nb::make_tuple(file_name_text(each.name), files, each.step, each.metrics,
-                               each.commit, static_cast<int>(each.standing), to_text(each.problem),
+                               each.commit, static_cast<int>(each.status), to_text(each.problem),
                                each.old, each.was_best, each.pinned));
   }
   return nb::make_tuple(
@@ -52,7 +52,7 @@ nb::tuple holdings_rows(const Holdings& holdings) {
 }
 
 nb::tuple look_at_folder(const Path& path, const Convention& convention) {
-  Holdings holdings;
+  FolderCheckpoints holdings;
   if (const Unlocked unlocked; real_file_system().stat(path, Follow::Yes)) {
     Inventory inventory(existing_folder(real_file_system(), path));
     inventory.rescan();
@@ -163,7 +163,7 @@ void bind_writer(nb::module_& module) {
       .def("reacquire", &Catalog::reacquire, WithoutGil())
       .def("holdings",
            [](Catalog& catalog) {
-             Holdings holdings;
+             FolderCheckpoints holdings;
              {
                const Unlocked unlocked;
                const Inventory& inventory = catalog.inventory();
@@ -181,11 +181,11 @@ void bind_writer(nb::module_& module) {
       .def("move_links", &Catalog::move_links, WithoutGil())
       .def("confine",
            [](Catalog& catalog, const std::vector<Path>& names) {
-             catalog.keeper().confine(native_names<NameSet>(names));
+             catalog.retirer().confine(native_names<NameSet>(names));
            })
       .def("would_keep",
            [](Catalog& catalog, const Metrics& metrics, std::int64_t step) {
-             return catalog.keeper().would_keep(metrics, step);
+             return catalog.retirer().would_keep(metrics, step);
            })
       .def(
           "begin",
@@ -203,7 +203,7 @@ void bind_writer(nb::module_& module) {
              return nb::make_tuple(std::move(checkpoint), retired);
            })
       .def("remove", [](Catalog& catalog, const std::vector<Path>& names) {
-        return retired_by(catalog, [&] { catalog.keeper().remove(native_names<NameSet>(names)); });
+        return retired_by(catalog, [&] { catalog.retirer().remove(native_names<NameSet>(names)); });
       });
 }
 

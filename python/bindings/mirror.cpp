@@ -56,14 +56,14 @@ void bind_listed_files(nb::module_& module) {
 }
 
 void bind_parcel(nb::module_& module) {
-  nb::class_<Parcel>(module, "Parcel")
-      .def_prop_ro("name", [](const Parcel& parcel) { return file_name_text(parcel.name); })
-      .def_ro("commit", &Parcel::commit)
-      .def_prop_ro("keys", [](const Parcel& parcel) { return file_name_texts(parcel.keys); })
+  nb::class_<Transfer>(module, "Transfer")
+      .def_prop_ro("name", [](const Transfer& transfer) { return file_name_text(transfer.name); })
+      .def_ro("commit", &Transfer::commit)
+      .def_prop_ro("keys", [](const Transfer& transfer) { return file_name_texts(transfer.keys); })
       .def_prop_ro("marker_key",
-                   [](const Parcel& parcel) { return file_name_text(parcel.marker_key); })
-      .def_prop_ro("marker", [](const Parcel& parcel) { return bytes_from(parcel.marker); })
-      .def_ro("blocked", &Parcel::blocked);
+                   [](const Transfer& transfer) { return file_name_text(transfer.marker_key); })
+      .def_prop_ro("marker", [](const Transfer& transfer) { return bytes_from(transfer.marker); })
+      .def_ro("blocked", &Transfer::blocked);
 }
 
 nb::tuple chore_rows(Mirror& mirror) {
@@ -113,8 +113,8 @@ void bind_mirror(nb::module_& module) {
       .def("to_fetch", &Mirror::to_fetch, WithoutGil())
       .def("new_staging", &Mirror::new_staging)
       .def("check",
-           [](Mirror& mirror, const Parcel& parcel, const Path& staging) {
-             const auto problem = without_gil([&] { return mirror.check(parcel, staging); });
+           [](Mirror& mirror, const Transfer& transfer, const Path& staging) {
+             const auto problem = without_gil([&] { return mirror.check(transfer, staging); });
              return problem ? nb::object(to_text(*problem)) : nb::none();
            })
       .def("adopt", &Mirror::adopt, WithoutGil())

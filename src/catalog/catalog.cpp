@@ -39,8 +39,8 @@ Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options
       lock_(std::in_place, folder_),
       inventory_(folder_, Settings{random_id(), options.filename, options.best_link,
                                    options.latest_link, options.rules, options.convention}),
-      keeper_(inventory_) {
-  keeper_.recover(lock_->is_enforced());
+      retirer_(inventory_) {
+  retirer_.recover(lock_->is_enforced());
   probe();
   follow_inventory();
 }
@@ -49,7 +49,7 @@ void Catalog::reacquire() {
   created(folder_.fs, folder_.path, options_);
   const bool enforced = lock_.emplace(folder_).is_enforced();
   try {
-    keeper_.recover(enforced);
+    retirer_.recover(enforced);
     follow_inventory();
   } catch (...) {
     release();
@@ -147,7 +147,7 @@ Checkpoint Catalog::commit(Transaction& transaction) {
   Entry entry = transaction.publish();
   Checkpoint checkpoint = to_checkpoint(folder_, entry);
   inventory_.add(std::move(entry));
-  keeper_.tidy();
+  retirer_.tidy();
   return checkpoint;
 }
 

@@ -76,7 +76,7 @@ class Catalog {
   const Naming& naming() const { return naming_; }
   Inventory& inventory() { return inventory_; }
   const Inventory& inventory() const { return inventory_; }
-  Keeper& keeper() { return keeper_; }
+  Retirer& retirer() { return retirer_; }
 
  private:
   void probe() const;
@@ -89,7 +89,7 @@ class Catalog {
   const Folder folder_;
   std::optional<WriterLock> lock_;
   Inventory inventory_;
-  Keeper keeper_;
+  Retirer retirer_;
   std::string run_id_;
 
   mutable std::mutex mutex_;

@@ -55,7 +55,7 @@ void Catalog::take_in(Draft draft, std::span<const std::string> files) {
 
 void Catalog::move_links() {
   const auto lock = take_short_lock(folder_);
-  keeper_.move_links();
+  retirer_.move_links();
 }
 
 }  // namespace waypost

@@ -164,7 +164,7 @@ Member describe_old_file(FileSystem& fs, const Path& path, std::string name) {
 }
 
 bool is_member(FileSystem& fs, const Path& path, const Member& member) {
-  const Member found = (member.taken_in ? describe_old_file : describe_member)(fs, path, {});
+  const Member found = (member.imported ? describe_old_file : describe_member)(fs, path, {});
   return found.size == member.size && found.checksum == member.checksum;
 }
 
@@ -201,7 +201,7 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
     }
     if (!is_member(folder.fs, path, member)) {
       report.problems.push_back(label + " does not match its checksum");
-    } else if (member.sealed || member.taken_in) {
+    } else if (member.sealed || member.imported) {
       const Report own = verify_file(folder.fs, path);
       report.checksummed = report.checksummed && (own.checksummed || !own.ok());
       for (const std::string& problem : own.problems) {

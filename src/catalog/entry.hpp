@@ -19,7 +19,7 @@ enum class Shape : std::uint8_t {
   Group,      // Members side by side with other files, and a manifest under `.waypost`.
 };
 
-enum class Standing : std::uint8_t {
+enum class EntryStatus : std::uint8_t {
   Current,    // Only these are ranked and retired.
   Abandoned,  // Left behind by a rewind.
   Damaged,
@@ -60,14 +60,16 @@ struct Entry {
   Integrity integrity{};
   std::vector<FileInfo> member_infos{};  // Likewise. A missing member has an empty one.
   std::uint64_t findings_seen = 0;       // The journal's findings up to this one are no news.
-  Standing standing = Standing::Current;
+  EntryStatus status = EntryStatus::Current;
   bool pinned = false;
   // What the keep rules make of it may depend on bookkeeping that is damaged.
   bool in_doubt = false;
 
   // When any of its files was last written.
   std::int64_t modified_ns() const;
-  bool is_sound() const { return standing == Standing::Current || standing == Standing::Abandoned; }
+  bool is_usable() const {
+    return status == EntryStatus::Current || status == EntryStatus::Abandoned;
+  }
 };
 
 // The file or manifest whose rename published it.

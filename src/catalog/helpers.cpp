@@ -49,7 +49,7 @@ bool is_ruled_by(const Convention& convention, const Entry& entry) {
 bool has_committed(const Inventory& inventory, const Convention& convention) {
   const auto& entries = inventory.entries();
   return std::any_of(entries.begin(), entries.end(), [&](const Entry& entry) {
-    return entry.record.commit > 0 && entry.standing != Standing::Copy &&
+    return entry.record.commit > 0 && entry.status != EntryStatus::Copy &&
            is_ruled_by(convention, entry);
   });
 }

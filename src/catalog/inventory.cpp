@@ -181,7 +181,7 @@ std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
   if (const Event* saved = journal_.last_save_as(name);
       saved != nullptr && saved->record.members.size() == 1) {
     const Member& member = saved->record.members.front();
-    if (member.taken_in && is_member(folder_.fs, folder_.path / name, member)) {
+    if (member.imported && is_member(folder_.fs, folder_.path / name, member)) {
       return Entry{name, shape, saved->record, info, info.size, {}};
     }
   }
@@ -272,7 +272,7 @@ void Inventory::mark_doubts() {
       settings_.rules, [](const KeepRule& rule) { return std::holds_alternative<Best>(rule); });
   for (Entry& entry : entries_) {
     const Record& record = entry.record;
-    const bool imported = !record.members.empty() && record.members.front().taken_in;
+    const bool imported = !record.members.empty() && record.members.front().imported;
     entry.in_doubt =
         (settings_damaged_ && !own_settings_) ||
         (damaged_lines > 0 && (imported || (ranks && record.commit <= last_commit_in_doubt_)));
@@ -314,10 +314,10 @@ void Inventory::classify() {
     entry.pinned = pin == pins_.end() ? record.pinned : pin->second;
     const bool copy =
         record.commit > 0 && (record.name != entry.name || record.run_id != settings_.run_id);
-    entry.standing = copy                              ? Standing::Copy
-                     : entry.integrity.is_damaged()    ? Standing::Damaged
-                     : lineage.abandons(record.commit) ? Standing::Abandoned
-                                                       : Standing::Current;
+    entry.status = copy                              ? EntryStatus::Copy
+                   : entry.integrity.is_damaged()    ? EntryStatus::Damaged
+                   : lineage.abandons(record.commit) ? EntryStatus::Abandoned
+                                                     : EntryStatus::Current;
   }
 }
 
@@ -331,7 +331,7 @@ std::vector<const Entry*> Inventory::current() const {
   std::vector<const Entry*> chosen;
   chosen.reserve(entries_.size());
   for (const Entry& entry : entries_) {
-    if (entry.standing == Standing::Current) {
+    if (entry.status == EntryStatus::Current) {
       chosen.push_back(&entry);
     }
   }
@@ -346,9 +346,9 @@ const Entry* Inventory::head() const {
 }
 
 const Entry* Inventory::latest() const {
-  for (const Standing wanted : {Standing::Current, Standing::Abandoned}) {
+  for (const EntryStatus wanted : {EntryStatus::Current, EntryStatus::Abandoned}) {
     const auto found = std::find_if(entries_.rbegin(), entries_.rend(),
-                                    [&](const Entry& entry) { return entry.standing == wanted; });
+                                    [&](const Entry& entry) { return entry.status == wanted; });
     if (found != entries_.rend()) {
       return &*found;
     }
@@ -368,7 +368,7 @@ std::optional<Best> Inventory::ranking_rule() const {
   auto rule =
       settings_.convention.ranking ? settings_.convention.ranking : first_best(settings_.rules);
   for (auto entry = entries_.rbegin(); !rule && entry != entries_.rend(); ++entry) {
-    rule = entry->is_sound() ? first_best(entry->record.rules) : std::nullopt;
+    rule = entry->is_usable() ? first_best(entry->record.rules) : std::nullopt;
   }
   return rule;
 }
@@ -393,7 +393,7 @@ std::vector<Checkpoint> Inventory::history() const {
     }
   }
   for (const Entry& entry : entries_) {
-    if (entry.is_sound()) {
+    if (entry.is_usable()) {
       by_commit[entry.record.commit] = to_checkpoint(folder_, entry);
     }
   }

@@ -70,7 +70,7 @@ void Position::resumed(const Inventory& inventory, const Entry* entry, std::int6
   abandon_from(lineage_, lineage_.parent + 1, last_commit);
   ancestors_.clear();
   for (const Entry& each : inventory.entries()) {
-    if (each.is_sound() && !lineage_.abandons(each.record.commit)) {
+    if (each.is_usable() && !lineage_.abandons(each.record.commit)) {
       ancestors_.emplace_back(each.record.step, each.record.commit);
     }
   }

@@ -13,7 +13,7 @@ std::vector<const Entry*> own_entries(const Inventory& inventory) {
   std::vector<const Entry*> entries;
   for (const Entry& entry : inventory.entries()) {
     // With no record and no telling name, it could be anybody's copy.
-    if (entry.standing != Standing::Copy && entry.record.name == entry.name) {
+    if (entry.status != EntryStatus::Copy && entry.record.name == entry.name) {
       entries.push_back(&entry);
     }
   }
@@ -37,7 +37,7 @@ std::vector<const Entry*> newest_first(const Inventory& inventory) {
 
 std::vector<const Entry*> best_first(const Inventory& inventory) {
   auto entries = own_entries(inventory);
-  if (std::none_of(entries.begin(), entries.end(), std::mem_fn(&Entry::is_sound))) {
+  if (std::none_of(entries.begin(), entries.end(), std::mem_fn(&Entry::is_usable))) {
     return entries;
   }
   const auto rule = inventory.ranking_rule();

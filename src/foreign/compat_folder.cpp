@@ -15,7 +15,7 @@ HeldFile held_member(const Folder& folder, const Entry& entry, const Member& mem
   HeldFile file{member.name, member_path(folder, entry, member), false};
   try {
     const auto info = folder.fs.stat(file.path, Follow::Yes);
-    const bool cheap = member.sealed || member.taken_in;
+    const bool cheap = member.sealed || member.imported;
     file.intact =
         info && info->size == member.size && (!cheap || is_member(folder.fs, file.path, member));
   } catch (const IoError& error) {
@@ -26,14 +26,14 @@ HeldFile held_member(const Folder& folder, const Entry& entry, const Member& mem
   return file;
 }
 
-Holding holding_of(const Folder& folder, const Entry& entry, Members members) {
+FolderCheckpoint holding_of(const Folder& folder, const Entry& entry, Members members) {
   const Record& record = entry.record;
-  Holding holding{
-      entry.name, {}, {}, record.metrics, record.commit, entry.standing, entry.integrity.reason()};
+  FolderCheckpoint holding{
+      entry.name, {}, {}, record.metrics, record.commit, entry.status, entry.integrity.reason()};
   if (record.step != kNoStep) {
     holding.step = record.step;
   }
-  holding.old = !record.members.empty() && record.members.front().taken_in;
+  holding.old = !record.members.empty() && record.members.front().imported;
   holding.pinned = entry.pinned;
   if (entry.shape == Shape::File) {
     holding.files.push_back({entry.name, folder.path / entry.name, !entry.integrity.is_damaged()});
@@ -48,13 +48,13 @@ Holding holding_of(const Folder& folder, const Entry& entry, Members members) {
   return holding;
 }
 
-Holding holding_of(const Folder& folder, const layouts::Found& found) {
-  Holding holding{found.id, {}, found.step, found.metrics};
+FolderCheckpoint holding_of(const Folder& folder, const layouts::Found& found) {
+  FolderCheckpoint holding{found.id, {}, found.step, found.metrics};
   holding.old = true;
   holding.was_best = found.was_best;
   // Only the caller knows which files it needs.
   if (!found.is_sound() && !found.partial) {
-    holding.standing = Standing::Damaged;
+    holding.status = EntryStatus::Damaged;
     holding.problem = found.problem;
   }
   for (const std::string& name : found.files) {
@@ -64,9 +64,10 @@ Holding holding_of(const Folder& folder, const layouts::Found& found) {
 }
 
 // Sorted. A writer may have taken in or replaced some since its scan.
-std::vector<std::string> unclaimed_names(const Inventory& inventory, const Holdings& holdings) {
+std::vector<std::string> unclaimed_names(const Inventory& inventory,
+                                         const FolderCheckpoints& holdings) {
   std::set<std::string> names(inventory.foreign().begin(), inventory.foreign().end());
-  for (const Holding& holding : holdings.checkpoints) {
+  for (const FolderCheckpoint& holding : holdings.checkpoints) {
     for (const HeldFile& file : holding.files) {
       names.erase(file.name);
     }
@@ -80,7 +81,7 @@ std::optional<Mode> mode_so_far(const Inventory& inventory, const Convention& co
   for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
     for (const KeepRule& rule : entry->record.rules) {
       const auto* best = std::get_if<Best>(&rule);
-      if (best != nullptr && entry->standing == Standing::Current &&
+      if (best != nullptr && entry->status == EntryStatus::Current &&
           is_ruled_by(convention, *entry)) {
         return best->mode;
       }
@@ -92,7 +93,8 @@ std::optional<Mode> mode_so_far(const Inventory& inventory, const Convention& co
   return known ? std::optional(last.ranking->mode) : std::nullopt;
 }
 
-void add_surveyed(const Inventory& inventory, const Convention& convention, Holdings& holdings) {
+void add_surveyed(const Inventory& inventory, const Convention& convention,
+                  FolderCheckpoints& holdings) {
   auto unclaimed = unclaimed_names(inventory, holdings);
   std::erase_if(unclaimed,
                 [&](const std::string& name) { return !may_be_named_by(convention, name); });
@@ -124,8 +126,9 @@ void add_surveyed(const Inventory& inventory, const Convention& convention, Hold
 
 }  // namespace
 
-Holdings list_holdings(const Inventory& inventory, const Convention& convention, Members members) {
-  Holdings holdings{{}, mode_so_far(inventory, convention)};
+FolderCheckpoints list_holdings(const Inventory& inventory, const Convention& convention,
+                                Members members) {
+  FolderCheckpoints holdings{{}, mode_so_far(inventory, convention)};
   for (const Entry& entry : inventory.entries()) {
     holdings.checkpoints.push_back(holding_of(inventory.folder(), entry, members));
   }

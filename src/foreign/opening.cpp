@@ -198,7 +198,7 @@ void check_member(const Folder& folder, const Member& member, Index& index) {
     fail<DamagedError>("its member {} is missing", quote(member.name));
   }
   Blob whole{member.name, open_source(folder.fs, path), 0, member.size, member.size};
-  const bool later = member.size > kSmallMemberBytes && !member.sealed && !member.taken_in &&
+  const bool later = member.size > kSmallMemberBytes && !member.sealed && !member.imported &&
                      member.name != layouts::kTrainerStateName;
   if (later ? whole.source->size() != member.size : !is_member(folder.fs, path, member)) {
     fail<DamagedError>("member {} does not match its checksum", quote(member.name));
@@ -236,7 +236,7 @@ Index index_members(const MemberFiles& files, Check check, std::span<const std::
     }
   }
   // The checksum of a file that was imported covers only its end.
-  whole.checksummed |= !files.manifest.empty() && !files.manifest.front().taken_in;
+  whole.checksummed |= !files.manifest.empty() && !files.manifest.front().imported;
   return whole;
 }
 

@@ -49,7 +49,7 @@ Lineage trainer_lineage(const Inventory& inventory, std::int64_t step) {
   }
   for (const Entry& entry : inventory.entries()) {
     const std::uint64_t commit = entry.record.commit;
-    if (commit == 0 || entry.standing == Standing::Copy || lineage.abandons(commit)) {
+    if (commit == 0 || entry.status == EntryStatus::Copy || lineage.abandons(commit)) {
       continue;
     }
     if (entry.record.step > step) {
@@ -140,11 +140,11 @@ void TrainerFolder::seal(const TrainerSave& save) {
   for (const Entry* entry : inventory.current()) {
     judged.insert(entry->name);
   }
-  catalog.keeper().confine(std::move(judged));
+  catalog.retirer().confine(std::move(judged));
   if (best != nullptr) {
-    catalog.keeper().spare(best->name);
+    catalog.retirer().spare(best->name);
   }
-  catalog.keeper().tidy();
+  catalog.retirer().tidy();
 
   verified_.clear();
   for (const Entry& entry : inventory.entries()) {

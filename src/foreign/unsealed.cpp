@@ -28,7 +28,7 @@ std::vector<TrainerCandidate> trainer_candidates(const Inventory& inventory,
   for (const Entry& entry : inventory.entries()) {
     if (const auto step = layouts::trainer_step(entry.name);
         step && entry.shape == Shape::Directory) {
-      const bool abandoned = head != nullptr && entry.standing != Standing::Copy &&
+      const bool abandoned = head != nullptr && entry.status != EntryStatus::Copy &&
                              head->record.lineage.abandons(entry.record.commit);
       candidates.push_back({entry.name, &entry, nullptr, *step, abandoned});
     }

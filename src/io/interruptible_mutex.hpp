@@ -11,7 +11,7 @@
 namespace waypost {
 
 // Waiting for it can be interrupted. A signal handler that re-enters gets an error, not a deadlock.
-class Turn {
+class InterruptibleMutex {
  public:
   void lock() {
     std::unique_lock lock(mutex_);

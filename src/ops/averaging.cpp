@@ -88,7 +88,7 @@ bool is_tensor(const Node& node) { return node.tensor() != nullptr; }
 }
 
 void require_match(const Node& ours, Input& first, const Node& theirs, Input& second,
-                   Allowance& allowance) {
+                   ExpansionBudget& allowance) {
   const auto& a = ours.value.as<Tensor>();
   const auto& b = theirs.value.as<Tensor>();
   if (a.dtype != b.dtype || a.shape != b.shape) {
@@ -117,7 +117,7 @@ Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optiona
   const std::vector<Node> nodes = list_nodes(root());
   std::vector<std::vector<Term>> terms = gather_terms(nodes);
   newest().keep_names();
-  Allowance allowance = derivation_.allowance();
+  ExpansionBudget allowance = derivation_.allowance();
   std::unordered_set<const void*> done;  // Tensors and storages.
   std::vector<std::string> quantized;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
@@ -163,7 +163,7 @@ std::vector<std::vector<Term>> Average::gather_terms(const std::vector<Node>& no
     const std::vector<Node> theirs = list_nodes(input->root());
     const auto matches = match_nodes(nodes, theirs, is_tensor);
     std::vector<bool> used(theirs.size());
-    Allowance allowance = derivation_.allowance();
+    ExpansionBudget allowance = derivation_.allowance();
     for (std::size_t i = 0; i < nodes.size(); ++i) {
       if (const auto match = matches[i]) {
         require_match(nodes[i], newest(), theirs[*match], *input, allowance);

@@ -16,7 +16,7 @@ class Average {
   std::size_t newest_position() const { return newest_; }
   Input& newest() { return *inputs_[newest_]; }
   const Value& root() const { return inputs_[newest_]->root(); }
-  Derivation& derivation() { return derivation_; }
+  LazyTensors& derivation() { return derivation_; }
   // How many of the tensors are means.
   std::size_t averaged() const { return averaged_; }
 
@@ -25,7 +25,7 @@ class Average {
 
   std::vector<std::unique_ptr<Input>> inputs_;
   std::size_t newest_;
-  Derivation derivation_;
+  LazyTensors derivation_;
   std::size_t averaged_ = 0;
 };
 

@@ -11,7 +11,7 @@ namespace waypost {
 namespace {
 
 void measure_all(Input& input, Contents& contents) {
-  Allowance allowance(input.stored_bytes());
+  ExpansionBudget allowance(input.stored_bytes());
   for (std::size_t i = 0; i < contents.nodes.size(); ++i) {
     const Tensor* tensor = contents.nodes[i].tensor();
     if (tensor != nullptr && !contents.facts[i].tied_to) {

@@ -71,8 +71,8 @@ bool strip_prefix(const Value& root, const std::string& prefix) {
   return stripped;
 }
 
-Dict flatten(const std::vector<Node>& nodes, const std::string& root_name, Allowance allowance,
-             std::vector<std::string>& left_out) {
+Dict flatten(const std::vector<Node>& nodes, const std::string& root_name,
+             ExpansionBudget allowance, std::vector<std::string>& left_out) {
   Dict flat;
   std::unordered_set<std::string_view> names;
   for (const Node& node : nodes) {
@@ -102,7 +102,7 @@ Dict flatten(const std::vector<Node>& nodes, const std::string& root_name, Allow
 }
 
 // Gives the tensors their new dtype, and applies the sign flags that safetensors cannot record.
-void recast(Input& input, Derivation& derivation, std::optional<DType> wanted, bool flat) {
+void recast(Input& input, LazyTensors& derivation, std::optional<DType> wanted, bool flat) {
   const std::vector<Node> nodes = list_nodes(input.root());
   input.keep_names();
   for (const Node& node : nodes) {
@@ -157,7 +157,7 @@ void check_vacant(FileSystem& fs, const Output& output) {
 }
 
 Written write_output(FileSystem& fs, const Value& root, const std::optional<std::string>& key,
-                     Derivation& derivation, const Output& output) {
+                     LazyTensors& derivation, const Output& output) {
   Written written;
   const std::string prefix = output.strip_prefix.value_or("");
   bool stripped = prefix.empty() || strip_prefix(root, prefix);
@@ -184,7 +184,7 @@ Written convert(FileSystem& fs, const Path& path, const std::optional<std::strin
                 std::optional<DType> dtype, const Output& output) {
   check_vacant(fs, output);
   Input input(fs, path, key);
-  Derivation derivation({&input});
+  LazyTensors derivation({&input});
   recast(input, derivation, dtype, is_safetensors_name(output.path));
   return write_output(fs, input.root(), key, derivation, output);
 }

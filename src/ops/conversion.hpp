@@ -26,7 +26,7 @@ void check_vacant(FileSystem& fs, const Output& output);
 // Changes `root`, whose storages `derivation` supplies. A bare tensor in safetensors is named after
 // `key`. The file appears only once the inputs have passed their checks.
 Written write_output(FileSystem& fs, const Value& root, const std::optional<std::string>& key,
-                     Derivation& derivation, const Output& output);
+                     LazyTensors& derivation, const Output& output);
 
 // `dtype` is for the floating tensors.
 Written convert(FileSystem& fs, const Path& path, const std::optional<std::string>& key,

@@ -167,7 +167,7 @@ class Comparison {
   const std::vector<Node> ours_;
   const std::vector<Node> theirs_;
   const std::vector<std::optional<std::size_t>> matches_;
-  Allowance allowance_;
+  ExpansionBudget allowance_;
   std::map<std::pair<ViewKey, ViewKey>, std::optional<Distance>> distances_;
   std::map<std::pair<const void*, const void*>, bool> sequences_;
 };

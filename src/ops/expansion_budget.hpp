@@ -7,9 +7,9 @@
 namespace waypost {
 
 // Views can make a small file stand for any number of values. This bounds the work on them.
-class Allowance {
+class ExpansionBudget {
  public:
-  explicit Allowance(std::uint64_t stored_bytes);
+  explicit ExpansionBudget(std::uint64_t stored_bytes);
 
   // Throws LimitError, which names `key`, once too much has been asked for.
   void spend(std::uint64_t size_bytes, std::string_view key);

@@ -21,7 +21,7 @@ void drop_repeats_of(std::vector<Term>& terms) {
 
 }  // namespace
 
-Tensor Derivation::mean(std::vector<Term> terms, DType dtype) {
+Tensor LazyTensors::mean(std::vector<Term> terms, DType dtype) {
   Tensor result = terms.front().tensor;
   const bool aligned = std::all_of(terms.begin(), terms.end(), [&](const Term& term) {
     return term.tensor.offset == result.offset && term.tensor.strides == result.strides;
@@ -60,17 +60,17 @@ Tensor Derivation::mean(std::vector<Term> terms, DType dtype) {
   return result;
 }
 
-Allowance Derivation::allowance() const {
+ExpansionBudget LazyTensors::allowance() const {
   std::uint64_t largest = 0;
   for (const Input* input : inputs_) {
     largest = std::max(largest, input->stored_bytes());
   }
-  return Allowance(largest);
+  return ExpansionBudget(largest);
 }
 
 template <class Sum>
-void Derivation::combine(const std::vector<Term>& terms, DType dtype, std::uint64_t first,
-                         std::span<std::byte> into, std::vector<Sum>& sums) {
+void LazyTensors::combine(const std::vector<Term>& terms, DType dtype, std::uint64_t first,
+                          std::span<std::byte> into, std::vector<Sum>& sums) {
   const DType stored = terms.front().tensor.dtype;
   const std::size_t per_item = numbers_per_item(dtype);
   const std::size_t items = into.size() / item_size(dtype);
@@ -101,7 +101,7 @@ void Derivation::combine(const std::vector<Term>& terms, DType dtype, std::uint6
   }
 }
 
-void Derivation::produce(const Tensor& view, std::uint64_t first, std::span<std::byte> into) {
+void LazyTensors::produce(const Tensor& view, std::uint64_t first, std::span<std::byte> into) {
   const auto found = recipes_.find(view.storage.get());
   if (found == recipes_.end()) {
     Tensor stored = view;
@@ -134,20 +134,20 @@ void Derivation::produce(const Tensor& view, std::uint64_t first, std::span<std:
   }
 }
 
-void Derivation::feed(const std::shared_ptr<Buffer>& /*buffer*/,
-                      std::span<const FeedRequest> requests) {
+void LazyTensors::feed(const std::shared_ptr<Buffer>& /*buffer*/,
+                       std::span<const FeedRequest> requests) {
   for (const auto& [part, from, into] : requests) {
     produce(part->source, from / item_size(part->source.dtype), into);
   }
 }
 
-void Derivation::finish() {
+void LazyTensors::finish() {
   for (Input* input : inputs_) {
     input->check();
   }
 }
 
-void Derivation::read_into(std::span<const Destination> destinations) {
+void LazyTensors::read_into(std::span<const Destination> destinations) {
   std::vector<Destination> unchanged;
   for (const Destination& destination : destinations) {
     const auto found = recipes_.find(destination.storage);

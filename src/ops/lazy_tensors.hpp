@@ -14,16 +14,16 @@ struct Term {
 };
 
 // Supplies the storages that it has made, and those of its first input as they are.
-class Derivation final : public Feeder {
+class LazyTensors final : public Feeder {
  public:
   // The inputs outlive this object.
-  explicit Derivation(std::vector<Input*> inputs) : inputs_(std::move(inputs)) {}
+  explicit LazyTensors(std::vector<Input*> inputs) : inputs_(std::move(inputs)) {}
 
   // The mean of the terms, which have one shape and dtype, as `dtype` and with no sign flags. All
   // else is the first term's. Tensors that share a storage in every input share one here.
   Tensor mean(std::vector<Term> terms, DType dtype);
 
-  Allowance allowance() const;
+  ExpansionBudget allowance() const;
 
   void feed(const std::shared_ptr<Buffer>& buffer, std::span<const FeedRequest> requests) override;
   // Checks the inputs. Throws DamagedError.

@@ -17,13 +17,13 @@ std::string reason_text(const Reason& reason) {
   return std::holds_alternative<Last>(*reason.rule) ? "last" : "every";
 }
 
-const char* status_text(Standing standing) {
-  switch (standing) {
-    case Standing::Current:
+const char* status_text(EntryStatus status) {
+  switch (status) {
+    case EntryStatus::Current:
       return "ok";
-    case Standing::Abandoned:
+    case EntryStatus::Abandoned:
       return "abandoned";
-    case Standing::Damaged:
+    case EntryStatus::Damaged:
       return "damaged";
     default:
       return "copy";
@@ -31,11 +31,11 @@ const char* status_text(Standing standing) {
 }
 
 // Why a checkpoint stays that no rule asks for; empty if it does not.
-std::string fallback_reason(const Inventory& inventory, const Entry& entry, const Verdict& verdict,
-                            const Entry* latest) {
+std::string fallback_reason(const Inventory& inventory, const Entry& entry,
+                            const RetentionPlan& verdict, const Entry* latest) {
   const auto& rules = inventory.settings().rules;
-  if (entry.standing != Standing::Current) {
-    return status_text(entry.standing);
+  if (entry.status != EntryStatus::Current) {
+    return status_text(entry.status);
   }
   if (&entry == latest) {
     return "newest";
@@ -92,7 +92,7 @@ Listing list_run(const Inventory& inventory) {
   }
   std::ranges::transform(inventory.ranked(), std::back_inserter(listing.ranked), &Entry::name);
 
-  const Verdict verdict = judge(inventory.current(), rules, convention);
+  const RetentionPlan verdict = judge(inventory.current(), rules, convention);
   std::unordered_map<const Entry*, std::vector<std::string>> reasons;
   for (const Reason& reason : verdict.reasons) {
     reasons[reason.entry].push_back(reason_text(reason));
@@ -109,9 +109,9 @@ Listing list_run(const Inventory& inventory) {
     }
     row.metrics = entry.record.metrics;
     row.size = entry.size;
-    row.status = status_text(entry.standing);
+    row.status = status_text(entry.status);
     row.problem = entry.integrity.reason();
-    row.pinned = entry.pinned && entry.is_sound();
+    row.pinned = entry.pinned && entry.is_usable();
     row.kept_for = std::move(reasons[&entry]);
     if (row.pinned) {
       row.kept_for.emplace_back("pinned");

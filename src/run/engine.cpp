@@ -104,7 +104,7 @@ Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, cons
                          : Position(Inventory(viewer_->folder()))),
       writer_(options.max_staging_bytes) {}
 
-std::unique_lock<Turn> Engine::enter() {
+std::unique_lock<InterruptibleMutex> Engine::enter() {
   const Path& path = viewer_->folder().path;
   if (pid_ != ::getpid()) {
     fail<UsageError>("the run {} belongs to process {}, and a forked child cannot use it",
@@ -199,7 +199,7 @@ void Engine::tidy() {
   const std::lock_guard turn(turn_);
   if (pid_ == ::getpid() && catalog_ && !unfinished_.empty()) {
     writer_.drain();
-    catalog_->keeper().tidy();
+    catalog_->retirer().tidy();
   }
 }
 
@@ -243,7 +243,7 @@ bool Engine::is_best(const Metrics& metrics) {
     return score &&
            std::none_of(entries.begin(), entries.end(),
                         [&](const Entry& entry) {
-                          return entry.is_sound() &&
+                          return entry.is_usable() &&
                                  stands(entry.record.commit, entry.record.metrics);
                         }) &&
            std::none_of(unfinished_.begin(), unfinished_.end(),

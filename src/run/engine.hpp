@@ -78,7 +78,7 @@ class Engine {
   void close(std::optional<Seconds> timeout);
 
  private:
-  std::unique_lock<Turn> enter();
+  std::unique_lock<InterruptibleMutex> enter();
   Catalog& catalog();
   std::shared_ptr<Transaction> begin(std::int64_t step, const Metrics& metrics, bool pin,
                                      Shape shape);
@@ -96,7 +96,7 @@ class Engine {
   const int pid_;
   const RunOptions options_;
   const Team team_;
-  Turn turn_;
+  InterruptibleMutex turn_;
   std::optional<Catalog> catalog_;  // Empty once closed. The writer's, until it has drained.
   const std::shared_ptr<detail::Viewer> viewer_;
   std::optional<StopSignals> signals_;  // Empty once closed, on every rank.

@@ -17,7 +17,7 @@ namespace waypost {
 namespace {
 
 struct Shared {
-  Turn turn;
+  InterruptibleMutex turn;
   Writer writer{std::nullopt};
   std::mutex mutex;
   std::set<Path> swept;

@@ -1,4 +1,4 @@
-// Holding checkpoints, and following a run.
+// FolderCheckpoint checkpoints, and following a run.
 #include <algorithm>
 #include <thread>
 
@@ -75,7 +75,7 @@ struct Follower::State {
     const std::uint64_t after = inventory.settings().run_id == run_id ? reached : 0;
     const auto& entries = inventory.entries();
     const auto found = std::find_if(entries.begin(), entries.end(), [&](const Entry& entry) {
-      return entry.is_sound() && entry.record.commit > after;
+      return entry.is_usable() && entry.record.commit > after;
     });
     return found == entries.end() ? nullptr : &*found;
   }

@@ -51,9 +51,9 @@ void warn_of_rewritten(const Inventory& inventory, std::uint64_t resumed_commit)
 void warn_of_renamed(const Inventory& inventory, std::uint64_t resumed_commit) {
   for (const Entry& entry : inventory.entries()) {
     const Entry* original = inventory.find(entry.record.name);
-    if (entry.standing == Standing::Copy && entry.record.run_id == inventory.settings().run_id &&
+    if (entry.status == EntryStatus::Copy && entry.record.run_id == inventory.settings().run_id &&
         entry.record.commit > resumed_commit &&
-        (original == nullptr || original->standing == Standing::Copy)) {
+        (original == nullptr || original->status == EntryStatus::Copy)) {
       warn(
           compose("passing over {}, which is newer, but was saved as {}; to go on from it, pass "
                   "its path to resume",
@@ -105,7 +105,7 @@ std::optional<Checkpoint> Engine::resume_with(const Selector& source, const Rest
   if (catalog().last_commit() > known) {  // From a mirror. They count even if this resume fails.
     position_ = Position(catalog().inventory());
   }
-  if (const auto names = catalog_->keeper().take_unfinished(); !names.empty()) {
+  if (const auto names = catalog_->retirer().take_unfinished(); !names.empty()) {
     warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
                  quote_path(catalog_->inventory().folder().path), quote_some(names)));
   }
@@ -128,7 +128,7 @@ Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
   const auto record = embedded_record(*file);
   const Entry* entry = entry_for(inventory, path, record);
   Checkpoint checkpoint =
-      entry != nullptr && entry->is_sound()
+      entry != nullptr && entry->is_usable()
           ? to_checkpoint(inventory.folder(), *entry)
           : describe_outsider(path, record.value_or(Record()), file->size(), reader.root());
   restore(reader);
@@ -146,7 +146,7 @@ Checkpoint Engine::resume_named(const Path& link, const Visit& visit) {
   const auto record = record_at(fs, path);
   const Entry* entry = entry_for(inventory, path, record);
   Checkpoint checkpoint;
-  if (entry != nullptr && entry->is_sound()) {
+  if (entry != nullptr && entry->is_usable()) {
     checkpoint = to_checkpoint(inventory.folder(), *entry);
   } else {
     const Reader reader(fs, path, Check::WhatIsRead);
@@ -186,13 +186,13 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit
       visit(checkpoint.path);
     } catch (const DamagedFile& damage) {
       passed_over += compose("\n  {}: {}", printable(entry->name), damage.problem());
-      catalog_->keeper().note_verified(entry->name, Integrity::damaged(damage.problem()));
+      catalog_->retirer().record_integrity(entry->name, Integrity::damaged(damage.problem()));
       continue;
     }
     // The ranks read only what they need of a folder, which proves nothing of the rest.
     if (entry->shape == Shape::File ||
         (entry->integrity.is_damaged() && verify_entry(folder, *entry).ok())) {
-      catalog_->keeper().note_verified(entry->name, Integrity::sound());
+      catalog_->retirer().record_integrity(entry->name, Integrity::sound());
     }
     position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
     if (const auto* which = std::get_if<Which>(&source);

@@ -68,7 +68,7 @@ Checkpoint choose_reported(const detail::Viewer& viewer, const Inventory& invent
 
 const Entry& choose_sound(const Inventory& inventory, const Selector& selector) {
   const auto entries = candidates(inventory, selector);
-  const auto sound = std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_sound));
+  const auto sound = std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_usable));
   if (sound == entries.end()) {
     fail<UsageError>("the run {} has no such checkpoint that is sound",
                      quote_path(inventory.folder().path));
@@ -84,7 +84,7 @@ std::vector<Checkpoint> RunView::checkpoints() const {
   return viewer_->look([](const Inventory& inventory) {
     std::vector<Checkpoint> checkpoints;
     for (const Entry& entry : inventory.entries()) {
-      if (entry.is_sound()) {
+      if (entry.is_usable()) {
         checkpoints.push_back(to_checkpoint(inventory.folder(), entry));
       }
     }
@@ -137,7 +137,7 @@ Checkpoint RunView::report(const Selector& checkpoint, const Metrics& metrics) c
   const auto lock = lock_to_change(*viewer_, choose);
   return viewer_->look([&](Inventory& inventory) {
     Checkpoint chosen = choose(inventory);
-    Keeper(inventory).report(chosen.commit, metrics);
+    Retirer(inventory).report(chosen.commit, metrics);
     for (const auto& [name, value] : metrics) {
       chosen.metrics[name] = value;
     }

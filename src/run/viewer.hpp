@@ -41,7 +41,7 @@ class Viewer {
   bool holds(std::uint64_t commit) const;
 
  private:
-  Turn turn_;
+  InterruptibleMutex turn_;
   Inventory inventory_;
   std::vector<std::weak_ptr<Held>> holds_;
   bool warned_of_locks_ = false;

@@ -176,7 +176,7 @@ TEST_P(EachShape, AWriterHeedsDamageThatAnotherProcessFound) {
   alter(catalog, "s2", true);
   Inventory other({real_file_system(), root_});
   other.rescan();
-  Keeper(other).note_verified("s2", Integrity::damaged("it has rotted"));
+  Retirer(other).record_integrity("s2", Integrity::damaged("it has rotted"));
   commit(catalog, draft_of(3, GetParam()), "tag");
   EXPECT_NE(catalog.inventory().find("s1"), nullptr);
 }

@@ -95,7 +95,7 @@ class Audit {
     listed_.clear();
     losses_.clear();
     for (const Entry& entry : inventory.entries()) {
-      require(entry.standing == Standing::Current, "nothing partial is listed",
+      require(entry.status == EntryStatus::Current, "nothing partial is listed",
               entry.name + " " + entry.integrity.reason());
       const std::size_t tag = tag_of(entry.record.metrics);
       const Attempt& attempt = ledger_.attempts.at(tag);

@@ -241,7 +241,7 @@ Action act::remove_latest() {
             become_writer(process);
             Attempt& attempt = process.ledger.attempts.back();
             attempt.removed.reset();
-            process.catalog.value().keeper().remove({attempt.name});
+            process.catalog.value().retirer().remove({attempt.name});
             attempt.removed = true;
           }};
 }
@@ -249,7 +249,7 @@ Action act::remove_latest() {
 Action act::prune() {
   return {"prune", [](Process& process) {
             Inventory inventory({process.fs, process.folder});
-            Keeper(inventory).prune(false);
+            Retirer(inventory).prune(false);
           }};
 }
 

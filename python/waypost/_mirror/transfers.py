@@ -46,8 +46,8 @@ class Transfers:
 
         Without a pin or a late metric, the next machine would retire what it protects.
         """
-        if parcels := self._plan.missing():
-            return [parcel.name for parcel in parcels]
+        if transfers := self._plan.missing():
+            return [transfer.name for transfer in transfers]
         pins = [key for key, _ in self._plan.chores()[0] if key.endswith(".pinned")]
         return pins + [f"the late metrics of step {step}" for step in self._plan.unreported()]
 
@@ -68,10 +68,10 @@ class Transfers:
         self._bucket.abort_unfinished()
         self._do_chores()
         blocked = []
-        for parcel in self._plan.missing():
-            if parcel.blocked:
-                blocked.append(parcel.name)
-            elif self._upload(parcel):
+        for transfer in self._plan.missing():
+            if transfer.blocked:
+                blocked.append(transfer.name)
+            elif self._upload(transfer):
                 self._has_sent = True
                 self._retire()
         if self._has_sent:  # Opening a run deletes nothing, here as in the folder.
@@ -94,33 +94,33 @@ class Transfers:
         if any(key.endswith((".pinned", ".unpinned")) for key, _ in writes):
             self._plan.reconcile(resuming=False)  # Notes which unpins the mirror now has.
 
-    def _upload(self, parcel: _core.Parcel) -> bool:
+    def _upload(self, transfer: _core.Transfer) -> bool:
         try:
-            hold = _core.View.open(self._folder).hold(self._folder / parcel.name)
+            hold = _core.View.open(self._folder).hold(self._folder / transfer.name)
         except UsageError:
             return False  # Retired meanwhile.
         try:
-            if hold.checkpoint().commit != parcel.commit or not self._plan.is_fit_to_send(parcel):
+            if hold.checkpoint().commit != transfer.commit or not self._plan.is_fit_to_send(transfer):
                 return False
-            with self._marked(parcel):
-                for key in parcel.keys:
+            with self._marked(transfer):
+                for key in transfer.keys:
                     self._bucket.put(self._folder / key, key, self._listing.get(key))
         finally:
             hold.release()
         self._look()
-        if not self._plan.confirm(parcel):
-            reason = f"{parcel.name!r} was uploaded, but does not read back"
+        if not self._plan.confirm(transfer):
+            reason = f"{transfer.name!r} was uploaded, but does not read back"
             raise OSError(errno.EIO, reason, str(self._bucket.url))
         return True
 
     @contextlib.contextmanager
-    def _marked(self, parcel: _core.Parcel) -> Iterator[None]:
+    def _marked(self, transfer: _core.Transfer) -> Iterator[None]:
         """After a failure the marker stays, so that members without a record can be cleared up."""
-        if parcel.marker_key:
-            self._bucket.write(parcel.marker_key, parcel.marker)
+        if transfer.marker_key:
+            self._bucket.write(transfer.marker_key, transfer.marker)
         yield
-        if parcel.marker_key:
-            self._bucket.remove(parcel.marker_key)
+        if transfer.marker_key:
+            self._bucket.remove(transfer.marker_key)
 
     def _retire(self) -> None:
         if not self._plan.reconcile(resuming=False):
@@ -135,18 +135,18 @@ class Transfers:
                         f"{problem}. It no longer counts"
                     )
             unwanted, doubted = self._plan.retirement()
-        for parcel in unwanted:
-            with self._marked(parcel):
-                for key in reversed(parcel.keys):
+        for transfer in unwanted:
+            with self._marked(transfer):
+                for key in reversed(transfer.keys):
                     self._bucket.remove(key)
         if unwanted:
             self._look()
 
     @contextlib.contextmanager
-    def _downloaded(self, parcel: _core.Parcel) -> Iterator[Path]:
+    def _downloaded(self, transfer: _core.Transfer) -> Iterator[Path]:
         staging = self._plan.new_staging()
         try:
-            for key in parcel.keys:
+            for key in transfer.keys:
                 (staging / key).parent.mkdir(parents=True, exist_ok=True)
                 # A member that is gone is damage, for `check` to name.
                 if key in self._listing:
@@ -177,9 +177,9 @@ class Transfers:
 
     def _fetch(self, source: "_core.Which | int | Path") -> bool:
         fetched = False
-        while (parcel := self._plan.to_fetch(source)) is not None:
-            with self._downloaded(parcel) as staging:
-                if self._plan.check(parcel, staging) is None:
-                    self._plan.adopt(parcel, staging)
+        while (transfer := self._plan.to_fetch(source)) is not None:
+            with self._downloaded(transfer) as staging:
+                if self._plan.check(transfer, staging) is None:
+                    self._plan.adopt(transfer, staging)
                     fetched = True
         return fetched

@@ -46,7 +46,7 @@ bool try_symlink(FileSystem& fs, const std::string& target, const Path& link) {
 // Whether a file is a copy of a checkpoint that is still here and sound, or of one that it
 // replaced.
 bool is_spare_copy(const Record& copied, const Entry* original) {
-  return original != nullptr && original->is_sound() && original->record.run_id == copied.run_id &&
+  return original != nullptr && original->is_usable() && original->record.run_id == copied.run_id &&
          original->record.commit >= copied.commit;
 }
 
@@ -54,8 +54,8 @@ bool is_spare_copy(const Record& copied, const Entry* original) {
 const Entry* old_original_of(const Inventory& inventory, const Path& file, std::uint64_t size) {
   for (const Entry& entry : inventory.entries()) {
     const auto& members = entry.record.members;
-    if (entry.is_sound() && members.size() == 1 && members.front().taken_in && entry.size == size &&
-        is_member(inventory.folder().fs, file, members.front())) {
+    if (entry.is_usable() && members.size() == 1 && members.front().imported &&
+        entry.size == size && is_member(inventory.folder().fs, file, members.front())) {
       return &entry;
     }
   }

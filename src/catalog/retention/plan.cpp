@@ -62,7 +62,7 @@ std::optional<std::string> find_absent_metric(Entries entries, std::span<const K
 
 }  // namespace
 
-std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest) {
+std::vector<const Entry*> find_successors(const RetentionPlan& verdict, const Entry* newest) {
   std::vector<const Entry*> successors = {newest};
   // An Every rule keeps many, but each stands in for its own interval only.
   std::unordered_map<const KeepRule*, std::unordered_set<std::int64_t>> thinned;
@@ -83,7 +83,7 @@ std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* n
   return successors;
 }
 
-std::vector<const Entry*> spot_checks(const Verdict& verdict, std::uint64_t turn) {
+std::vector<const Entry*> spot_checks(const RetentionPlan& verdict, std::uint64_t turn) {
   constexpr std::size_t kShare = 32;
   if (verdict.successors.size() <= 3 * kShare) {
     return verdict.successors;
@@ -128,8 +128,9 @@ std::vector<const Entry*> rank(Entries oldest_first, const Best& rule,
   return ranked;
 }
 
-Verdict judge(Entries oldest_first, std::span<const KeepRule> rules, const Convention& convention) {
-  Verdict verdict;
+RetentionPlan judge(Entries oldest_first, std::span<const KeepRule> rules,
+                    const Convention& convention) {
+  RetentionPlan verdict;
   if (rules.empty() || oldest_first.empty()) {
     return verdict;
   }

@@ -27,7 +27,7 @@ struct Reason {
   std::size_t place;     // From 1, for Last and Best.
 };
 
-struct Verdict {
+struct RetentionPlan {
   std::vector<Reason> reasons;
   std::vector<const Entry*> unwanted;  // No rule keeps them, and they are not pinned or newest.
   // The survivors in whose favour those would go, which must therefore be sound.
@@ -36,15 +36,15 @@ struct Verdict {
 };
 
 // The verdict points into both arguments. No rules keep all.
-Verdict judge(std::span<const Entry* const> oldest_first, std::span<const KeepRule> rules,
-              const Convention& convention = {});
+RetentionPlan judge(std::span<const Entry* const> oldest_first, std::span<const KeepRule> rules,
+                    const Convention& convention = {});
 
 // The survivors in whose favour `verdict.unwanted` would go.
-std::vector<const Entry*> find_successors(const Verdict& verdict, const Entry* newest);
+std::vector<const Entry*> find_successors(const RetentionPlan& verdict, const Entry* newest);
 
 // The successors whose files are looked at before a retirement: all, except that the older ones
 // of a long Last rule take turns, so that a save costs about the same in a large run.
-std::vector<const Entry*> spot_checks(const Verdict& verdict, std::uint64_t turn);
+std::vector<const Entry*> spot_checks(const RetentionPlan& verdict, std::uint64_t turn);
 
 // Whether a Best rule could still come to want it, by a metric that is reported later.
 bool lacks_a_score(const Entry& entry, std::span<const KeepRule> rules);

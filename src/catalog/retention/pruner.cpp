@@ -1,4 +1,4 @@
-// The part of Keeper that runs on request.
+// The part of Retirer that runs on request.
 #include <algorithm>
 #include <unordered_set>
 
@@ -48,7 +48,7 @@ std::vector<Entry> copies_of(std::span<const Entry* const> entries) {
 
 }  // namespace
 
-Pruning Keeper::prune(bool dry_run) {
+Pruning Retirer::prune(bool dry_run) {
   pruning_ = true;
   dry_run_ = dry_run;
   inventory_.rescan();  // The slow first scan takes no lock.
@@ -67,7 +67,7 @@ Pruning Keeper::prune(bool dry_run) {
   return pruning;
 }
 
-void Keeper::remove(const std::set<std::string>& names) {
+void Retirer::remove(const std::set<std::string>& names) {
   {
     const auto lock = take_short_lock(inventory_.folder());
     inventory_.rescan();
@@ -85,8 +85,8 @@ void Keeper::remove(const std::set<std::string>& names) {
   destroy_remains();
 }
 
-const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, std::unique_ptr<FileLock>& hold,
-                                    Pruning& pruning) {
+const Entry* Retirer::prune_or_doubt(std::uint64_t& horizon, std::unique_ptr<FileLock>& hold,
+                                     Pruning& pruning) {
   const Folder& folder = inventory_.folder();
   const auto lock = lock_to_prune(folder, dry_run_);
   hold.reset();
@@ -96,7 +96,7 @@ const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, std::unique_ptr<File
   }
   const auto current = current_through(inventory_, horizon);
   const Convention& convention = inventory_.settings().convention;
-  Verdict verdict = judge(current, inventory_.settings().rules, convention);
+  RetentionPlan verdict = judge(current, inventory_.settings().rules, convention);
   if (!verdict.unwanted.empty() && hold_different_models(convention, current)) {
     fail<UsageError>(
         "the checkpoints in {} hold different models, so one limit may not be meant for all, and "
@@ -108,7 +108,7 @@ const Entry* Keeper::prune_or_doubt(std::uint64_t& horizon, std::unique_ptr<File
     // By a survivor's own word, so that none goes for a rewind whose saves are all damaged.
     const Lineage& lineage = current.back()->record.lineage;
     for (const Entry& entry : inventory_.entries()) {
-      if (entry.standing == Standing::Abandoned && !entry.pinned && !entry.in_doubt &&
+      if (entry.status == EntryStatus::Abandoned && !entry.pinned && !entry.in_doubt &&
           lineage.abandons(entry.record.commit) && is_ruled_by(convention, entry)) {
         verdict.unwanted.push_back(&entry);
       }

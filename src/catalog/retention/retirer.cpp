@@ -10,19 +10,19 @@
 
 namespace waypost {
 
-void Keeper::warn_once(const std::string& message) {
+void Retirer::warn_once(const std::string& message) {
   if (warned_.insert(message).second) {
     warn(message);
   }
 }
 
-void Keeper::warn_of_damaged_bookkeeping() {
+void Retirer::warn_of_damaged_bookkeeping() {
   for (const BookkeepingDamage& damage : inventory_.bookkeeping_damage()) {
     warn_once(damage.text());
   }
 }
 
-void Keeper::or_warn(const char* what, const std::function<void()>& work) {
+void Retirer::or_warn(const char* what, const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
@@ -31,7 +31,7 @@ void Keeper::or_warn(const char* what, const std::function<void()>& work) {
   }
 }
 
-void Keeper::recover(bool alone) {
+void Retirer::recover(bool alone) {
   const Folder& folder = inventory_.folder();
   const auto lock = take_short_lock(folder);
   inventory_.rescan();
@@ -57,7 +57,7 @@ void Keeper::recover(bool alone) {
   move_links();
 }
 
-void Keeper::tidy() {
+void Retirer::tidy() {
   or_warn("retiring old checkpoints", [&] {
     // Verifying takes long, so it is done without the short lock, and the verdict is made anew.
     while (const Entry* doubted = retire_or_doubt()) {
@@ -67,7 +67,7 @@ void Keeper::tidy() {
   destroy_remains();
 }
 
-void Keeper::verify(const Entry& doubted) {
+void Retirer::verify(const Entry& doubted) {
   const Path anchor = anchor_path(inventory_.folder(), doubted.name, doubted.shape);
   const auto is_gone = [&] { return !inventory_.folder().fs.stat(anchor, Follow::Yes); };
   std::optional<Report> found;
@@ -87,22 +87,22 @@ void Keeper::verify(const Entry& doubted) {
     warn(compose("{} is damaged: {}. It stays in the folder, and no longer counts",
                  quote_path(inventory_.folder().path / doubted.name), report.problems.front()));
   }
-  note_verified(doubted.name, Integrity::from(report));
+  record_integrity(doubted.name, Integrity::from(report));
 }
 
-const Entry* Keeper::first_unverified(std::span<const Entry* const> entries) {
+const Entry* Retirer::first_unverified(std::span<const Entry* const> entries) {
   const auto found = std::find_if(entries.begin(), entries.end(),
                                   [](const Entry* entry) { return !entry->integrity.is_sound(); });
   return found == entries.end() ? nullptr : *found;
 }
 
-std::vector<const Entry*> Keeper::spare_held(std::vector<const Entry*>& unwanted) const {
+std::vector<const Entry*> Retirer::spare_held(std::vector<const Entry*>& unwanted) const {
   const Folder& folder = inventory_.folder();
   const auto place = unwanted.empty() ? std::nullopt : last_place(folder);
   std::vector<const Entry*> held;
   std::erase_if(unwanted, [&](const Entry* entry) {
     const bool awaited = place && entry->record.commit > *place &&
-                         entry->standing == Standing::Current &&
+                         entry->status == EntryStatus::Current &&
                          lacks_a_score(*entry, inventory_.settings().rules);
     if (!awaited && !is_held(folder, entry->record.commit)) {
       return false;
@@ -113,32 +113,32 @@ std::vector<const Entry*> Keeper::spare_held(std::vector<const Entry*>& unwanted
   return held;
 }
 
-std::vector<const Entry*> Keeper::candidates() const {
+std::vector<const Entry*> Retirer::candidates() const {
   auto entries = inventory_.current();
   std::erase_if(entries,
                 [&](const Entry* entry) { return scope_ && !scope_->contains(entry->name); });
   return entries;
 }
 
-bool Keeper::would_keep(const Metrics& metrics, std::int64_t step) const {
+bool Retirer::would_keep(const Metrics& metrics, std::int64_t step) const {
   Entry next;
   next.record.metrics = metrics;
   next.record.step = step;
   auto entries = candidates();
   entries.push_back(&next);
   const Settings& settings = inventory_.settings();
-  const Verdict verdict = judge(entries, settings.rules, settings.convention);
+  const RetentionPlan verdict = judge(entries, settings.rules, settings.convention);
   return settings.rules.empty() ||
          std::any_of(verdict.reasons.begin(), verdict.reasons.end(),
                      [&](const Reason& reason) { return reason.entry == &next; });
 }
 
-const Entry* Keeper::retire_or_doubt() {
+const Entry* Retirer::retire_or_doubt() {
   const auto lock = take_short_lock(inventory_.folder());
   inventory_.refresh();
   const auto decide = [&] {
     const auto& rules = inventory_.settings().rules;
-    Verdict verdict = judge(candidates(), rules, inventory_.settings().convention);
+    RetentionPlan verdict = judge(candidates(), rules, inventory_.settings().convention);
     std::erase_if(verdict.unwanted, [&](const Entry* entry) {
       return entry->name == spared_ || (!scope_ && !are_same_rules(entry->record.rules, rules));
     });
@@ -154,7 +154,7 @@ const Entry* Keeper::retire_or_doubt() {
   };
   // Only the files that this decision rests on are looked at, so a save costs the same in a large
   // run.
-  Verdict verdict = decide();
+  RetentionPlan verdict = decide();
   const Entry* best = inventory_.best();
   if (!are_unchanged(verdict.unwanted) || !are_unchanged(spot_checks(verdict, ++turn_)) ||
       (best != nullptr && !inventory_.is_unchanged(*best))) {
@@ -180,7 +180,7 @@ const Entry* Keeper::retire_or_doubt() {
   return nullptr;
 }
 
-void Keeper::report(std::uint64_t commit, const Metrics& metrics) {
+void Retirer::report(std::uint64_t commit, const Metrics& metrics) {
   Event event{Event::Type::Reported, {}};
   event.record.run_id = inventory_.settings().run_id;
   event.record.commit = commit;
@@ -191,7 +191,7 @@ void Keeper::report(std::uint64_t commit, const Metrics& metrics) {
   move_links();
 }
 
-void Keeper::note_verified(const std::string& name, const Integrity& integrity) {
+void Retirer::record_integrity(const std::string& name, const Integrity& integrity) {
   const Entry* entry = inventory_.find(name);
   if (entry == nullptr) {
     return;
@@ -212,7 +212,7 @@ void Keeper::note_verified(const std::string& name, const Integrity& integrity) 
   }
 }
 
-void Keeper::record_history() {
+void Retirer::record_history() {
   const auto& entries = inventory_.entries();
   auto entry = std::partition_point(entries.begin(), entries.end(), [&](const Entry& each) {
     return each.record.commit <= recorded_through_;
@@ -220,7 +220,7 @@ void Keeper::record_history() {
   std::vector<Event> saves;
   std::uint64_t through = recorded_through_;
   for (; entry != entries.end(); ++entry) {
-    if (!entry->is_sound()) {
+    if (!entry->is_usable()) {
       continue;
     }
     through = entry->record.commit;
@@ -232,7 +232,7 @@ void Keeper::record_history() {
   recorded_through_ = through;
 }
 
-bool Keeper::move_links(std::span<const Entry* const> leaving) {
+bool Retirer::move_links(std::span<const Entry* const> leaving) {
   bool moved = false;
   or_warn("moving the links", [&] {
     for (const std::string& warning : update_links(inventory_, leaving)) {
@@ -243,7 +243,7 @@ bool Keeper::move_links(std::span<const Entry* const> leaving) {
   return moved;
 }
 
-void Keeper::retire(std::span<const Entry* const> entries) {
+void Retirer::retire(std::span<const Entry* const> entries) {
   if (entries.empty()) {
     return;
   }
@@ -260,7 +260,7 @@ void Keeper::retire(std::span<const Entry* const> entries) {
   inventory_.erase(names);
 }
 
-void Keeper::destroy_remains() {
+void Retirer::destroy_remains() {
   if (withdrawals_unsynced_) {
     // Freed blocks can be reused at once, so a name that a power cut brought back would be damaged.
     or_warn("freeing space", [&] {

@@ -10,7 +10,7 @@
 
 namespace waypost {
 
-// What `Keeper::prune` did, or would do. Each list is oldest first.
+// What `Retirer::prune` did, or would do. Each list is oldest first.
 struct Pruning {
   std::vector<Entry> removed;
   std::vector<Entry> held;                   // Would have gone, but for a hold or a follower.
@@ -19,9 +19,9 @@ struct Pruning {
 };
 
 // For one thread at a time.
-class Keeper {
+class Retirer {
  public:
-  explicit Keeper(Inventory& inventory) : inventory_(inventory) {}
+  explicit Retirer(Inventory& inventory) : inventory_(inventory) {}
 
   // For a writer that has just opened the folder. Deletes no checkpoint.
   void recover(bool alone);
@@ -53,7 +53,7 @@ class Keeper {
   void report(std::uint64_t commit, const Metrics& metrics);
 
   // Records that every byte was checked.
-  void note_verified(const std::string& name, const Integrity& integrity);
+  void record_integrity(const std::string& name, const Integrity& integrity);
 
   // Warns if it cannot, and returns false. The caller holds the short lock.
   bool move_links(std::span<const Entry* const> leaving = {});

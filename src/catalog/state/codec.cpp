@@ -125,7 +125,7 @@ Convention convention_from(const Json& json) {
 }
 
 const char* checksum_key(const Member& member) {
-  return member.taken_in ? "tail" : member.sealed ? "seal" : "crc";
+  return member.imported ? "tail" : member.sealed ? "seal" : "crc";
 }
 
 Json record_json(const Record& record) {

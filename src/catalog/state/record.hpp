@@ -40,7 +40,7 @@ struct Member {
   std::string checksum;   // Of the whole file; or, if `sealed`, the one that ends it.
   bool sealed = false;    // A Waypost file, which carries checksums of its own.
   std::string staged{};   // In a group: its name until it is moved into place.
-  bool taken_in = false;  // It was there before the catalog, and `checksum` covers only its end.
+  bool imported = false;  // It was there before the catalog, and `checksum` covers only its end.
 };
 
 // The step of a checkpoint that has none, in a folder with a Convention.

@@ -52,7 +52,7 @@ void add_file(Found& found, const Folder& folder, const std::string& name) {
 }
 
 template <class Work>
-void Peek::attempt(const Work& work) {
+void FileProbe::attempt(const Work& work) {
   try {
     work();
   } catch (const DamagedFile& damage) {
@@ -63,7 +63,7 @@ void Peek::attempt(const Work& work) {
   }
 }
 
-Peek::Peek(const Folder& folder, const CheckpointFile& file) {
+FileProbe::FileProbe(const Folder& folder, const CheckpointFile& file) {
   poll_interrupt();
   found_.id = file.name;
   attempt([&] {
@@ -75,18 +75,18 @@ Peek::Peek(const Folder& folder, const CheckpointFile& file) {
   });
 }
 
-void Peek::blame(Found& whole) const {
+void FileProbe::blame(Found& whole) const {
   if (whole.is_sound() && !found_.is_sound()) {
     whole.problem = compose("in {}, {}", quote_path(Path(found_.id).filename()), found_.problem);
     whole.unreadable = found_.unreadable;
   }
 }
 
-Value Peek::entry(const char* key) const {
+Value FileProbe::entry(const char* key) const {
   return reader_ ? entry_of(reader_->root(), key) : Value();
 }
 
-std::optional<double> Peek::number(const Value& value) {
+std::optional<double> FileProbe::number(const Value& value) {
   if (const auto* tensor = value.get_if<Tensor>()) {
     return element(*tensor);
   }
@@ -95,7 +95,7 @@ std::optional<double> Peek::number(const Value& value) {
   return numeric ? std::optional(plain.as_float()) : std::nullopt;
 }
 
-std::optional<double> Peek::element(const Tensor& tensor) {
+std::optional<double> FileProbe::element(const Tensor& tensor) {
   if (!reader_ || tensor.element_count() != 1 ||
       tensor.storage->size_bytes > kMostScoreStorageBytes) {
     return std::nullopt;
@@ -112,14 +112,14 @@ std::optional<double> Peek::element(const Tensor& tensor) {
   return value && tensor.negated ? -*value : value;
 }
 
-std::optional<std::int64_t> Peek::step(const char* key) {
+std::optional<std::int64_t> FileProbe::step(const char* key) {
   const auto value = number(entry(key));
   return value && std::abs(*value) < 0x1p63 && *value == std::floor(*value)
              ? std::optional(static_cast<std::int64_t>(*value))
              : std::nullopt;
 }
 
-Metrics Peek::numbers() {
+Metrics FileProbe::numbers() {
   Metrics numbers;
   std::size_t tried = 0;
   for (const Value& holder : {reader_ ? reader_->root() : Value(), entry("metrics")}) {

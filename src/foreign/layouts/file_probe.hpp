@@ -14,9 +14,9 @@ Value entry_of(const Value& dict, const char* key);
 void add_file(Found& found, const Folder& folder, const std::string& name);
 
 // A file that cannot be opened has a problem, and holds nothing.
-class Peek {
+class FileProbe {
  public:
-  Peek(const Folder& folder, const CheckpointFile& file);
+  FileProbe(const Folder& folder, const CheckpointFile& file);
 
   // The file as a checkpoint, with no step or metrics yet.
   const Found& found() const { return found_; }

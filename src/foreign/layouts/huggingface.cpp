@@ -30,7 +30,7 @@ bool add_members(Found& found, const Scan& inside, int depth_left = 2) {
     weights = weights || (file.ends_with(".distcp") && is_weights(file));
   }
   for (const CheckpointFile& file : inside.checkpoints) {
-    Peek(inside.folder, file).blame(found);
+    FileProbe(inside.folder, file).blame(found);
     weights = weights || is_weights(file.name);
   }
   for (const std::string& name : inside.folders) {

@@ -94,7 +94,7 @@ std::optional<Mode> direction(const Scores& bests, const Log& log, const std::st
 bool is_joeynmt(const Scan& scan) {
   return std::any_of(scan.checkpoints.begin(), scan.checkpoints.end(), [&](const auto& file) {
     return joeynmt_step(file.name) &&
-           !Peek(scan.folder, file).entry("best_ckpt_iteration").is_none();
+           !FileProbe(scan.folder, file).entry("best_ckpt_iteration").is_none();
   });
 }
 
@@ -103,7 +103,7 @@ Survey read_joeynmt(const Scan& scan) {
   Scores bests;
   for (const CheckpointFile& file : scan.checkpoints) {
     if (const auto step = joeynmt_step(file.name)) {
-      Peek peek(scan.folder, file);
+      FileProbe peek(scan.folder, file);
       const auto best_step = peek.step("best_ckpt_iteration");
       const auto best_score = peek.number(peek.entry("best_ckpt_score"));
       if (best_step && best_score && std::isfinite(*best_score)) {

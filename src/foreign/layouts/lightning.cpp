@@ -70,7 +70,7 @@ bool is_path_of(const Value& stored, std::string_view name) {
 }
 
 // "current_score" is stale in a file that missed the top k, so it counts only for a new best.
-std::optional<double> own_score(Peek& peek, const Value& state) {
+std::optional<double> own_score(FileProbe& peek, const Value& state) {
   const Value top = entry_of(state, "best_k_models");
   if (const auto* scores = top.get_if<Dict>()) {
     for (const auto& [path, score] : scores->entries) {
@@ -92,7 +92,7 @@ struct Newest {
 };
 
 Found read_file(const Scan& scan, const CheckpointFile& file, Newest& newest) {
-  Peek peek(scan.folder, file);
+  FileProbe peek(scan.folder, file);
   Metrics metrics = named_numbers(between(file.name, "checkpoints/", "").value_or(file.name));
   metrics.erase("step");
   Newest own;
@@ -145,7 +145,7 @@ bool is_lightning(const Scan& scan) {
   const std::vector<CheckpointFile> files = files_of(scan);
   return std::any_of(files.begin(), files.end(), [&](const CheckpointFile& file) {
     return file.name.find("epoch=") != std::string::npos ||
-           !Peek(scan.folder, file).entry("pytorch-lightning_version").is_none();
+           !FileProbe(scan.folder, file).entry("pytorch-lightning_version").is_none();
   });
 }
 

@@ -80,7 +80,7 @@ Survey read_multimodel(const Scan& scan) {
     Found& found = (others ? survey.strays : survey.checkpoints).emplace_back(parse_suffix(suffix));
     for (const std::string& member : members) {
       add_file(found, scan.folder, file_name(member, suffix));
-      Peek(scan.folder, {file_name(member, suffix)}).blame(found);
+      FileProbe(scan.folder, {file_name(member, suffix)}).blame(found);
     }
     if (const auto lost = std::find_if(expected.begin(), expected.end(), absent);
         lost != expected.end()) {

@@ -16,13 +16,13 @@ bool has_file(const Scan& scan) {
 
 bool is_muzero(const Scan& scan) {
   return scan.checkpoints.size() == 1 && has_file(scan) &&
-         Peek(scan.folder, {kName}).step(kStepKey).has_value();
+         FileProbe(scan.folder, {kName}).step(kStepKey).has_value();
 }
 
 Survey read_muzero(const Scan& scan) {
   Survey survey;
   if (has_file(scan)) {
-    Peek peek(scan.folder, {kName});
+    FileProbe peek(scan.folder, {kName});
     Metrics metrics = peek.numbers();
     metrics.erase(kStepKey);
     Found& found = survey.checkpoints.emplace_back(peek.found());

@@ -77,7 +77,7 @@ Survey read(const Scan& scan) {
   Survey survey;
   std::vector<Steps> steps;
   for (const CheckpointFile& file : scan.checkpoints) {
-    Peek peek(scan.folder, file);
+    FileProbe peek(scan.folder, file);
     Metrics metrics = peek.numbers();
     metrics.merge(named_numbers(file.name));
     Steps& own = steps.emplace_back();

@@ -46,7 +46,7 @@ Survey read_qucumber(const Scan& scan) {
   const std::string_view initial = initial_name(scan);
   for (const CheckpointFile& file : scan.checkpoints) {
     if (const auto epoch = epoch_of(file.name, initial)) {
-      Peek peek(scan.folder, file);
+      FileProbe peek(scan.folder, file);
       Metrics metrics = peek.numbers();
       metrics.erase("epoch");
       Found& found = survey.checkpoints.emplace_back(peek.found());

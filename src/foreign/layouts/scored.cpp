@@ -40,7 +40,7 @@ Survey read_scored(const Scan& scan) {
   survey.mode = Mode::Min;
   for (const CheckpointFile& file : scan.checkpoints) {
     if (const auto name = parse_name(file.name)) {
-      Found& found = survey.checkpoints.emplace_back(Peek(scan.folder, file).found());
+      Found& found = survey.checkpoints.emplace_back(FileProbe(scan.folder, file).found());
       found.step = name->step;
       found.metrics["score"] = name->score;
     }

@@ -169,7 +169,7 @@ void find_mark(const Folder& folder, const Team& team, const std::string& mark) 
   }
 }
 
-void Contribution::post_receipt(int code, const std::string& text) const {
+void RankCommit::post_receipt(int code, const std::string& text) const {
   const Path receipt = staging() / receipt_name(team_.rank);
   const ScratchGuard draft(folder_.fs, scratch_path(receipt, Scratch::Catalog));
   // It needs no sync: a crash before the commit loses the whole attempt.
@@ -178,11 +178,11 @@ void Contribution::post_receipt(int code, const std::string& text) const {
   folder_.fs.rename(draft.path(), receipt, Overwrite::No);
 }
 
-void Contribution::post_verdict(int code, const std::string& text) const {
+void RankCommit::post_verdict(int code, const std::string& text) const {
   write_slot(folder_, record().commit % kVerdictSlots, notice_line(ticket_.attempt, code, text));
 }
 
-std::vector<std::string> Contribution::await_receipts() const {
+std::vector<std::string> RankCommit::await_receipts() const {
   std::vector<std::string> receipts(static_cast<std::size_t>(team_.size));
   std::set<std::int64_t> silent;
   for (std::int64_t rank = 1; rank < team_.size; ++rank) {
@@ -214,7 +214,7 @@ std::vector<std::string> Contribution::await_receipts() const {
   return receipts;
 }
 
-void Contribution::assemble(Transaction& transaction, const Producer& produce) const {
+void RankCommit::assemble(Transaction& transaction, const Producer& produce) const {
   transaction.write(dcp_member_name(0), produce);
   const std::vector<std::string> receipts = await_receipts();
   DcpMetadata metadata{{}, ticket_.attempt};
@@ -243,7 +243,7 @@ void Contribution::assemble(Transaction& transaction, const Producer& produce) c
   transaction.write(kDcpMetadataName, text_producer(write_dcp_metadata(metadata)));
 }
 
-void Contribution::announce(std::uint64_t size_bytes) const {
+void RankCommit::announce(std::uint64_t size_bytes) const {
   try {
     post_verdict(0, std::to_string(size_bytes));
   } catch (const IoError& error) {
@@ -252,7 +252,7 @@ void Contribution::announce(std::uint64_t size_bytes) const {
   }
 }
 
-std::optional<std::uint64_t> Contribution::look_for_verdict() const {
+std::optional<std::uint64_t> RankCommit::look_for_verdict() const {
   const auto verdict = read_slot(folder_, record().commit % kVerdictSlots, ticket_.attempt);
   if (!verdict) {
     return std::nullopt;
@@ -266,7 +266,7 @@ std::optional<std::uint64_t> Contribution::look_for_verdict() const {
   return size_bytes;
 }
 
-std::uint64_t Contribution::deliver(const Producer& produce) {
+std::uint64_t RankCommit::deliver(const Producer& produce) {
   const std::string name = dcp_member_name(team_.rank);
   try {
     write_new_file(folder_.fs, staging() / name, produce);
@@ -290,7 +290,7 @@ std::uint64_t Contribution::deliver(const Producer& produce) {
 }
 
 // Rank 0 may have cleared the folder before this rank had written to it.
-void Contribution::withdraw() const noexcept {
+void RankCommit::withdraw() const noexcept {
   try {
     folder_.fs.remove(staging() / dcp_member_name(team_.rank));
     folder_.fs.remove(staging() / receipt_name(team_.rank));
@@ -300,7 +300,7 @@ void Contribution::withdraw() const noexcept {
   }
 }
 
-void Contribution::give_up(const std::exception_ptr& failure) const noexcept {
+void RankCommit::give_up(const std::exception_ptr& failure) const noexcept {
   try {
     const Notice notice = notice_of(failure);
     if (team_.rank == 0) {

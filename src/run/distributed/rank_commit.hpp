@@ -33,9 +33,9 @@ std::string leave_mark(const Folder& folder);
 void find_mark(const Folder& folder, const Team& team, const std::string& mark);
 
 // One rank's part in one save.
-class Contribution {
+class RankCommit {
  public:
-  Contribution(Folder folder, Team team, Ticket ticket)
+  RankCommit(Folder folder, Team team, Ticket ticket)
       : folder_(std::move(folder)), team_(team), ticket_(std::move(ticket)) {}
 
   const Record& record() const { return ticket_.record; }

@@ -25,7 +25,7 @@ std::string Engine::begin_together(std::int64_t step, const Metrics& metrics, bo
 Pending<Checkpoint> Engine::save_share(std::string_view ticket, const RankShare& share,
                                        Feeder* feeder, bool wait) {
   const auto turn = enter();
-  const auto part = std::make_shared<Contribution>(viewer_->folder(), team_, Ticket::parse(ticket));
+  const auto part = std::make_shared<RankCommit>(viewer_->folder(), team_, Ticket::parse(ticket));
   const Record& record = part->record();
   const Path path = viewer_->folder().path / record.name;
   const auto result = std::make_shared<Checkpoint>();

@@ -15,9 +15,9 @@ namespace {
 Path markers_in(const Folder& folder) { return folder.state() / "unsettled"; }
 
 // As a writer judges its folder: what was saved under other rules stays.
-Verdict judge_as_a_writer(const Inventory& inventory) {
+RetentionPlan judge_as_a_writer(const Inventory& inventory) {
   const auto& rules = inventory.settings().rules;
-  Verdict verdict = judge(inventory.current(), rules, inventory.settings().convention);
+  RetentionPlan verdict = judge(inventory.current(), rules, inventory.settings().convention);
   std::erase_if(verdict.unwanted, [&](const Entry* entry) {
     return entry->shape == Shape::Group || !are_same_rules(entry->record.rules, rules);
   });
@@ -98,18 +98,18 @@ std::vector<std::string> Mirror::find_leftovers(const Inventory& remote) {
   return keys;
 }
 
-Parcel Mirror::parcel_of(const Entry& entry) const {
+Transfer Mirror::transfer_of(const Entry& entry) const {
   const Folder& folder = remote_->folder();
-  Parcel parcel{entry.name, entry.record.commit, {}};
+  Transfer transfer{entry.name, entry.record.commit, {}};
   if (entry.shape == Shape::Directory) {
     for (const Member& member : entry.record.members) {
-      parcel.keys.push_back(files_.key_of(member_path(folder, entry, member)));
+      transfer.keys.push_back(files_.key_of(member_path(folder, entry, member)));
     }
-    parcel.marker_key = files_.key_of(markers_in(folder) / entry.name);
-    parcel.marker = checksummed_line(encode(entry.record));
+    transfer.marker_key = files_.key_of(markers_in(folder) / entry.name);
+    transfer.marker = checksummed_line(encode(entry.record));
   }
-  parcel.keys.push_back(files_.key_of(anchor_path(folder, entry.name, entry.shape)));
-  return parcel;
+  transfer.keys.push_back(files_.key_of(anchor_path(folder, entry.name, entry.shape)));
+  return transfer;
 }
 
 Chores Mirror::chores() {
@@ -152,17 +152,17 @@ Inventory Mirror::merged() const {
   both.erase(names);
   // Of two with one name the later stays, so a sound one wins over a damaged.
   std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
-    return std::pair(a.record.commit, a.is_sound()) < std::pair(b.record.commit, b.is_sound());
+    return std::pair(a.record.commit, a.is_usable()) < std::pair(b.record.commit, b.is_usable());
   });
   for (Entry& entry : entries) {
-    if (entry.standing != Standing::Copy && entry.shape != Shape::Group) {
+    if (entry.status != EntryStatus::Copy && entry.shape != Shape::Group) {
       both.add(std::move(entry));
     }
   }
   return both;
 }
 
-std::vector<Parcel> Mirror::missing() {
+std::vector<Transfer> Mirror::missing() {
   scan_folder();
   const bool conflict = conflicts();
   if (is_ahead() && !conflict) {
@@ -170,19 +170,19 @@ std::vector<Parcel> Mirror::missing() {
   }
   const Inventory both = merged();
   const auto unwanted = judge_as_a_writer(both).unwanted;
-  std::vector<Parcel> parcels;
+  std::vector<Transfer> transfers;
   for (auto entry = local_.entries().rbegin(); entry != local_.entries().rend(); ++entry) {
     const Entry* judged = both.find(entry->name);
     const Entry* theirs = remote_->find(entry->name);
     const bool same = theirs != nullptr && is_same_save(theirs->record, entry->record);
-    if (entry->is_sound() && judged != nullptr && !(same && theirs->is_sound()) &&
-        (judged->standing == Standing::Current || judged->pinned) &&
+    if (entry->is_usable() && judged != nullptr && !(same && theirs->is_usable()) &&
+        (judged->status == EntryStatus::Current || judged->pinned) &&
         std::find(unwanted.begin(), unwanted.end(), judged) == unwanted.end()) {
-      parcels.push_back(parcel_of(*entry));
-      parcels.back().blocked = !same && names_.contains(entry->name);
+      transfers.push_back(transfer_of(*entry));
+      transfers.back().blocked = !same && names_.contains(entry->name);
     }
   }
-  return parcels;
+  return transfers;
 }
 
 std::vector<std::int64_t> Mirror::unreported() const {
@@ -214,8 +214,8 @@ bool Mirror::verify_here(const Entry& entry) {
   return entry.integrity.is_sound();
 }
 
-bool Mirror::is_fit_to_send(const Parcel& parcel) {
-  const Entry* entry = local_.find(parcel.name);
+bool Mirror::is_fit_to_send(const Transfer& transfer) {
+  const Entry* entry = local_.find(transfer.name);
   if (entry != nullptr && !verify_here(*entry)) {
     warn_once(compose("{} is damaged: {}. It is not uploaded",
                       quote_path(local_.folder().path / entry->name), entry->integrity.reason()));
@@ -224,13 +224,13 @@ bool Mirror::is_fit_to_send(const Parcel& parcel) {
   return entry != nullptr;
 }
 
-bool Mirror::confirm(const Parcel& parcel) {
-  found_there_.erase(parcel.name);  // It may have been a repair.
+bool Mirror::confirm(const Transfer& transfer) {
+  found_there_.erase(transfer.name);  // It may have been a repair.
   remote_ = std::make_unique<Inventory>(remote_->folder(), local_.settings());
   remote_->rescan();
   apply(found_there_, *remote_);
-  const Entry* theirs = remote_->find(parcel.name);
-  if (theirs == nullptr || !theirs->is_sound() || theirs->record.commit != parcel.commit) {
+  const Entry* theirs = remote_->find(transfer.name);
+  if (theirs == nullptr || !theirs->is_usable() || theirs->record.commit != transfer.commit) {
     return false;
   }
   note(found_there_, *remote_, *theirs, Integrity::sound());
@@ -241,16 +241,16 @@ Retirement Mirror::retirement() const {
   if (local_.has_damaged_settings()) {
     return {};
   }
-  const Verdict verdict = judge_as_a_writer(*remote_);
+  const RetentionPlan verdict = judge_as_a_writer(*remote_);
   Retirement retirement;
   for (const Entry* successor : verdict.successors) {
     if (!successor->integrity.is_sound() && !verdict.unwanted.empty()) {
-      retirement.doubted = parcel_of(*successor);
+      retirement.doubted = transfer_of(*successor);
       return retirement;
     }
   }
   for (const Entry* entry : verdict.unwanted) {
-    retirement.unwanted.push_back(parcel_of(*entry));
+    retirement.unwanted.push_back(transfer_of(*entry));
   }
   return retirement;
 }

@@ -12,7 +12,7 @@
 namespace waypost {
 
 // A checkpoint as files to move. Keys are the same below the folder and below the mirror.
-struct Parcel {
+struct Transfer {
   std::string name;
   std::uint64_t commit = 0;
   std::vector<std::string> keys;  // The one that holds the record is last.
@@ -29,8 +29,8 @@ struct Chores {
 };
 
 struct Retirement {
-  std::vector<Parcel> unwanted;
-  std::optional<Parcel> doubted;  // A survivor to download and `check` first.
+  std::vector<Transfer> unwanted;
+  std::optional<Transfer> doubted;  // A survivor to download and `check` first.
 };
 
 // A mirror is a run's folder without links or locks, so the same inventory and rules judge it.
@@ -56,24 +56,24 @@ class Mirror {
   // Brings the mirror's settings, history and pins up to date, and clears up after a crash.
   Chores chores();
   // What the rules keep and the mirror lacks, newest first.
-  std::vector<Parcel> missing();
+  std::vector<Transfer> missing();
   // After `missing`: the steps whose late metrics the mirror lacks.
   std::vector<std::int64_t> unreported() const;
   // Reads every byte of the folder's copy, unless that was done. Warns if it is damaged.
-  bool is_fit_to_send(const Parcel& parcel);
+  bool is_fit_to_send(const Transfer& transfer);
   // After an upload and a scan: whether the mirror now holds it.
-  bool confirm(const Parcel& parcel);
+  bool confirm(const Transfer& transfer);
   Retirement retirement() const;
 
   // Nothing if the folder has what `source` means. Throws DamagedError if only the mirror has any
   // checkpoint that could serve, and all are damaged.
-  std::optional<Parcel> to_fetch(const Selector& source);
+  std::optional<Transfer> to_fetch(const Selector& source);
   // Where to download to; it does not exist yet. The next writer removes it after a crash.
   Path new_staging() const;
   // Reads every byte of a download. Returns its damage, if any; the mirror's then no longer counts.
-  std::optional<std::string> check(const Parcel& parcel, const Path& staging);
+  std::optional<std::string> check(const Transfer& transfer, const Path& staging);
   // Moves a checked download into the folder, durably. What had its name is renamed.
-  void adopt(const Parcel& parcel, const Path& staging);
+  void adopt(const Transfer& transfer, const Path& staging);
 
   // Names that a new checkpoint must not take.
   const std::set<std::string>& names() const { return names_; }
@@ -91,7 +91,7 @@ class Mirror {
   void merge_pins(bool ahead);
   Inventory merged() const;
   bool verify_here(const Entry& entry);
-  Parcel parcel_of(const Entry& entry) const;
+  Transfer transfer_of(const Entry& entry) const;
   std::vector<std::string> find_leftovers(const Inventory& remote);
   void warn_once(const std::string& message);
 

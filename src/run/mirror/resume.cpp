@@ -15,7 +15,7 @@ std::map<std::uint64_t, Event> saves_known_to(const Inventory& inventory) {
   auto saves = inventory.journal().saves();
   for (const Entry& entry : inventory.entries()) {
     const auto known = saves.find(entry.record.commit);
-    if (entry.standing != Standing::Copy && entry.record.commit > 0 &&
+    if (entry.status != EntryStatus::Copy && entry.record.commit > 0 &&
         (known == saves.end() || !is_same_save(known->second.record, entry.record))) {
       saves[entry.record.commit] = {Event::Type::Saved, entry.record, entry.size};
     }
@@ -129,7 +129,7 @@ void Mirror::merge_pins(bool ahead) {
   }
 }
 
-std::optional<Parcel> Mirror::to_fetch(const Selector& source) {
+std::optional<Transfer> Mirror::to_fetch(const Selector& source) {
   if (named_path(source)) {
     return std::nullopt;
   }
@@ -137,7 +137,8 @@ std::optional<Parcel> Mirror::to_fetch(const Selector& source) {
   while (true) {
     const Inventory both = merged();
     const auto entries = candidates(both, source);
-    const auto chosen = std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_sound));
+    const auto chosen =
+        std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_usable));
     std::string passed_over;
     for (auto entry = entries.begin(); entry != chosen; ++entry) {
       if (local_.find((*entry)->name) == nullptr) {  // The folder's own are for `resume` to report.
@@ -168,8 +169,8 @@ std::optional<Parcel> Mirror::to_fetch(const Selector& source) {
       return std::nullopt;
     }
     const Entry* own = local_.find((*chosen)->name);
-    if (own == nullptr || !own->is_sound() || !is_same_save(own->record, (*chosen)->record)) {
-      return parcel_of(**chosen);
+    if (own == nullptr || !own->is_usable() || !is_same_save(own->record, (*chosen)->record)) {
+      return transfer_of(**chosen);
     }
     if (verify_here(*own)) {
       return std::nullopt;
@@ -181,8 +182,8 @@ Path Mirror::new_staging() const {
   return scratch_path(local_.folder().path / "mirror", Scratch::Catalog);
 }
 
-std::optional<std::string> Mirror::check(const Parcel& parcel, const Path& staging) {
-  const Entry* theirs = remote_->find(parcel.name);
+std::optional<std::string> Mirror::check(const Transfer& transfer, const Path& staging) {
+  const Entry* theirs = remote_->find(transfer.name);
   if (theirs == nullptr) {
     return "it is gone";
   }
@@ -196,14 +197,14 @@ std::optional<std::string> Mirror::check(const Parcel& parcel, const Path& stagi
   return report.ok() ? std::nullopt : std::optional(report.problems.front());
 }
 
-void Mirror::adopt(const Parcel& parcel, const Path& staging) {
+void Mirror::adopt(const Transfer& transfer, const Path& staging) {
   const Folder& folder = local_.folder();
   FileSystem& fs = folder.fs;
-  for (const std::string& key : parcel.keys) {
+  for (const std::string& key : transfer.keys) {
     fs.open(staging / key, OpenMode::Read)->sync();
   }
-  fs.sync_directory((staging / parcel.keys.back()).parent_path());
-  const Path target = folder.path / parcel.name;
+  fs.sync_directory((staging / transfer.keys.back()).parent_path());
+  const Path target = folder.path / transfer.name;
   const auto lock = take_short_lock(folder);
   if (fs.stat(target, Follow::No)) {
     Path aside = target.native() + ".replaced";
@@ -214,10 +215,10 @@ void Mirror::adopt(const Parcel& parcel, const Path& staging) {
     warn(compose("{} was damaged or out of date, and the mirror's takes its place; it is now {}",
                  quote_path(target), quote_path(aside)));
   }
-  fs.rename(staging / parcel.name, target, Overwrite::No);
+  fs.rename(staging / transfer.name, target, Overwrite::No);
   fs.sync_directory(folder.path);
   local_.rescan();
-  if (const Entry* entry = local_.find(parcel.name)) {
+  if (const Entry* entry = local_.find(transfer.name)) {
     note(found_here_, local_, *entry, Integrity::sound());
   }
 }
