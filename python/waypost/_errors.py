@@ -71,8 +71,8 @@ def relaying(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return wrapper
 
 
-def some(names: Iterable[object]) -> str:
+def some(names: Iterable[object], show: Callable[[object], str] = repr) -> str:
     """As in "'a', 'b' and 3 more"."""
     listed = list(names)
     more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
-    return ", ".join(map(repr, listed[:8])) + more or "nothing"
+    return ", ".join(map(show, listed[:8])) + more or "nothing"

@@ -4,11 +4,10 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from waypost import _core
 from waypost._arguments import (
@@ -34,16 +33,7 @@ from waypost._runs.view import RunView
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._urls import Url, is_url
 
-if TYPE_CHECKING:
-    from waypost._mirror import Mirror
-
-
-def _to_mirror(folder: Path, url: PathLike | None) -> "Mirror | None":
-    if url is None:
-        return None
-    from waypost._mirror import Mirror
-
-    return Mirror(folder, url)
+_Self = TypeVar("_Self", bound="Run")
 
 
 class Run(RunView):
@@ -94,7 +84,11 @@ class Run(RunView):
             if max_staging_bytes < 0:
                 raise UsageError("max_staging_bytes cannot be negative; 0 makes every save wait")
         self._stop_on = [to_signal(each) for each in to_list(stop_on)]
-        self._mirror = _to_mirror(folder, mirror)
+        self._mirror = None
+        if mirror is not None:
+            from waypost._mirror import Mirror
+
+            self._mirror = Mirror(folder, mirror)
         self._engine = _core.Engine.open(
             folder,
             to_rules(keep),
@@ -240,15 +234,13 @@ class Run(RunView):
         """
         step, numbers = self._check_save(step, metrics, state)
         entries, notes = self._tracker.capture(state or {})
-        if self._mirror is not None:
-            self._engine.avoid_names(self._mirror.names)
+        self._avoid_mirrored_names()
         with encoded(entries) as snapshot:
             save = functools.partial(
                 self._engine.save, step, numbers, snapshot, notes, bool(pin), bool(wait)
             )
             native = save() if wait or self._overlap is None else self._overlap.save(snapshot, save)
-        if self._mirror is not None:
-            self._mirror.notify(native.done)
+        self._update_mirror(native.done)
         return to_pending(native, from_native)
 
     def _check_save(
@@ -264,9 +256,13 @@ class Run(RunView):
         self._tracker.check_restored()
         return step, numbers
 
-    def _update_mirror(self) -> None:
+    def _avoid_mirrored_names(self) -> None:
         if self._mirror is not None:
-            self._mirror.notify()
+            self._engine.avoid_names(self._mirror.names)
+
+    def _update_mirror(self, is_saved: Callable[[], bool] = lambda: True) -> None:
+        if self._mirror is not None:
+            self._mirror.notify(is_saved)
 
     def pin(self, checkpoint: Selector) -> Checkpoint:
         """Waits for the saves under way, so that "latest" is the last one made, and pins."""
@@ -313,13 +309,8 @@ class Run(RunView):
             if self._mirror is not None:
                 self._mirror.close()
 
-    def __enter__(self) -> "Run":
+    def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_a, is_tensor
+from waypost._tracking.base import Capturing, Restoring, Tracked, is_a, is_tensor
 
 
 def is_array(obj: Any) -> bool:
@@ -27,12 +27,10 @@ class TrackedArray(Tracked):
                 for each in (saved, self.obj)
             )
             restoring.refuse(self.path, f"it is {theirs} in the file and {ours} here")
+        restoring.plan_assignment(self.path, self._assign, saved, self._copy)
 
-        def back_up() -> Undo:
-            before = self.obj.detach().clone() if is_tensor(self.obj) else self.obj.copy()
-            return lambda: self._assign(before)
-
-        restoring.changes.append(Change(self.path, lambda: self._assign(saved), back_up))
+    def _copy(self) -> Any:
+        return self.obj.detach().clone() if is_tensor(self.obj) else self.obj.copy()
 
     def _assign(self, value: Any) -> None:
         if is_tensor(self.obj):

@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 from waypost._errors import MismatchError
@@ -130,6 +131,12 @@ class Restoring:
     def add(self, tracked: "Tracked", saved: Any) -> None:
         tracked.prepare(saved, self)
         self.restored.append(tracked)
+
+    def plan_assignment(
+        self, path: str, assign: Callable[[Any], object], value: Any, read: Callable[[], Any]
+    ) -> None:
+        """Plans `assign(value)`. To undo that, `assign` gets what `read` returned just before."""
+        self.changes.append(Change(path, partial(assign, value), lambda: partial(assign, read())))
 
     def refuse(self, path: str, problem: str, option: str = "") -> NoReturn:
         """`option` says which argument of `resume` gets past the problem."""

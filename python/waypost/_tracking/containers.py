@@ -9,7 +9,7 @@ from typing import Any
 
 from waypost._errors import some
 from waypost._tracking.arrays import TrackedArray, is_array
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_stateful, is_tensor
+from waypost._tracking.base import Capturing, Restoring, Tracked, is_stateful, is_tensor
 from waypost._tracking.registry import track_object
 from waypost._tracking.stateful import TrackedStateful, on_devices
 from waypost._trees import SCALARS
@@ -29,21 +29,16 @@ def _is_record(obj: Any) -> bool:
     return isinstance(obj, argparse.Namespace | types.SimpleNamespace)
 
 
-def _as_holder(path: str, obj: Any, parent: Tracked | None) -> Tracked | None:
-    """For such an object, or a container with one inside."""
-    if type(obj) in SCALARS or is_array(obj) or (parent and parent.level >= _MOST_LEVELS):
+def _as_holder(path: str, obj: Any, parent: Tracked) -> Tracked | None:
+    if is_array(obj) or parent.level >= _MOST_LEVELS:
         return None
     tracked = track_object(path, obj)
     if tracked is None and _is_record(obj):
         tracked = TrackedFields(path, obj)
-    if (
-        tracked is None
-        and isinstance(obj, MutableMapping | list | tuple)
-        and len(obj) <= _MOST_ITEMS
-    ):
+    if tracked is None:
+        if not isinstance(obj, (list, tuple, MutableMapping)) or len(obj) > _MOST_ITEMS:
+            return None
         tracked = (TrackedFields if isinstance(obj, MutableMapping) else TrackedItems)(path, obj)
-    if tracked is None or parent is None:
-        return tracked if not isinstance(obj, tuple) or (tracked and tracked.children()) else None
     tracked.nest_in(parent)
     if not isinstance(tracked, _Container) or tracked.children():
         return tracked
@@ -55,10 +50,12 @@ def _as_holder(path: str, obj: Any, parent: Tracked | None) -> Tracked | None:
 def adapt(path: str, obj: Any) -> Tracked:
     if is_array(obj):
         return TrackedArray(path, obj)
-    if (tracked := _as_holder(path, obj, None)) is not None:
+    if (tracked := track_object(path, obj)) is not None:
         return tracked
-    if isinstance(obj, MutableMapping):
+    if _is_record(obj) or isinstance(obj, MutableMapping):
         return TrackedFields(path, obj)
+    if isinstance(obj, tuple) and TrackedItems(path, obj).children():
+        return TrackedItems(path, obj)
     if isinstance(obj, list | deque | set):
         return TrackedItems(path, obj)
     if is_stateful(obj) and not isinstance(obj, type):  # A proxy, which forwards them.
@@ -89,7 +86,7 @@ class _Container(Tracked):
         values = self._contents().values() if isinstance(self, TrackedFields) else self.obj
         return sum(TrackedArray("", each).size_bytes() for each in values if is_array(each))
 
-    def _captured(self, capturing: Capturing) -> dict[Any, Any]:
+    def capture(self, capturing: Capturing) -> Any:
         holders = self._holders()
         if holders:
             capturing.notes[self.path] = {"objects": [str(key) for key in holders]}
@@ -159,9 +156,6 @@ class TrackedFields(_Container):
             }
         return dict(vars(self.obj))
 
-    def capture(self, capturing: Capturing) -> Any:
-        return self._captured(capturing)
-
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         before = self._contents()
         after = self._restored(restoring.expect_mapping(self.path, saved), restoring)
@@ -169,9 +163,7 @@ class TrackedFields(_Container):
             if unknown := after.keys() - before.keys():
                 restoring.object_to(self.path, f"the class lacks the fields {some(unknown)}")
             after = {name: after[name] for name in before}
-        restoring.changes.append(
-            Change(self.path, lambda: self._assign(after), lambda: lambda: self._assign(before))
-        )
+        restoring.plan_assignment(self.path, self._assign, after, lambda: before)
 
     def _assign(self, contents: dict[Any, Any]) -> None:
         if dataclasses.is_dataclass(self.obj):
@@ -194,7 +186,7 @@ class TrackedItems(_Container):
         return super()._holders() if len(self.obj) <= _MOST_ITEMS else {}
 
     def capture(self, capturing: Capturing) -> Any:
-        return list(self._captured(capturing).values() if self._holders() else self.obj)
+        return list(super().capture(capturing).values() if self._holders() else self.obj)
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         if not isinstance(saved, list | tuple | deque | set):
@@ -210,9 +202,7 @@ class TrackedItems(_Container):
             if list(map(id, after)) != list(map(id, before)) and after != before:
                 restoring.refuse(self.path, "a tuple cannot change; track a list")
             return
-        restoring.changes.append(
-            Change(self.path, lambda: self._assign(after), lambda: lambda: self._assign(before))
-        )
+        restoring.plan_assignment(self.path, self._assign, after, lambda: before)
 
     def _assign(self, items: list[Any]) -> None:
         self.obj.clear()

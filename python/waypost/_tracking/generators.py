@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_a
+from waypost._tracking.base import Capturing, Restoring, Tracked, is_a
 
 
 def _plain(state: Any) -> Any:
@@ -44,11 +44,7 @@ class TrackedGenerator(Tracked):
         return self._get()
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
-        def back_up() -> Undo:
-            before = self._get()
-            return lambda: self._set(before)
-
-        restoring.changes.append(Change(self.path, lambda: self._set(saved), back_up))
+        restoring.plan_assignment(self.path, self._set, saved, self._get)
 
 
 def _device_states(torch: Any) -> dict[str, Any]:

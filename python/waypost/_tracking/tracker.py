@@ -54,14 +54,14 @@ class Tracker:
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
         self._schedules_checked = False
 
-    def _all(self) -> list[Tracked]:
-        return [each for tracked in self._tracked.values() for each in _descend(tracked)]
+    def _all(self, test: Callable[[Any], bool] = lambda obj: True) -> list[Any]:
+        """The `Tracked` of each object that passes the test, inside containers too."""
+        return [each for top in self._tracked.values() for each in _descend(top) if test(each.obj)]
 
     def _parameter_names(self) -> Callable[[], Mapping[int, str]]:
         @functools.cache
         def names() -> Mapping[int, str]:
-            modules: list[Any] = [each for each in self._all() if is_module(each.obj)]
-            pairs = [pair for module in modules for pair in module.named_parameters()]
+            pairs = [pair for module in self._all(is_module) for pair in module.named_parameters()]
             # The least name, so that the order of tracking does not matter for a shared one.
             pairs.sort(key=lambda pair: pair[0], reverse=True)
             return {id(parameter): name for name, parameter in pairs}
@@ -109,8 +109,7 @@ class Tracker:
     def stepped_tensors(self) -> tuple[list[Any], list[Any], list[Any]]:
         """The optimizers' parameters and state, and the parameters that a forward pass changes."""
         parameters, state, renormed = [], [], []
-        everything: list[Any] = self._all()
-        for each in everything:
+        for each in self._all():
             if is_module(each.obj):
                 renormed += each.renormed_weights()
             elif is_optimizer(each.obj) and each.runs_step_hooks():
@@ -131,9 +130,7 @@ class Tracker:
         return entries, json.dumps({"tracked": list(self._tracked), "paths": capturing.notes})
 
     def _warn_of_unsaved_schedules(self, entries: Mapping[str, Any]) -> None:
-        everything: list[Any] = self._all()
-        optimizers = [each for each in everything if is_optimizer(each.obj)]
-        scheduled = [each.path for each in optimizers if each.has_scheduler()]
+        scheduled = [each.path for each in self._all(is_optimizer) if each.has_scheduler()]
         if scheduled and not _holds_a_schedule(entries):
             warn(
                 f"the scheduler of {some(scheduled)} is not tracked, so a resume would start its "
@@ -213,8 +210,7 @@ class Tracker:
         sources = {each.path: each for each in models if each.path in present}
         if not sources and len(models) == 1:
             usual = ("model", "state_dict", "model_state_dict", "model_state")
-            sources = {key: models[0] for key in usual if key in present}
-            sources = dict(list(sources.items())[:1])
+            sources = dict.fromkeys([key for key in usual if key in present][:1], models[0])
         if sources:
             loader.select(list(sources))
         saved = decode(loader, how)
@@ -259,9 +255,7 @@ class Tracker:
     def _reconcile_schedulers(self, restoring: Restoring) -> None:
         restored = {id(each.obj) for each in restoring.restored}
         everything = self._all()
-        optimizers: dict[int, Any] = {
-            id(each.obj): each for each in everything if is_optimizer(each.obj)
-        }
+        optimizers = {id(each.obj): each for each in everything if is_optimizer(each.obj)}
         for scheduler in everything:
             optimizer = optimizers.get(id(getattr(scheduler.obj, "optimizer", None)))
             if optimizer is None or not hasattr(scheduler.obj, "last_epoch"):

@@ -8,32 +8,17 @@ import contextlib
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from waypost import _errors
-from waypost._errors import DamagedError, Error, UsageError
+from waypost._errors import DamagedError, Error, UsageError, some
 
 _GRACE_S = 2.0  # For a message that is already on its way.
-_PORTABLE = (
-    *(
-        each
-        for each in vars(_errors).values()
-        if isinstance(each, type) and issubclass(each, Error)
-    ),
-    TimeoutError,
-    TypeError,
-    ValueError,
-)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    listed = list(ranks)
-    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
-    return ", ".join(f"rank {rank}" for rank in listed[:8]) + more
+_OWN_ERRORS = [each for each in Error.__subclasses__() if each.__module__ == Error.__module__]
+_PORTABLE = (Error, *_OWN_ERRORS, TimeoutError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -174,8 +159,9 @@ class Ranks:
         self._round += 1
 
     def _timed_out(self, call: str, ranks: list[int]) -> _Failure:
+        absent = some(ranks, "rank {}".format)
         problem = (
-            f"{name_ranks(ranks)} did not come to {call} within {self.timeout_s:g} s. Every rank "
+            f"{absent} did not come to {call} within {self.timeout_s:g} s. Every rank "
             "must make this call; if that one is only slow, raise timeout"
         )
         return _Failure(TimeoutError(problem), is_final=True)

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from waypost import _core
@@ -48,6 +47,9 @@ class Run(_LocalRun):
 
     Opening, `due`, `save`, `resume` and `close` are collective: every rank calls them, in the same
     order, and what fails on one is raised on all. Any rank may use the other members alone.
+
+    `track` takes objects that are the same on every rank, or sharded as DTensors. They are stored
+    once, and resume on any number of ranks. A loader counts as local; see `track_local`.
 
     Args:
         group: The ranks that take part. By default all, or this process if there is no group.
@@ -121,13 +123,6 @@ class Run(_LocalRun):
         """Whether `due` has reported a signal in `stop_on`, whichever rank it came to."""
         return self._stopping
 
-    def track(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
-        """Names objects that are the same on every rank, or sharded as DTensors.
-
-        They are stored once, and resume on any number of ranks. A loader counts as local.
-        """
-        super().track(mapping, **objects)
-
     def track_local(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
         """Names objects that are this rank's own. Like the random generators, they are stored for
         each rank, and are left as they are, with a warning, if the world size has changed."""
@@ -192,8 +187,7 @@ class Run(_LocalRun):
             return bool(wait)
 
         def begin(waits: list[bool]) -> list[tuple[bytes, bool]]:
-            if self._mirror is not None:
-                self._engine.avoid_names(self._mirror.names)
+            self._avoid_mirrored_names()
             ticket = self._engine.begin_together(int(step), to_metrics(metrics), bool(pin))
             return [(ticket, all(waits))] * ranks.size
 
@@ -213,8 +207,7 @@ class Run(_LocalRun):
                 if ranks.why_over is None and not isinstance(error, UsageError):
                     self._forget_failures()
                 raise
-        if self._mirror is not None:
-            self._mirror.notify(native.done)
+        self._update_mirror(native.done)
         return to_pending(native, from_native)
 
     def _forget_failures(self) -> None:
@@ -326,15 +319,7 @@ class Run(_LocalRun):
                 self._ranks.why_over = self._ranks.why_over or "the run is closed"
                 close_alone(timeout)
 
-    def __enter__(self) -> "Run":
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:  # The others may be anywhere, so this rank does not wait for them.
             self._ranks.leave(f"it raised {error!r:.200}")
         self.close()

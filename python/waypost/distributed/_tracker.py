@@ -14,13 +14,8 @@ from waypost import _core
 from waypost._codec.decode import Decoding
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
-from waypost._tracking.base import (
-    Capturing,
-    Restoring,
-    Tracked,
-    is_loader,
-)
-from waypost._tracking.modules import TrackedModule, all_modules
+from waypost._tracking.base import Capturing, Restoring, Tracked, is_loader, is_module
+from waypost._tracking.modules import all_modules
 from waypost._tracking.optimizers import TrackedOptimizer
 from waypost._trees import KeyPath, dotted
 from waypost.distributed._flat import flatten, map_entries, marker
@@ -60,8 +55,9 @@ class RankTracker(Tracker):
 
     def _own_names(self) -> set[str]:
         """A loader's position is a rank's own, however it was tracked."""
-        loaders = [each for each in self._all() if is_loader(each.obj)]
-        return self.local | {each.path for each in loaders if each.path in self._tracked}
+        return self.local | {
+            each.path for each in self._all(is_loader) if each.path in self._tracked
+        }
 
     def size_bytes(self) -> int:
         own = self._own_names()
@@ -76,10 +72,9 @@ class RankTracker(Tracker):
         shared, outline = flatten(state)
         outline[RANKS] = {rank: marker(f"{RANKS}.{rank}") for rank in range(self._size)}
         # DDP sends rank 0's buffers to the others at each forward pass.
-        modules = [each for each in self._all() if isinstance(each, TrackedModule)]
         buffers = {
             _memory_of(buffer)
-            for each in modules
+            for each in self._all(is_module)
             for module in all_modules(each.obj)
             for buffer in module._buffers.values()
             if buffer is not None
@@ -100,8 +95,7 @@ class RankTracker(Tracker):
         """Of the parameters, as `get_state_dict` gives them."""
         return {
             id(parameter): name.removeprefix(each.path + ".")
-            for each in self._all()
-            if isinstance(each, TrackedModule)
+            for each in self._all(is_module)
             for name, parameter in each.named_parameters()
         }
 
@@ -117,8 +111,7 @@ class RankTracker(Tracker):
 
         for each in everything:
             if each.path in holders:  # Capturing it would start a loader inside.
-                contents: Any = each
-                map_entries(contents._contents(), (each.path,), note)
+                map_entries(each._contents(), (each.path,), note)
             elif not is_loader(each.obj):
                 map_entries(each.capture(capturing), (each.path,), note)
         names = self._bare_names()
