@@ -1,4 +1,4 @@
-"""Checks of arguments, so that a wrong one fails where it is given and says why."""
+"""Checks of arguments, so that a wrong one fails early. `what` names it in the message."""
 
 import operator
 import os

@@ -59,7 +59,7 @@ def relay_warnings() -> None:
 
 
 def relaying(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Afterwards issues the core's warnings, which its threads cannot do themselves."""
+    """Makes a function end by issuing the warnings that the core's threads have queued."""
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -72,7 +72,7 @@ def relaying(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def some(names: Iterable[object], show: Callable[[object], str] = repr) -> str:
-    """As in "'a', 'b' and 3 more"."""
+    """Lists the first few names for a message, as in "'a', 'b' and 3 more"."""
     listed = list(names)
     more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
     return ", ".join(map(show, listed[:8])) + more or "nothing"

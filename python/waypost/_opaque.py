@@ -10,7 +10,7 @@ class Opaque:
     """An object or class from a file, as inert data. `waypost.save` writes it back as it was.
 
     Attributes:
-        args: What that was to be called with, or None if this stands for the class itself.
+        args: What the class was to be called with, or None if this stands for the class itself.
         state: What `__setstate__` was to receive, usually a dict of attributes; or None.
         items: The contents of a list or dict subclass, as a list or dict; or None.
     """
@@ -35,7 +35,7 @@ class Opaque:
         return self._callee.type if isinstance(self._callee, Opaque) else repr(self._callee)
 
     def __setstate__(self, state: Any) -> None:
-        if isinstance(state, dict):  # From copy or pickle.
+        if isinstance(state, dict):  # `copy` and `pickle` pass the attributes.
             vars(self).update(state)
             return
         self._callee, self.args, self._via_new, self._keywords = state[:4]

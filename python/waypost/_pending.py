@@ -57,7 +57,7 @@ def _finish_child() -> None:
 
 
 def _guard_exit() -> None:
-    """The core sets the status at `exit`, which children of `multiprocessing` may never call."""
+    """Makes the process wait for its saves at exit, and fail if one failed unnoticed."""
     global _guarded_pid
     if _guarded_pid == os.getpid():
         return
@@ -65,6 +65,7 @@ def _guard_exit() -> None:
     atexit.register(_finish)
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        # The core sets the status in `exit`, which such a child may never call.
         from multiprocessing.util import Finalize
 
         Finalize(None, _finish_child, exitpriority=-1000)

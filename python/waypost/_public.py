@@ -5,7 +5,7 @@ from typing import NoReturn
 
 
 def publish(module: str) -> None:
-    """Tracebacks and pickles then use the public names, and survive a move of the code."""
+    """Makes tracebacks and pickles use the public names, which survive a move of the code."""
     namespace = vars(sys.modules[module])
     for name in namespace["__all__"]:
         namespace[name].__module__ = module

@@ -1,4 +1,8 @@
-"""The names in the pickles that pass to and from the core. No file ever holds them."""
+"""The names in the pickles that pass between Python and the core. No checkpoint holds them.
+
+A slot is the place of a tensor in such a pickle, and refers to a row of the tensor table. This
+module cannot move: the core names it, and so does a user's pickle of a `StandIn` or `NeedsTorch`.
+"""
 
 import enum
 from collections.abc import Hashable
@@ -77,5 +81,5 @@ def name(module: str, qualified_name: str) -> Opaque:
 
 
 def recipe(*parts: Any) -> Opaque:
-    """Stands for an object that is not built. Its parts matter only on the way to the core."""
+    """Stands for an object that is not built. Only a save uses `parts`; a load sets the state."""
     return Opaque.__new__(Opaque)

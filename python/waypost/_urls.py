@@ -1,10 +1,10 @@
-"""URLs, which may hold credentials, and how to speak of them."""
+"""URLs, which may hold credentials, and how to show them without those."""
 
 import os
 import re
 from typing import Any
 
-# A colon that starts no port starts a password, which people paste without escaping it.
+# A colon that no port follows starts a password, which people paste without escaping it.
 _USER = re.compile(r"(?<=://)(?:[^/?#@]*:(?!\d+[/?#]).*|[^?#]*)@")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 
@@ -28,7 +28,7 @@ def credentials_in(url: str) -> set[str]:
 
 
 class Url(str):
-    """Reads, prints and pickles without its credentials. Only `whole` has them."""
+    """A URL that prints and pickles without its credentials. Only `whole` has them."""
 
     whole: str
 

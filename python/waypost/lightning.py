@@ -99,7 +99,7 @@ class CheckpointIO(_Interface):
 
 
 def _caller(kind: type[_T], method: str) -> _T | None:
-    """The object in whose method we are. Lightning tells a plug-in nothing of who asks."""
+    """The object whose `method` is on the stack. Lightning does not tell a plug-in its caller."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == method and isinstance(owner := frame.f_locals.get("self"), kind):
@@ -114,7 +114,7 @@ def _direct_saver() -> ModelCheckpoint | None:
     while frame is not None:
         package, method = frame.f_globals.get("__package__") or "", frame.f_code.co_name
         passes_it_on = package.startswith("lightning.") and method == "save_checkpoint"
-        if package != "waypost" and not passes_it_on:
+        if package.partition(".")[0] != "waypost" and not passes_it_on:
             owner = frame.f_locals.get("self") if method == "_save_checkpoint" else None
             return owner if isinstance(owner, ModelCheckpoint) else None
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Sealed checkpoints for the Hugging Face Trainer.
+"""Sealed checkpoints for the Hugging Face Trainer. To seal a folder is to sync and checksum it.
 
 trainer = Trainer(..., callbacks=[SealCheckpoints()])
 trainer.train(resume_from_checkpoint=latest_checkpoint(args.output_dir))
@@ -24,7 +24,7 @@ from waypost._errors import relaying, warn
 
 __all__ = ["SealCheckpoints", "latest_checkpoint"]
 
-# Where `save_total_limit` is kept during training. On the arguments, since they outlive this
+# This attribute of the arguments keeps `save_total_limit` during training. They outlive the
 # callback when training fails and is tried again.
 _LIMIT = "_waypost_save_total_limit"
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
@@ -49,7 +49,7 @@ class SealCheckpoints(TrainerCallback):
     """
 
     _active = False
-    _folder: _core.TrainerFolder | None = None  # Only on a rank that saves.
+    _folder: _core.TrainerFolder | None = None  # Only a rank that saves has one.
 
     @relaying
     def on_train_begin(
@@ -84,7 +84,7 @@ class SealCheckpoints(TrainerCallback):
     ) -> None:
         """Waits for all ranks, seals the new folder, and rotates."""
         if self._active:
-            _wait_for_all_ranks(args)  # Each writes files of its own.
+            _wait_for_all_ranks(args)  # Each rank writes files of its own.
             self._seal(args, state, {state.global_step})
 
     @relaying
@@ -114,7 +114,7 @@ class SealCheckpoints(TrainerCallback):
             # touched or copied in by somebody else, and a seal would vouch for them.
             changed = {step for step, _ in times.items() - self._seen.items()}
             steps = steps | {at for at in changed if self._sealed_step <= at <= state.global_step}
-            # It may write over the newest folder, just when a kill is likely, so keep another.
+            # Such a save may overwrite the newest folder when a kill is likely, so two are kept.
             limit = 2 if limit == 1 else limit
         for step in sorted(steps):
             self._folder.seal(step, _metrics_at(state, step), limit, best, _ranking(args))

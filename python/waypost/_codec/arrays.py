@@ -1,4 +1,7 @@
-"""Makes loaded tensors as NumPy arrays."""
+"""Makes loaded tensors as NumPy arrays.
+
+A base is the array that owns one storage's memory. A slot's value is a base, or a view of one.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,14 +34,14 @@ class ArrayMaker:
         bases = self._bases
         return [bases[slot] if type(slot) is int else self._view(View(*slot)) for slot in slots]
 
-    def dress(self, tensor: Any, quantization: Any, subclass: Any, attributes: Any) -> Any:
-        """Adds what only the pickle knows. An array has no place for subclass or attributes."""
+    def add_traits(self, tensor: Any, quantization: Any, subclass: Any, attributes: Any) -> Any:
+        """Adds what is stored outside the tensor table. An array takes only the quantization."""
         if quantization is None:
             return tensor
         return inert_call("torch._utils", "_rebuild_qtensor", (tensor, quantization))
 
     def validate(self) -> None:
-        """Called once the objects are built."""
+        """Checks the tensors, once the unpickler has built every object."""
 
     @staticmethod
     def stand_in(module: str, name: str) -> Any:

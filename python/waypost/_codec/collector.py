@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Their number alone would set off collections of the whole heap."""
+    """Without the pause, the count of new objects would set off collections of the whole heap."""
     collecting = gc.isenabled()
     try:
         gc.disable()

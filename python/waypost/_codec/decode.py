@@ -22,12 +22,14 @@ from waypost._errors import Error, UnsafeError
 
 @dataclass
 class Decoding:
-    allowed: Allowed | None = field(default_factory=dict)  # None allows all.
+    """The options of one load."""
+
+    allowed: Allowed | None = field(default_factory=dict)  # None allows every class.
     opaque: bool = False
     mmap: bool = False
     use_torch: bool = True
     map_location: Any = None
-    # Filled in with the device that each tensor was saved from, by id, unless that was the CPU.
+    # `decode` notes here, by id, the device that each tensor was saved from, unless it is the CPU.
     origins: dict[int, str] = field(default_factory=dict)
 
 
@@ -38,11 +40,11 @@ def has_torch() -> bool:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, how: Decoding, dress: Callable[..., Any]) -> None:
+    def __init__(self, data: bytes, how: Decoding, add_traits: Callable[..., Any]) -> None:
         super().__init__(io.BytesIO(data), fix_imports=False)
         self._how = how
         self._markers = {
-            "dress": dress,
+            "dress": add_traits,
             "name": _slots.name,
             "recipe": _slots.recipe,
             "as_key": _slots.as_key,
@@ -96,7 +98,7 @@ def decode(loader: _core.Loader, how: Decoding) -> Any:
             if device := allocations[slot if isinstance(slot, int) else slot[0]][3]:
                 how.origins[id(made)] = device
 
-    unpickler = _Unpickler(data, how, maker.dress)
+    unpickler = _Unpickler(data, how, maker.add_traits)
     unpickler.persistent_load = table.__getitem__  # type: ignore[method-assign]
     try:
         value = unpickler.load()

@@ -11,7 +11,7 @@ _CODES = {name: code for code, name in enumerate(_core.DTYPE_NAMES)}
 
 @functools.cache
 def torch_codes() -> dict[Any, int]:
-    """For the dtypes that the installed torch has."""
+    """The core's number for each dtype that the installed torch has."""
     import torch
 
     return {getattr(torch, name): code for name, code in _CODES.items() if hasattr(torch, name)}
@@ -28,7 +28,7 @@ def torch_dtype(code: int) -> Any:
 
 
 def numpy_code(dtype: Any) -> int | None:
-    """None unless it is a number type that torch has too."""
+    """The core's number for a NumPy dtype, or None if torch has no such dtype."""
     return _CODES.get(getattr(dtype, "name", ""))
 
 

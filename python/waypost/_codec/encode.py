@@ -27,7 +27,7 @@ _warned: set[str] = set()
 
 @functools.cache
 def _real_codes() -> dict[Any, int]:
-    """For the dtypes whose tensors are never quantized or conjugated."""
+    """The core's numbers for the dtypes whose tensors are never quantized or conjugated."""
     return {
         dtype: code
         for dtype, code in torch_codes().items()
@@ -87,7 +87,7 @@ class _Pickler(pickle.Pickler):
         code = self._codes.get(tensor.dtype)
         unusual = tensor.layout is not self._strided or tensor.is_quantized or tensor.is_nested
         if code is None or unusual or tensor.is_meta or tensor.__dict__:
-            return NotImplemented  # torch takes it apart, and its parts come back here.
+            return NotImplemented  # torch reduces it to dense tensors, which come back here.
         requires_grad = tensor.requires_grad
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -166,7 +166,7 @@ def _warn_of_unsafe_classes(snapshot: _core.Snapshot) -> None:
 
 
 def _encode(value: Any) -> tuple[_core.Snapshot, list[object]]:
-    """Also returns what owns the memory that the snapshot points into."""
+    """Returns the snapshot, and the objects that own the memory that it points into."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -181,7 +181,7 @@ def _encode(value: Any) -> tuple[_core.Snapshot, list[object]]:
 
 @contextlib.contextmanager
 def encoded(value: Any, *, vet: bool = True) -> Iterator[_core.Snapshot]:
-    """Copies no tensor: the snapshot points into them, and is valid only inside the block."""
+    """Gives a snapshot that points into the tensors, and so is valid only inside the block."""
     with collector_paused():
         snapshot, _owners = _encode(value)
     if vet:

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 from waypost._arguments import to_list
 
-# By full name. None stands for a class that was given by name, and is imported when needed.
+# The keys are full names. None stands for a class that was given by name, and is imported later.
 Allowed: TypeAlias = dict[str, Any]
 
 
 def allowed_classes(allow: Iterable[Any]) -> Allowed:
-    """Those in `allow`, and those given to `torch.serialization.add_safe_globals`."""
+    """The classes in `allow`, and those given to `torch.serialization.add_safe_globals`."""
     serialization = sys.modules.get("torch.serialization")
     registered: list[Any] = getattr(serialization, "get_safe_globals", list)()
     allowed: Allowed = {}

@@ -14,7 +14,7 @@ from waypost._errors import UsageError, warn
 from waypost._slots import Role, View
 
 _CPU = torch.device("cpu")
-_torch: Any = torch  # For the untyped parts by which torch rebuilds its own tensors.
+_torch: Any = torch  # The functions by which torch rebuilds tensors have no annotations.
 
 
 class _Quantized(NamedTuple):
@@ -69,7 +69,7 @@ class TensorMaker(ArrayMaker):
     def finish(self, slots: list[Any]) -> list[Any]:
         if self._map_location is None and not any(self._tags):
             return super().finish(slots)
-        late: dict[int, torch.device] = {}
+        viewless: dict[int, torch.device] = {}
         for number, base in enumerate(self._bases):
             if not isinstance(base, torch.Tensor) or base.is_meta:
                 continue
@@ -82,13 +82,13 @@ class TensorMaker(ArrayMaker):
                     self._bases[number] = moved.set_(storage, 0, base.shape, base.stride())
                     continue
             device = self._device_for(tag)
-            if device.type in ("lazy", "xla"):  # They have no storages to take views of.
-                late[number] = device
+            if device.type in ("lazy", "xla"):  # These have no storages, so views come first.
+                viewless[number] = device
             elif device != _CPU:
                 self._bases[number] = base.to(device)
         table = super().finish(slots)
-        for index, slot in enumerate(slots if late else ()):
-            target = late.get(slot if type(slot) is int else slot[0])
+        for index, slot in enumerate(slots if viewless else ()):
+            target = viewless.get(slot if type(slot) is int else slot[0])
             if target is not None and isinstance(table[index], torch.Tensor):
                 table[index] = _moved(table[index], target)
         return table
@@ -128,7 +128,7 @@ class TensorMaker(ArrayMaker):
             return torch.nn.Parameter(tensor, requires_grad)
         return tensor.detach().requires_grad_() if requires_grad else tensor
 
-    def dress(self, tensor: Any, quantization: Any, subclass: Any, attributes: Any) -> Any:
+    def add_traits(self, tensor: Any, quantization: Any, subclass: Any, attributes: Any) -> Any:
         if isinstance(tensor, _Quantized):
             storage, view = tensor
             tensor = _torch._utils._rebuild_qtensor(

@@ -1,4 +1,8 @@
-"""Copies tensors that are not in host memory to the core's staging memory."""
+"""Copies tensors that are not in host memory to staging.
+
+Staging is the core's host memory in which a save waits to be written. Pinning it lets CUDA copy
+to it directly.
+"""
 
 import contextlib
 import functools
@@ -8,7 +12,7 @@ from typing import Any
 from waypost import _core
 from waypost._errors import warn
 
-# Staging that CUDA has locked. Holding it here keeps it mapped until it is unlocked again.
+# This reference keeps pinned staging mapped until it is unpinned.
 _pinned: dict[int, _core.Memory] = {}
 _inherited: list[_core.Memory] = []
 _pinning_works = True
@@ -49,7 +53,7 @@ class DeviceTensors:
         return (*place, str(tensor.device)), tensor.stride()
 
     def feed(self, staging: _core.Memory, requests: list[Any]) -> None:
-        """Called by the core, on the saving thread."""
+        """Copies the parts that the core asks for. The core calls this on the saving thread."""
         import torch
 
         target = torch.frombuffer(staging, dtype=torch.uint8)
@@ -60,10 +64,10 @@ class DeviceTensors:
                 scope: Any = contextlib.nullcontext()
                 if source.is_cuda:
                     if source.device not in streams:
-                        with torch.cuda.device(source.device):  # Or device 0 gets a context.
+                        with torch.cuda.device(source.device):  # Otherwise device 0 gets a context.
                             _pin(staging)
                         streams[source.device] = _side_stream(source.device)
-                        # After the work already queued on these tensors, and done on return.
+                        # The copies follow the work that is queued, and end before this returns.
                         streams[source.device].wait_stream(torch.cuda.current_stream(source.device))
                         finish.callback(streams[source.device].synchronize)
                     scope = torch.cuda.stream(streams[source.device])
@@ -76,7 +80,7 @@ class DeviceTensors:
     def _bytes_of(
         self, number: int, width: int, shape: list[int], strides: list[int], offset: int
     ) -> Any:
-        """The row-major bytes of a view. The last is kept, as a large one is asked for in parts."""
+        """A view's row-major bytes. The last are cached, as the core asks for them in parts."""
         import torch
 
         key = (number, width, shape, strides, offset)
@@ -114,7 +118,7 @@ def _pin(staging: _core.Memory) -> None:
     global _pinning_works
     if staging.address in _pinned or not _pinning_works:
         return
-    portable = 1  # For every device, and not only the current one.
+    portable = 1  # This flag pins for every device, and not only the current one.
     if int(_cuda_runtime().cudaHostRegister(staging.address, staging.size, portable)) == 0:
         _pinned[staging.address] = staging
         return

@@ -85,7 +85,7 @@ def plot_history(
 
     names = _choose_metrics(path, metric_names(history, ranked_by), metric)
     figure = pyplot.figure(figsize=(7, 1.6 + 2 * len(names)), layout="constrained")
-    # Going through pyplot sets a notebook up to show figures. Left open, this one would show twice.
+    # Going through pyplot sets a notebook up to show figures. An open figure would show twice.
     pyplot.close(figure)
     panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
     best_label = _label(f"best {ranked_by}: step {best.step}") if best else ""

@@ -272,7 +272,7 @@ class Run(RunView):
         return pinned
 
     def unpin(self, checkpoint: Selector) -> Checkpoint:
-        """Waits likewise, and hands the checkpoint back to the keep rules."""
+        """Waits for the saves under way, and hands the checkpoint back to the keep rules."""
         self.wait()
         return super().unpin(checkpoint)
 
@@ -289,7 +289,7 @@ class Run(RunView):
 
     @relaying
     def close(self, timeout: float | None = None) -> None:
-        """Waits likewise, for the mirror too, and gives up the writer's lock.
+        """Waits for the saves and for the mirror, and gives up the writer's lock.
 
         After a timeout the run is still open. Raises `OSError` if the mirror lacks a checkpoint.
         """

@@ -46,7 +46,7 @@ def html_table(
     latest: Checkpoint | None,
     ranked_by: str | None,
 ) -> str:
-    """Of a large run it shows the best, the latest, and the newest of the pinned and the rest."""
+    """For a large run, the rows are the best, the latest, and the newest pinned and others."""
     pinned = [each for each in checkpoints if each.pinned][-_MOST_ROWS // 4 :]
     shown = {best, latest, *pinned, *checkpoints[-_MOST_ROWS:]}
     names = metric_names(checkpoints, ranked_by)

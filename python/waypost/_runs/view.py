@@ -61,7 +61,7 @@ class RunView:
     @property
     @relaying
     def best(self) -> Checkpoint | None:
-        """By the first `Best` rule; None without one."""
+        """The best checkpoint by the first `Best` rule; None without such a rule."""
         return _optional(self._view.best())
 
     @property

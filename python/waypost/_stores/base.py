@@ -1,4 +1,8 @@
-"""What every shared store does in Python: checking arguments, building values, and `pull`."""
+"""What every shared store does in Python: checking arguments, decoding values, and `pull`.
+
+The backend is a `_core.Store`, or the Ray object with the same calls. It returns a scalar as
+itself, and any other value as a `Loader`. A target is an object that `pull` copies into.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,14 +14,14 @@ from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.encode import encoded
 from waypost._tracking import copy_into
 
-_Self = TypeVar("_Self", bound="StoreFront")
+_Self = TypeVar("_Self", bound="StoreBase")
 _ABSENT = object()
 _Loader = _core.Loader
-# A plain dict cannot be referred to weakly, so only a few are remembered.
+# A target such as a plain dict has no weak references, so only a few of those are remembered.
 _MOST_HELD_TARGETS = 16
 
 
-def _built(found: Any, *, copy: bool) -> Any:
+def _decoded(found: Any, *, copy: bool) -> Any:
     if type(found) is not _Loader:
         return found
     # Whoever can write to a store can run code as this user anyway, so any class is allowed.
@@ -30,12 +34,12 @@ def checked_name(name: object) -> str:
     return name
 
 
-class StoreFront:
+class StoreBase:
     """The calls of a store, on any backend."""
 
     def __init__(self, core: _core.Store) -> None:
         self._core = core
-        # By key and id of the target: the target, and the version that it has.
+        # This maps a key and a target's id to that target, and the version last pulled into it.
         self._pulled: dict[tuple[str, int], tuple[Callable[[], object], int]] = {}
 
     @property
@@ -47,7 +51,7 @@ class StoreFront:
         found = self._core.view(key, _ABSENT)
         if found is _ABSENT:
             raise KeyError(key)
-        return _built(found, copy=True) if type(found) is _Loader else found
+        return _decoded(found, copy=True) if type(found) is _Loader else found
 
     def __setitem__(self, key: str, value: Any) -> None:
         if not self._core.set_scalar(key, value):
@@ -66,7 +70,7 @@ class StoreFront:
 
     def get(self, key: str, default: Any = None) -> Any:
         """A copy of the value, or `default`."""
-        return _built(self._core.view(key, default), copy=True)
+        return _decoded(self._core.view(key, default), copy=True)
 
     def keys(self) -> list[str]:
         """The keys that have a value, oldest first."""
@@ -81,7 +85,7 @@ class StoreFront:
 
     def get_many(self, keys: Iterable[str]) -> dict[str, Any]:
         """Copies of several values at one instant. Absent keys are left out."""
-        values: dict[str, Any] = _built(self._core.view_many(to_names(keys, "keys")), copy=True)
+        values: dict[str, Any] = _decoded(self._core.view_many(to_names(keys, "keys")), copy=True)
         return values
 
     def increment(self, key: str, delta: float = 1) -> Any:
@@ -100,7 +104,7 @@ class StoreFront:
 
     def series(self, key: str) -> list[tuple[Any, Any]]:
         """The `(t, value)` points in the order of appending; none for an absent key."""
-        points: list[tuple[Any, Any]] = _built(self._core.series(key), copy=True)
+        points: list[tuple[Any, Any]] = _decoded(self._core.series(key), copy=True)
         return points
 
     def series_keys(self) -> list[str]:
@@ -131,7 +135,7 @@ class StoreFront:
         found = self._core.view_with_version(key)
         if found is None:
             return False
-        copy_into(into, key, _built(found[0], copy=False), found[0].name)
+        copy_into(into, key, _decoded(found[0], copy=False), found[0].name)
         self._remember(key, into, found[1])
         return True
 
@@ -152,11 +156,11 @@ class StoreFront:
         found = self._core.view(key, _ABSENT)
         if found is _ABSENT:
             raise KeyError(key)
-        return _built(found, copy=False)
+        return _decoded(found, copy=False)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything at one instant: views of the values, and any series under "__series__"."""
-        state: dict[str, Any] = _built(self._core.state(), copy=False)
+        state: dict[str, Any] = _decoded(self._core.state(), copy=False)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ import functools
 from typing import Any, TypeVar
 
 from waypost import _core
-from waypost._stores.base import StoreFront, checked_name
+from waypost._stores.base import StoreBase, checked_name
 
 _Self = TypeVar("_Self", bound="SharedStore")
 
@@ -22,7 +22,7 @@ def _close_when_children_end() -> None:
         arrange(None)
 
 
-class SharedStore(StoreFront):
+class SharedStore(StoreBase):
     """Weights, counters and series in shared memory, for the processes of one user.
 
     `SharedStore()` creates a store under a unique name, and `SharedStore(name)` a named one, or

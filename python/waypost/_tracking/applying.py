@@ -10,9 +10,9 @@ from waypost._tracking.containers import adapt
 from waypost._tracking.generators import global_states, set_global_states
 
 
-def copy_into(obj: Any, path: str, saved: Any, source: str, holder: str = "the store") -> None:
+def copy_into(obj: Any, path: str, saved: Any, file: str, source: str = "the store") -> None:
     """Restores one object, wholly or not at all. The three strings are for messages."""
-    restoring = Restoring(source, holder=holder)
+    restoring = Restoring(file, source=source)
     restoring.add(adapt(path, obj), saved)
     apply_changes(restoring, rng=None)
 
@@ -31,12 +31,12 @@ def apply_changes(restoring: Restoring, rng: Mapping[str, Any] | None) -> None:
     confirm = restoring.confirm or (lambda: None)
     confirm()
     try:
-        for late in (False, True):
-            # Loaders draw as they start, which must not show. A tracked generator may be a
-            # global one, and that must.
+        for hard_to_undo in (False, True):
+            # The states are read between the two passes. That keeps the restored state of a
+            # tracked generator that is a global one, and drops the draws that loaders make.
             settled = generators()
             for change in restoring.changes:
-                if change.late == late and change.back_up is not None:
+                if change.hard_to_undo == hard_to_undo and change.back_up is not None:
                     undos.append(change.back_up())
                     change.apply()
         lacking = set_global_states({**settled, **(rng or {})})

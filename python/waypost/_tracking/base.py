@@ -1,4 +1,9 @@
-"""What every kind of tracked object has in common."""
+"""What every kind of tracked object has in common.
+
+A path is a dotted name such as "model.head". To capture is to take an object's state for a save.
+Notes are facts beside the state, by path, against which a resume checks the live objects. A resume
+first has each object prepare its changes, which alters nothing; `applying.py` then makes them.
+"""
 
 import abc
 import sys
@@ -96,10 +101,10 @@ class Change:
 
     path: str
     apply: Callable[[], object]
-    # Called just before `apply`. None for a change that cannot fail, which needs no copy to go
-    # back to, because all such changes come last.
+    # `back_up` runs just before `apply`. It is None for a change that cannot fail: those come last,
+    # and so are never undone.
     back_up: Callable[[], Undo] | None
-    late: bool = False  # Its undoing is imperfect, so it follows the others that can fail.
+    hard_to_undo: bool = False  # Such a change follows the others that can fail.
 
 
 @dataclass
@@ -107,7 +112,7 @@ class Capturing:
     """What one save gathers beside the state."""
 
     parameter_names: Callable[[], Mapping[int, str]]
-    notes: dict[str, Any] = field(default_factory=dict)  # By path.
+    notes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -120,13 +125,14 @@ class Restoring:
     parameter_names: Callable[[], Mapping[int, str]] = dict
     notes: Mapping[str, Any] = field(default_factory=dict)
     origins: Mapping[int, str] = field(default_factory=dict)
-    # Where the state is from, if from no file. Then there are no options, and no array is replaced.
-    holder: str = ""
-    confirm: Callable[[], object] | None = None  # Raises if another rank cannot go on.
+    # If the state is from no file, this names its source, as in "the store". Messages then suggest
+    # no option of `resume`, and an array that does not fit is refused instead of replaced.
+    source: str = ""
+    confirm: Callable[[], object] | None = None  # It raises if another rank cannot go on.
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     restored: list["Tracked"] = field(default_factory=list)
-    overwritten: dict[int, int] = field(default_factory=dict)  # Ids: a live tensor's, its source's.
+    overwritten: dict[int, int] = field(default_factory=dict)  # A live value's id to the saved id.
 
     def add(self, tracked: "Tracked", saved: Any) -> None:
         tracked.prepare(saved, self)
@@ -140,12 +146,11 @@ class Restoring:
 
     def refuse(self, path: str, problem: str, option: str = "") -> NoReturn:
         """`option` says which argument of `resume` gets past the problem."""
-        if self.holder:
-            raise mismatch(self.file, path, problem.replace("the file", self.holder))
+        if self.source:
+            raise mismatch(self.file, path, problem.replace("the file", self.source))
         raise mismatch(self.file, path, f"{problem}; {option}" if option else problem)
 
-    def object_to(self, path: str, problem: str) -> None:
-        """Refuses, or under `strict=False` warns."""
+    def refuse_or_warn(self, path: str, problem: str) -> None:
         if self.strict:
             self.refuse(path, problem, "to go on regardless, use skip=[...] or strict=False")
         self.warnings.append(f"the resume of {path!r} is not exact: {problem}")
@@ -163,14 +168,14 @@ class Tracked(abc.ABC):
         self.path = path
         self.obj = obj
         self.level = 0  # How deep it lies in a tracked container.
-        self.first_paths: set[str] | None = None  # Of the objects that `track` found there.
+        self.first_paths: set[str] | None = None  # The paths at which `track` found objects.
 
     def nest_in(self, parent: "Tracked") -> None:
         self.level, self.first_paths = parent.level + 1, parent.first_paths
 
     @abc.abstractmethod
     def capture(self, capturing: Capturing) -> Any:
-        """Its state, which may share memory with it."""
+        """Returns the object's state, which may share memory with the object."""
 
     @abc.abstractmethod
     def prepare(self, saved: Any, restoring: Restoring) -> None:
@@ -180,5 +185,5 @@ class Tracked(abc.ABC):
         return []
 
     def size_bytes(self) -> int:
-        """An estimate, without side effects."""
+        """Estimates the size of the state, without side effects."""
         return 0

@@ -1,4 +1,9 @@
-"""Tensors, dicts, lists and dataclasses, restored in place; and telling the kinds apart."""
+"""Tracks dicts, lists and records, which a resume fills in place.
+
+A record is a namespace or a mutable dataclass. A holder is an item that is tracked in its own
+right: an object of a registered kind, a record, or a container with a holder inside. Any other
+item is saved as a value.
+"""
 
 import argparse
 import dataclasses
@@ -19,7 +24,7 @@ _MOST_ITEMS = 1024
 _MOST_LEVELS = 8
 
 
-def _is_learned(obj: Any) -> bool:
+def _is_trainable(obj: Any) -> bool:
     return is_tensor(obj) and obj.requires_grad and obj.is_leaf
 
 
@@ -48,6 +53,7 @@ def _as_holder(path: str, obj: Any, parent: Tracked) -> Tracked | None:
 
 
 def adapt(path: str, obj: Any) -> Tracked:
+    """Chooses how any object is tracked, or raises `TypeError`."""
     if is_array(obj):
         return TrackedArray(path, obj)
     if (tracked := track_object(path, obj)) is not None:
@@ -58,7 +64,7 @@ def adapt(path: str, obj: Any) -> Tracked:
         return TrackedItems(path, obj)
     if isinstance(obj, list | deque | set):
         return TrackedItems(path, obj)
-    if is_stateful(obj) and not isinstance(obj, type):  # A proxy, which forwards them.
+    if is_stateful(obj) and not isinstance(obj, type):  # A proxy forwards the two methods.
         return TrackedStateful(path, obj)
     raise TypeError(
         f"cannot track {path!r}: a {type(obj).__name__} cannot be restored in place. Give it "
@@ -93,7 +99,7 @@ class _Container(Tracked):
         return self._contents() | {key: each.capture(capturing) for key, each in holders.items()}
 
     def _restored(self, saved: Mapping[Any, Any], restoring: Restoring) -> dict[Any, Any]:
-        """The contents to be. What is restored in place is planned, and stays in them."""
+        """Returns the new contents. Items that are filled in place stay, with a change planned."""
         contents, holders = self._contents(), self._holders()
         objects = restoring.notes.get(self.path, {}).get("objects", ())
         restored = {}
@@ -113,8 +119,8 @@ class _Container(Tracked):
         for key in contents.keys() - restored.keys():
             if not restoring.selection.wants(f"{self.path}.{key}"):
                 restored[key] = contents[key]
-            elif key in holders or _is_record(self.obj) or _is_learned(contents[key]):
-                restoring.object_to(self.path, f"the file lacks {key!r}")
+            elif key in holders or _is_record(self.obj) or _is_trainable(contents[key]):
+                restoring.refuse_or_warn(self.path, f"the file lacks {key!r}")
                 restored[key] = contents[key]
         return restored
 
@@ -124,20 +130,20 @@ class _Container(Tracked):
         """Others may hold a reference to a tensor or container, so it is filled, not replaced."""
         both_dicts = isinstance(current, MutableMapping) and isinstance(saved, Mapping)
         inner: Tracked | None = None
-        if _is_learned(current):
+        if _is_trainable(current):
             inner = TrackedArray(path, current)
         elif isinstance(self, TrackedItems) or self.level >= _MOST_LEVELS:
-            return None  # The items of a list are values, and may well be another's.
+            return None  # A list's items may be shared with other code, so they are replaced.
         elif both_dicts:
             inner = TrackedFields(path, current)
         elif is_array(current):
             array = TrackedArray(path, current)
             is_view = (current._base if is_tensor(current) else current.base) is not None
             writable = not is_view and (is_tensor(current) or current.flags.writeable)
-            inner = array if restoring.holder or (writable and array.fits(saved)) else None
+            inner = array if restoring.source or (writable and array.fits(saved)) else None
         elif type(current) in (list, deque, set) and type(saved) is type(current):
             inner = TrackedItems(path, current)
-        # One initial value under two keys must not get both of theirs.
+        # One live value under two keys cannot be filled from two different saved values.
         if inner is None or restoring.overwritten.setdefault(id(current), id(saved)) != id(saved):
             return None
         inner.nest_in(self)
@@ -161,7 +167,7 @@ class TrackedFields(_Container):
         after = self._restored(restoring.expect_mapping(self.path, saved), restoring)
         if dataclasses.is_dataclass(self.obj):
             if unknown := after.keys() - before.keys():
-                restoring.object_to(self.path, f"the class lacks the fields {some(unknown)}")
+                restoring.refuse_or_warn(self.path, f"the class lacks the fields {some(unknown)}")
             after = {name: after[name] for name in before}
         restoring.plan_assignment(self.path, self._assign, after, lambda: before)
 
@@ -193,7 +199,7 @@ class TrackedItems(_Container):
             restoring.refuse(self.path, f"the file holds a {type(saved).__name__} there")
         before = list(self.obj)
         noted = self.path in restoring.notes or restoring.selection.is_divided(self.path)
-        if noted or self._holders() or any(map(_is_learned, before[:_MOST_ITEMS])):
+        if noted or self._holders() or any(map(_is_trainable, before[:_MOST_ITEMS])):
             restored = self._restored(dict(enumerate(saved)), restoring)
             after = [restored[index] for index in sorted(restored)]
         else:

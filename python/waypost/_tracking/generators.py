@@ -48,7 +48,7 @@ class TrackedGenerator(Tracked):
 
 
 def _device_states(torch: Any) -> dict[str, Any]:
-    """Only for devices in use, as asking would start the others."""
+    """The states of the devices in use. Asking another device would initialize it."""
     states = {}
     for kind in ("cuda", "xpu"):
         backend = getattr(torch, kind, None)
@@ -70,7 +70,7 @@ def global_states() -> dict[str, Any]:
 
 
 def set_global_states(states: Mapping[str, Any]) -> list[str]:
-    """Returns the names of those that this process has no generator for."""
+    """Sets the global generators, and returns the names of those that this process lacks."""
     return [kind for kind, state in states.items() if not _set_global_state(kind, state)]
 
 
@@ -89,7 +89,7 @@ def _set_global_state(kind: str, state: Any) -> bool:
     elif kind in ("cuda", "xpu") and hasattr(module, kind):
         backend = getattr(module, kind)
         if backend.device_count() > 0:
-            backend.init()  # Or a queued `manual_seed` would be applied after this.
+            backend.init()  # Otherwise a queued `manual_seed` would be applied after this.
         backend.set_rng_state_all(state[: backend.device_count()])
         return bool(backend.device_count() >= len(state))
     else:

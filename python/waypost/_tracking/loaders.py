@@ -19,7 +19,7 @@ from waypost._tracking.workers import drawn_in_workers
 from waypost._trees import walk
 
 _GENERATOR = "_generator_state"
-_FORGETFUL = (
+_STATELESS_SAMPLERS = (
     torch.utils.data.RandomSampler,
     torch.utils.data.SubsetRandomSampler,
     torch.utils.data.WeightedRandomSampler,
@@ -27,7 +27,7 @@ _FORGETFUL = (
 
 
 def _lost_generators(drawn: list[str], state: Mapping[str, Any]) -> list[str]:
-    """Those that the workers drew from, less those that the dataset's own state seems to hold."""
+    """The generators that the workers drew from, unless the dataset's state seems to hold them."""
     if not drawn:
         return []
     held = {
@@ -40,7 +40,7 @@ def _lost_generators(drawn: list[str], state: Mapping[str, Any]) -> list[str]:
 
 
 class TrackedLoader(Tracked):
-    """Its `state_dict` starts an iterator if there is none, so it is never called idly."""
+    """The loader's `state_dict` starts an iterator, so it is called only to save or resume."""
 
     def __init__(self, path: str, obj: Any) -> None:
         if not is_stateful(type(obj)):
@@ -63,7 +63,7 @@ class TrackedLoader(Tracked):
 
     def warn_if_inexact(self) -> None:
         sampler = self._sampler()
-        if isinstance(sampler, _FORGETFUL) and not hasattr(sampler, "state_dict"):
+        if isinstance(sampler, _STATELESS_SAMPLERS) and not hasattr(sampler, "state_dict"):
             warn(
                 f"{self.path!r} will not resume exactly in mid-epoch, since torch's "
                 f"{type(sampler).__name__} does not remember its order. Use shuffle=True, or a "
@@ -80,7 +80,7 @@ class TrackedLoader(Tracked):
         state = self.obj.state_dict()
         if self.obj.generator is None:
             return state
-        # Its own state misses the draws that each new iterator makes from this generator.
+        # The loader's state misses the draws that each new iterator makes from this generator.
         return {**state, _GENERATOR: self.obj.generator.get_state()}
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
@@ -91,7 +91,9 @@ class TrackedLoader(Tracked):
         note, sampler = restoring.notes.get(self.path, {}), self._sampler()
         for fact, value in self._facts().items():
             if note.get(fact, value) != value:
-                restoring.object_to(self.path, f"its {fact} was {note[fact]} and is now {value}")
+                restoring.refuse_or_warn(
+                    self.path, f"its {fact} was {note[fact]} and is now {value}"
+                )
         # The next epoch's workers are seeded anew in any case, unless they persist.
         reseeded = state.get("_iterator_finished") and not loader.persistent_workers
         if not reseeded and (lost := _lost_generators(note.get("drawn", []), state)):
@@ -110,7 +112,7 @@ class TrackedLoader(Tracked):
             set_epoch(note.get("epoch"))  # The loop's own call comes too late for this iterator.
             loader.load_state_dict(state)
             try:
-                # Starts the iterator now, before the global generators get their saved states.
+                # This starts the iterator, before the global generators get their saved states.
                 loader.state_dict()
             except (AssertionError, KeyError) as error:
                 raise mismatch(
@@ -135,4 +137,4 @@ class TrackedLoader(Tracked):
 
             return undo
 
-        restoring.changes.append(Change(self.path, apply, back_up, late=True))
+        restoring.changes.append(Change(self.path, apply, back_up, hard_to_undo=True))

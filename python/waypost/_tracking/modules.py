@@ -27,7 +27,7 @@ def _unwrapped(module: Any) -> Any:
 
 
 def all_modules(root: torch.nn.Module) -> list[Any]:
-    """Several times faster than `modules()`, which counts in a save that should take no time."""
+    """Lists what `modules()` does, several times faster, since every save calls this."""
     modules: list[Any] = [root]
     seen = {id(root), id(None)}
     for module in modules:
@@ -76,8 +76,8 @@ class TrackedModule(Tracked):
         self._trained = trained
         self._frozen_keys()
 
-    def _cleaner(self) -> Callable[[str], str] | None:
-        """Drops the wrappers from a key. None if there are none."""
+    def _key_unwrapper(self) -> Callable[[str], str] | None:
+        """A function that drops the wrappers' names from a key, or None if there is no wrapper."""
         one_of_each_type = {type(module): module for module in all_modules(self.obj)}
         if not any(map(_wrapped_name, one_of_each_type.values())):
             return None
@@ -87,21 +87,21 @@ class TrackedModule(Tracked):
             if (name := _wrapped_name(module))
         ]
 
-        def clean(key: str) -> str:
-            for wrapped, bare in reversed(wrappers):  # The innermost first.
+        def unwrap(key: str) -> str:
+            for wrapped, bare in reversed(wrappers):  # The innermost wrapper goes first.
                 if key.startswith(wrapped):
                     key = bare + key[len(wrapped) :]
             return key
 
-        return clean
+        return unwrap
 
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        clean = self._cleaner() or str
+        unwrap = self._key_unwrapper() or str
         for name, parameter in self.obj.named_parameters():
-            yield f"{self.path}.{clean(name)}", parameter
+            yield f"{self.path}.{unwrap(name)}", parameter
 
     def renormed_weights(self) -> list[Any]:
-        """Those that the forward pass changes in place."""
+        """The embedding weights that a forward pass changes in place, because of `max_norm`."""
         embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         return [
             parameter
@@ -117,13 +117,13 @@ class TrackedModule(Tracked):
         self._trained.update(name for name, each in parameters.items() if each.requires_grad)
         return parameters.keys() - self._trained
 
-    def _live_keys(self, state: Mapping[str, Any], clean: Callable[[str], str]) -> dict[str, str]:
+    def _live_keys(self, state: Mapping[str, Any], unwrap: Callable[[str], str]) -> dict[str, str]:
         """The model's own key for each key of the file."""
         keys: dict[str, str] = {}
         for key in state:
-            if keys.setdefault(clean(key), key) != key:
+            if keys.setdefault(unwrap(key), key) != key:
                 raise UsageError(
-                    f"without their wrappers, {keys[clean(key)]!r} and {key!r} of {self.path!r} "
+                    f"without their wrappers, {keys[unwrap(key)]!r} and {key!r} of {self.path!r} "
                     "have the same name; rename one"
                 )
         return keys
@@ -134,10 +134,10 @@ class TrackedModule(Tracked):
             capturing.notes[self.path] = {"partial": True}
         for key in self._frozen_keys():
             state.pop(key, None)
-        if (clean := self._cleaner()) is None:
+        if (unwrap := self._key_unwrapper()) is None:
             return state
-        self._live_keys(state, clean)
-        return _renamed(state, clean)
+        self._live_keys(state, unwrap)
+        return _renamed(state, unwrap)
 
     def size_bytes(self) -> int:
         frozen = self._frozen_keys()
@@ -150,8 +150,8 @@ class TrackedModule(Tracked):
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         current = self.obj.state_dict()
-        clean = self._cleaner() or str
-        keys = self._live_keys(current, clean)
+        unwrap = self._key_unwrapper() or str
+        keys = self._live_keys(current, unwrap)
         saved = _without_foreign_prefixes(restoring.expect_mapping(self.path, saved), keys)
         chosen = self._choose(saved, keys, restoring)
         modules = dict(self.obj.named_modules(remove_duplicate=False))
@@ -167,7 +167,7 @@ class TrackedModule(Tracked):
         state: Any = OrderedDict((keys[key], saved[key]) for key in chosen)
         if hasattr(saved, "_metadata"):
             state._metadata = {
-                name: saved._metadata.get(clean(name + ".")[:-1], {}) for name in modules
+                name: saved._metadata.get(unwrap(name + ".")[:-1], {}) for name in modules
             }
 
         def back_up() -> Undo:
@@ -216,9 +216,9 @@ class TrackedModule(Tracked):
             problem = f"the file lacks {some(missing)}"
             if restoring.notes.get(self.path, {}).get("partial"):
                 problem += "; it leaves out what was frozen, so freeze that and track Trainable()"
-            restoring.object_to(self.path, problem)
+            restoring.refuse_or_warn(self.path, problem)
         if unexpected:
-            restoring.object_to(self.path, f"the model lacks {some(unexpected)}")
+            restoring.refuse_or_warn(self.path, f"the model lacks {some(unexpected)}")
         return chosen
 
     def _check_tensors(self, pairs: list[tuple[str, Any, Any, bool]], restoring: Restoring) -> None:
@@ -240,7 +240,7 @@ class TrackedModule(Tracked):
                 place = (live.device, live.data_ptr(), live.shape, live.stride())
                 twin, value = first_at.setdefault(place, (key, saved))
                 if value.data_ptr() != saved.data_ptr() and not torch.equal(value, saved):
-                    restoring.object_to(
+                    restoring.refuse_or_warn(
                         self.path, f"{twin!r} and {key!r} are tied here, but differ in the file"
                     )
         if reshaped:
@@ -264,7 +264,7 @@ class TrackedTrainable(TrackedModule):
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether copying to or from it, shapes being equal, is sure to work."""
+    """Whether copying to or from the value, shapes being equal, is sure to work."""
     return (
         type(value) is torch.Tensor
         and value.layout == torch.strided
@@ -293,7 +293,7 @@ def _byte_copies(state: Mapping[str, Any], modules: Mapping[str, Any]) -> list[A
 
 
 def _copy_bytes(pairs: list[Any]) -> None:
-    """On all cores even where torch is held to one thread, as it is in actors."""
+    """Copies on all cores, even where torch is held to one thread, as it is in Ray actors."""
     _core.copy_memory([(live.data_ptr(), source.data_ptr(), live.nbytes) for live, source in pairs])
     for live, _ in pairs:
         torch.autograd.graph.increment_version(live)

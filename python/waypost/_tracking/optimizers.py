@@ -12,7 +12,7 @@ _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def _runs_hooks(step: Any) -> bool:
-    """Not by `step.hooked`, which stays set when an older torch.compile takes the hooks off."""
+    """`step.hooked` cannot tell: it stays set when an older torch.compile removes the hooks."""
     while step is not None and getattr(step, "__code__", None) is not _HOOKED_STEP:
         step = getattr(step, "__wrapped__", None)
     return step is not None
@@ -33,7 +33,7 @@ class TrackedOptimizer(Tracked):
         return any(_runs_hooks(step) for step in steps)
 
     def has_scheduler(self) -> bool:
-        """All of torch's but `ReduceLROnPlateau` leave this mark, by its old name or its new."""
+        """torch's schedulers, except `ReduceLROnPlateau`, set one of these attributes on `step`."""
         step = getattr(self.obj, "step", None)
         return hasattr(step, "_wrapped_by_lr_sched") or hasattr(step, "_with_counter")
 
@@ -127,8 +127,8 @@ class TrackedOptimizer(Tracked):
                 if tensors and loaded.dtype != value.dtype:
                     self.obj.state[parameter][key] = value.to(loaded.device)
 
-    def follow(self, scheduler: Any) -> None:
-        """Takes the rates that a restored scheduler had last set."""
+    def take_rates_from(self, scheduler: Any) -> None:
+        """Sets the learning rates that a restored scheduler had last set."""
         rates = getattr(scheduler, "_last_lr", ())
         for group, rate in zip(self.obj.param_groups, rates, strict=False):
             if isinstance(group["lr"], torch.Tensor):

@@ -1,4 +1,4 @@
-"""Anything else with `state_dict` and `load_state_dict`."""
+"""Tracks any object with `state_dict` and `load_state_dict` that is of no other kind."""
 
 import copy
 import inspect
@@ -82,7 +82,7 @@ class TrackedStateful(Tracked):
     def _check_class(self, restoring: Restoring) -> None:
         kind = type(self.obj).__name__
         if (earlier := restoring.notes.get(self.path, {}).get("class", kind)) != kind:
-            restoring.object_to(self.path, f"it was {earlier} and is now {kind}")
+            restoring.refuse_or_warn(self.path, f"it was {earlier} and is now {kind}")
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         self._check_class(restoring)

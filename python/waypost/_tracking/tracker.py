@@ -50,7 +50,7 @@ def _holds_a_schedule(tree: Any) -> bool:
 class Tracker:
     def __init__(self) -> None:
         self._tracked: dict[str, Tracked] = {}
-        self._unrestored: set[str] = set()  # In the file last resumed, and not tracked then.
+        self._unrestored: set[str] = set()  # The last resume found these entries untracked.
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
         self._schedules_checked = False
 
@@ -62,14 +62,14 @@ class Tracker:
         @functools.cache
         def names() -> Mapping[int, str]:
             pairs = [pair for module in self._all(is_module) for pair in module.named_parameters()]
-            # The least name, so that the order of tracking does not matter for a shared one.
+            # A shared parameter gets its least name, so that the order of tracking does not matter.
             pairs.sort(key=lambda pair: pair[0], reverse=True)
             return {id(parameter): name for name, parameter in pairs}
 
         return names
 
     def add(self, objects: Mapping[Any, Any], on_loader: Callable[[Any], None]) -> None:
-        """Adds all of them, or none."""
+        """Adds all the objects, or raises and adds none."""
         added = {}
         for name, obj in objects.items():
             self.check_name(name)
@@ -87,7 +87,7 @@ class Tracker:
                     on_loader(each.obj)
             if isinstance(tracked, TrackedFields | TrackedItems) and not tracked.children():
                 with encoded({name: tracked.capture(Capturing(dict))}):
-                    pass  # What cannot be saved fails now.
+                    pass  # A value that cannot be saved fails now, and not at the first save.
         self._tracked.update(added)
 
     def check_name(self, name: object) -> None:
@@ -122,7 +122,7 @@ class Tracker:
         capturing = Capturing(self._parameter_names())
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
         entries.update(extra)
-        entries["rng"] = global_states()  # Last, as capturing a loader can draw from them.
+        entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
         self._warn_of_stale_jax_state(entries)
         if not self._schedules_checked:
             self._warn_of_unsaved_schedules(entries)
@@ -160,7 +160,7 @@ class Tracker:
                 raise UsageError(f"only= names {pattern!r}, but what is tracked is {some(known)}")
 
     def unknown_skips(self, options: ResumeOptions) -> list[str]:
-        """For a new run, where no file can tell a slip from an entry that is not tracked."""
+        """Warnings for a new run, where no file shows whether a name in `skip` is a typo."""
         names = [
             each for each in options.skip if each.partition(".")[0] not in (*self._tracked, "rng")
         ]
@@ -183,7 +183,7 @@ class Tracker:
                     restoring.refuse(name, f"{problem}; for starting weights, use init=")
                 if len(present) > len({*found, "step", "metrics", "rng"} & {*present}):
                     problem += "; if it is one of those, track it under that name"
-                restoring.object_to(name, problem)
+                restoring.refuse_or_warn(name, problem)
         for name in found:
             restoring.add(self._tracked[name], saved[name])
         untracked = [name for name in saved_names if name not in self._tracked]
@@ -220,7 +220,7 @@ class Tracker:
             restoring.add(models[0], saved)
         for model in models:
             if model not in restoring.restored:
-                complain = restoring.object_to if sources else restoring.refuse
+                complain = restoring.refuse_or_warn if sources else restoring.refuse
                 complain(model.path, f"the file has no such entry, only {some(present)}")
         apply_changes(restoring, rng={})
         return restoring.warnings
@@ -261,7 +261,7 @@ class Tracker:
             if optimizer is None or not hasattr(scheduler.obj, "last_epoch"):
                 continue
             if id(scheduler.obj) in restored and id(optimizer.obj) not in restored:
-                optimizer.follow(scheduler.obj)
+                optimizer.take_rates_from(scheduler.obj)
                 restoring.warnings.append(
                     f"{optimizer.path!r} starts afresh, but {scheduler.path!r} was restored, so "
                     "the learning rate goes on from the schedule. Skip both to start it over"

@@ -23,7 +23,7 @@ class Trainable:
         Raises:
             MismatchError: Names or shapes differ. The model is then unchanged.
         """
-        copy_into(self, "model", state, "the state dict", holder="the state dict")
+        copy_into(self, "model", state, "the state dict", source="the state dict")
 
 
 register(lambda obj: isinstance(obj, Trainable), "waypost._tracking.modules:TrackedTrainable")

@@ -1,6 +1,6 @@
-"""A loader's workers: keeps them alive through a stop signal, and sees what they draw from.
+"""Keeps a loader's workers alive through a stop signal, and notes which generators they use.
 
-The loader gets a `multiprocessing_context` that stands in front of its own. All else is done inside
+The loader gets a `multiprocessing_context` that wraps its own. Everything else is done inside
 the workers, so the caller's `worker_init_fn` and `collate_fn` stay as they are.
 """
 
@@ -31,18 +31,18 @@ def _generator_state(name: str) -> object:
     return module.getstate() if name == "random" else pickle.dumps(module.get_state(legacy=False))
 
 
-class _Supervision:
+class _WorkerState:
     """What a loader shares with its workers."""
 
     def __init__(self) -> None:
         self.signals: Sequence[int] = ()
         self.drawn = multiprocessing.RawArray("b", len(_GENERATORS))
-        # At exit, multiprocessing terminates the workers and waits for them, so then they obey.
+        # At exit, multiprocessing signals the workers and waits for them, so then they must end.
         self.exiting = multiprocessing.RawValue("b", 0)
         self._seeded: list[object] = []
 
     def work(self, loop: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-        """A worker's whole life. The stop signals are blocked when it begins."""
+        """Runs a worker from start to end. The stop signals are blocked when it begins."""
         call = inspect.signature(loop).bind(*args, **kwargs)
         for name, wrapper in (("init_fn", self._initialize), ("collate_fn", self._collate)):
             if name in call.arguments:
@@ -51,14 +51,14 @@ class _Supervision:
             self._outlive_signals()
         loop(*call.args, **call.kwargs)
 
-    def _initialize(self, theirs: Callable[[int], object] | None, worker_id: int) -> None:
-        self._outlive_signals()  # No sooner, as torch has only now installed its own handler.
-        if theirs is not None:
-            theirs(worker_id)
+    def _initialize(self, original: Callable[[int], object] | None, worker_id: int) -> None:
+        self._outlive_signals()  # torch has just installed its handler, which this replaces.
+        if original is not None:
+            original(worker_id)
         self._seeded = [_generator_state(name) for name in _GENERATORS]
 
-    def _collate(self, theirs: Callable[[Any], Any], samples: Any) -> Any:
-        batch = theirs(samples)
+    def _collate(self, original: Callable[[Any], Any], samples: Any) -> Any:
+        batch = original(samples)
         for index, seeded in enumerate(self._seeded):
             if not self.drawn[index] and _generator_state(_GENERATORS[index]) != seeded:
                 self.drawn[index] = 1
@@ -95,18 +95,18 @@ class _Worker:
 
 
 class _Context(multiprocessing.context.BaseContext):
-    def __init__(self, theirs: Any) -> None:
-        self._theirs = theirs
-        self.supervision = _Supervision()
-        exiting = self.supervision.exiting
+    def __init__(self, original: Any) -> None:
+        self._original = original
+        self.state = _WorkerState()
+        exiting = self.state.exiting
         multiprocessing.util.Finalize(None, setattr, (exiting, "value", 1), exitpriority=100)
 
     def get_context(self, method: str | None = None) -> Any:
         if method is not None:
             return multiprocessing.get_context(method)
-        context = self._theirs or multiprocessing.get_context()
+        context = self._original or multiprocessing.get_context()
         # The signal would kill a fork server, and its children leave when it does.
-        if self.supervision.signals and context.get_start_method() == "forkserver":
+        if self.state.signals and context.get_start_method() == "forkserver":
             return multiprocessing.get_context("spawn")
         return context
 
@@ -117,26 +117,26 @@ class _Context(multiprocessing.context.BaseContext):
         return self.get_context().Queue(maxsize)
 
     def Process(self, target: Callable[..., object], **options: Any) -> _Worker:
-        work = functools.partial(self.supervision.work, target)
-        return _Worker(self.get_context().Process(target=work, **options), self.supervision.signals)
+        work = functools.partial(self.state.work, target)
+        return _Worker(self.get_context().Process(target=work, **options), self.state.signals)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the loader is nobody's, and shared memory cannot be pickled."""
-        return copy.copy, (self._theirs,)
+        """A copy of the loader gets the original context, as shared memory cannot be pickled."""
+        return copy.copy, (self._original,)
 
 
 def protect_workers(loader: Any, signals: Sequence[int]) -> None:
-    """Holds for the workers that start from now on."""
+    """Makes the workers that start from now on survive the signals."""
     if not hasattr(loader, "multiprocessing_context"):
         raise TypeError(f"expected a DataLoader, not {type(loader).__name__}")
     if loader.num_workers > 0:
         if not isinstance(loader.multiprocessing_context, _Context):
             loader.multiprocessing_context = _Context(loader.multiprocessing_context)
-        loader.multiprocessing_context.supervision.signals = signals
+        loader.multiprocessing_context.state.signals = signals
 
 
 def drawn_in_workers(loader: Any) -> list[str]:
     """The modules whose global generators a protected loader's workers have used so far."""
     context = loader.multiprocessing_context
-    flags = context.supervision.drawn if isinstance(context, _Context) else ()
+    flags = context.state.drawn if isinstance(context, _Context) else ()
     return [name for name, flag in zip(_GENERATORS, flags, strict=False) if flag]

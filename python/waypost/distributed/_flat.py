@@ -1,4 +1,8 @@
-"""Nested state as flat entries, under the keys that stock DCP gives them."""
+"""Nested state as flat entries, under the keys that stock DCP gives them.
+
+DCP is `torch.distributed.checkpoint`. It opens dicts, and lists that hold tensors; any other value
+is an entry. The outline is the opened containers, with a marker in place of each entry.
+"""
 
 import copy
 from collections.abc import Callable
@@ -55,7 +59,7 @@ def marker(key: str) -> str:
 
 
 def flatten(state: dict[str, Any]) -> tuple[dict[str, tuple[KeyPath, Any]], dict[str, Any]]:
-    """Returns the entries by key, and the outline: the containers, with markers in them."""
+    """Returns the entries by key, and the outline."""
     entries: dict[str, tuple[KeyPath, Any]] = {}
 
     def take(path: KeyPath, value: Any) -> str:

@@ -1,4 +1,7 @@
-"""Which block of each saved tensor this rank needs, and making a DTensor of it."""
+"""Finds the block of each saved tensor that this rank needs, and makes a DTensor of it.
+
+A template is the live DTensor whose mesh and placements a saved tensor is to get.
+"""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -10,7 +13,7 @@ from waypost._trees import KeyPath, dotted
 
 
 def block_of(template: Any) -> tuple[list[int], list[int]]:
-    """Offsets and sizes."""
+    """The offsets and sizes of this rank's block."""
     if template.device_mesh.get_coordinate() is None:
         return [0] * template.ndim, [0] * template.ndim
     (chunk,) = template.__create_chunk_list__()
@@ -18,10 +21,10 @@ def block_of(template: Any) -> tuple[list[int], list[int]]:
 
 
 class Layouts:
-    """The live DTensors say how saved tensors are to be split, however they were split then."""
+    """The live DTensors say how saved tensors are to be split, however they were at the save."""
 
     def __init__(self, live: Mapping[str, DTensor], parameters: Mapping[str, DTensor]) -> None:
-        """`parameters` is by the key of their state, which a new optimizer does not have yet."""
+        """`parameters` gives templates for optimizer state, which a new optimizer lacks as yet."""
         self._live, self._parameters = live, parameters
         self._narrowed: dict[str, DTensor] = {}
         self.were_dtensors: Container[str] = ()
@@ -33,7 +36,7 @@ class Layouts:
         return template if template is not None and list(template.shape) == list(shape) else None
 
     def blocks(self, shapes: Mapping[str, list[int]]) -> dict[str, list[list[int]]]:
-        """What to ask a folder for. It gives these tensors already cut to size."""
+        """The shape, offsets and sizes of each block that the core is to cut out as it reads."""
         for key, shape in shapes.items():
             if (template := self._template(key, shape)) is not None:
                 self._narrowed[key] = template
@@ -59,7 +62,7 @@ class Layouts:
                 stride=template.stride(),
             )
         parameter = self._parameters.get(key.rpartition(".")[0])
-        if parameter is not None and key in self.were_dtensors:  # Such as factored moments.
+        if parameter is not None and key in self.were_dtensors:  # For example, factored moments.
             mesh = parameter.device_mesh
             return DTensor.from_local(saved, mesh, [Replicate()] * mesh.ndim, run_check=False)
         return saved

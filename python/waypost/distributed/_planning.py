@@ -1,4 +1,9 @@
-"""Which rank writes what. DCP's planner deals out the tensors, anew when their shapes change."""
+"""Decides which rank writes what. The plan is made anew only when the tensors' shapes change.
+
+1. Each rank calls `offer`, which describes the tensors that it could write.
+2. Rank 0 passes all the offers to `assign`, where DCP's planner shares the tensors out.
+3. Each rank passes its assignment to `accept`, and writes what `items` returns.
+"""
 
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
@@ -28,19 +33,19 @@ _LOCAL_ADVICE = "pass what belongs to one rank to track_local"
 class Offer:
     """What one rank has."""
 
-    forms: dict[str, tuple[Any, ...]]  # Of its tensors, by key.
-    items: list[WriteItem]  # What it could write of them.
+    forms: dict[str, tuple[Any, ...]]  # Each tensor's shape, dtype and placements.
+    items: list[WriteItem]  # The parts of those tensors that the rank could write.
     ties: dict[str, str]  # Keys, and the earlier ones whose memory they share.
-    # By key: which shard it has, if any, and a sample that all who have that should share.
+    # Each entry's shard, if any, and a sample of its values. Ranks with one shard should agree.
     samples: dict[str, tuple[Any, str]]
 
 
 @dataclass(frozen=True)
-class Duty:
-    """What one rank writes of the entries that may be dealt out. Rank 0 writes all others."""
+class Assignment:
+    """The tensors that one rank writes. Rank 0 also writes every entry that no rank is assigned."""
 
     offsets: dict[str, tuple[int, ...]]  # By key.
-    dealt: frozenset[str]  # To any rank. Only rank 0 is told.
+    assigned: frozenset[str]  # The keys of all ranks. It is empty except on rank 0.
     differing: list[str]
 
 
@@ -59,7 +64,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are tied."""
+    """A value that is equal for tensors that are tied."""
     if type(tensor) not in _PLAIN or not _is_dense(tensor):
         return id(tensor)
     if not (tensor.is_cpu or tensor.is_cuda) or tensor.numel() == 0:
@@ -69,7 +74,7 @@ def _place(tensor: torch.Tensor) -> Hashable:
 
 
 def _sample(value: Any, depth: int = 0) -> str:
-    """Empty for the kinds whose text may differ between equal values."""
+    """Some of a value, as text. It is empty for types whose equal values may print differently."""
     if isinstance(value, torch.Tensor):
         if not _is_dense(local := _local(value).detach()):
             return ""
@@ -84,7 +89,7 @@ def _sample(value: Any, depth: int = 0) -> str:
 
 
 def _shard_of(key: str, tensor: DTensor) -> Hashable:
-    """Which part this rank holds. Refuses one that would be saved, and not come back."""
+    """Returns which shard this rank holds. Refuses a shard that a resume could not restore."""
     if any(each.is_partial() for each in tensor.placements):
         raise UsageError(
             f"{key!r} is a DTensor that is not yet reduced over the ranks ({tensor.placements}); "
@@ -99,7 +104,7 @@ def _shard_of(key: str, tensor: DTensor) -> Hashable:
     return tuple(offsets), tuple(held)
 
 
-def refuse_buried_shards(snapshot: _core.Snapshot, own_key: str) -> None:
+def refuse_nested_shards(snapshot: _core.Snapshot, own_key: str) -> None:
     """A DTensor inside a value that rank 0 stores whole would lose the other ranks' shards."""
     for name, key in snapshot.suspects(set()):
         is_dtensor = name == f"{DTensor.__module__}.{DTensor.__qualname__}"
@@ -125,19 +130,19 @@ def _differing(offers: list[Offer]) -> list[str]:
 class Planner:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self._offered: Any = None  # What the last offer followed from.
-        self._planned: Any = None  # The same, for the last one that led to a duty.
-        self._duty = Duty({}, frozenset(), [])
+        self._offered: Any = None  # The forms and shards behind the last offer.
+        self._planned: Any = None  # Those behind the last offer that was accepted.
+        self._assignment = Assignment({}, frozenset(), [])
         self._offers: dict[int, Offer] = {}  # Rank 0 keeps the last of each rank.
         self._warned: set[str] = set()
 
     @torch.no_grad()
     def offer(self, entries: Entries, first_only: Container[str]) -> Offer | None:
-        """None if the last one stands. Of `first_only`, only rank 0's values count."""
+        """Returns None if the last offer still holds. Only rank 0 saves `first_only`."""
         tensors: dict[str, torch.Tensor] = {}
         shards = []
         for key, (_, value) in entries.items():
-            if type(value) in _PLAIN:  # Most are, and this loop is part of every save's stall.
+            if type(value) in _PLAIN:  # This usual case is first, since every save waits for it.
                 if key not in first_only and _is_dense(value):
                     tensors[key] = value
             elif isinstance(value, DTensor):
@@ -170,19 +175,19 @@ class Planner:
         }
         return Offer(forms, items, ties, samples)
 
-    def deal(self, offers: list[Offer | None]) -> list[Duty | None]:
-        """On rank 0. None leaves a rank's duty as it is."""
+    def assign(self, offers: list[Offer | None]) -> list[Assignment | None]:
+        """Runs on rank 0. None leaves a rank's assignment as it is."""
         if all(offer is None for offer in offers):
             return [None] * self._size
         self._offers.update({rank: offer for rank, offer in enumerate(offers) if offer is not None})
         try:
-            return list(self._deal([self._offers[rank] for rank in range(self._size)]))
+            return list(self._assign([self._offers[rank] for rank in range(self._size)]))
         except (AssertionError, ValueError) as error:
             if isinstance(error, UsageError):
                 raise
             raise UsageError(f"the ranks' shards do not make whole tensors: {error}") from error
 
-    def _deal(self, offers: list[Offer]) -> list[Duty]:
+    def _assign(self, offers: list[Offer]) -> list[Assignment]:
         first = offers[0]
         for rank, offer in enumerate(offers):
             keys = {**first.forms, **offer.forms}
@@ -192,14 +197,14 @@ class Planner:
                     f"{_LOCAL_ADVICE}"
                 )
         differing = _differing(offers)
-        # Rank 0 writes these, but cannot stand in for the holders of a DTensor.
+        # Where the ranks differ, rank 0 writes its value, unless that is only a DTensor's shard.
         whole = {key for key in differing if first.samples.get(key, (None,))[0] is None}
-        undealt = {*whole, *first.ties}
+        unassigned = {*whole, *first.ties}
         plans = [
-            # The largest first, which evens out the shares.
+            # Taking the largest first evens out the shares.
             SavePlan(sorted(items, key=_chunk_size, reverse=True))
             for offer in offers
-            for items in [[each for each in offer.items if each.index.fqn not in undealt]]
+            for items in [[each for each in offer.items if each.index.fqn not in unassigned]]
         ]
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         shares = [
@@ -209,16 +214,18 @@ class Planner:
         ties = [(key, twin) for key, twin in first.ties.items() if key not in whole]
         for share in shares:
             share.update({key: share[twin] for key, twin in ties if twin in share})
-        dealt = frozenset(key for share in shares for key in share)
+        assigned = frozenset(key for share in shares for key in share)
         return [
-            Duty(share, frozenset() if rank else dealt, differing)
+            Assignment(share, frozenset() if rank else assigned, differing)
             for rank, share in enumerate(shares)
         ]
 
-    def accept(self, duty: Duty | None) -> None:
+    def accept(self, assignment: Assignment | None) -> None:
         self._planned = self._offered
-        self._duty = duty or self._duty
-        if self._rank == 0 and (new := [k for k in self._duty.differing if k not in self._warned]):
+        self._assignment = assignment or self._assignment
+        if self._rank == 0 and (
+            new := [k for k in self._assignment.differing if k not in self._warned]
+        ):
             self._warned.update(new)
             warn(f"the ranks differ in {some(new)}, and only one rank's is saved; {_LOCAL_ADVICE}")
 
@@ -228,8 +235,8 @@ class Planner:
         items: list[tuple[Any, ...]] = []
         stored: dict[Hashable, torch.Tensor] = {}
         for key, (path, value) in entries.items():
-            offsets = self._duty.offsets.get(key)
-            if offsets is None and (self._rank > 0 or key in self._duty.dealt):
+            offsets = self._assignment.offsets.get(key)
+            if offsets is None and (self._rank > 0 or key in self._assignment.assigned):
                 continue
             if not isinstance(value, torch.Tensor) or value.is_nested:
                 items.append((key, path, value, None, None))

@@ -1,4 +1,8 @@
-"""How the ranks agree: each posts to the process group's store, and rank 0 answers.
+"""How the ranks agree, in rounds, through the process group's store:
+
+1. Each rank does its work, and posts the result or the failure as its question.
+2. Rank 0 gathers the questions, decides, and posts an answer for each rank.
+3. Each rank returns its answer, or all raise the same failure.
 
 Unlike a collective, this can tell which rank is missing, leaves the group usable after a timeout,
 and is the same for every backend. The messages are pickles, as in torch's own object collectives.
@@ -16,7 +20,7 @@ import torch.distributed as dist
 
 from waypost._errors import DamagedError, Error, UsageError, some
 
-_GRACE_S = 2.0  # For a message that is already on its way.
+_GRACE_S = 2.0  # A message that is already on its way gets this long.
 _OWN_ERRORS = [each for each in Error.__subclasses__() if each.__module__ == Error.__module__]
 _PORTABLE = (Error, *_OWN_ERRORS, TimeoutError, TypeError, ValueError)
 
@@ -24,12 +28,12 @@ _PORTABLE = (Error, *_OWN_ERRORS, TimeoutError, TypeError, ValueError)
 @dataclass(frozen=True)
 class _Failure:
     error: Exception
-    rank: int | None = None  # Whose it is; None if it is about them all.
+    rank: int | None = None  # The rank that failed, or None if the failure concerns them all.
     is_final: bool = False  # The ranks are no longer in step.
 
 
 def _portable(error: Exception, prefix: str = "") -> Exception:
-    """A copy that any rank can unpickle."""
+    """A copy of the error that any rank can unpickle."""
     if isinstance(error, OSError) and error.errno is not None:
         prefix = "" if "rank " in str(error.strerror) else prefix
         return OSError(error.errno, f"{prefix}{error.strerror}", error.filename)
@@ -39,7 +43,7 @@ def _portable(error: Exception, prefix: str = "") -> Exception:
 
 
 def _poll(ready: Callable[[], bool], timeout_s: float) -> bool:
-    """The store's own wait would shut out Ctrl-C, and the store's other users."""
+    """Polls, since the store's own wait would block Ctrl-C and the store's other users."""
     start_s = time.monotonic()
     while not ready():
         waited_s = time.monotonic() - start_s
@@ -52,8 +56,8 @@ def _poll(ready: Callable[[], bool], timeout_s: float) -> bool:
 class Ranks:
     def __init__(self, group: Any, timeout_s: float) -> None:
         self.rank, self.size, self.timeout_s = 0, 1, timeout_s
-        self.agreed_error: Exception | None = None  # The last that every rank has raised.
-        self.why_over: str | None = None
+        self.agreed_error: Exception | None = None  # Every rank has raised this one.
+        self.end_reason: str | None = None
         self._round = 0
         if not (dist.is_available() and dist.is_initialized()):
             if group is not None or int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -83,7 +87,7 @@ class Ranks:
         return _poll(is_welcomed, self.timeout_s)
 
     def _welcome(self, greeted: dict[int, bytes]) -> None:
-        """A greeting may be left from an earlier life, so only a question shows who has come."""
+        """Sends the prefix to each rank that has yet to ask, since a greeting may be stale."""
         for rank in self._absent():
             hello = f"waypost/hello/{rank}"
             if self._store.check([hello]) and (name := self._store.get(hello)) != greeted.get(rank):
@@ -110,14 +114,14 @@ class Ranks:
 
         If either fails anywhere, every rank raises. `call` is as in "save(200)".
         """
-        if self.why_over is not None:
-            raise UsageError(f"cannot go on with {call}: {self.why_over}")
+        if self.end_reason is not None:
+            raise UsageError(f"cannot go on with {call}: {self.end_reason}")
         own: Exception | None = None
         try:
             posted = work()
         except Exception as error:
             own, posted = error, _Failure(_portable(error), self.rank)
-        with self._in_step(call):
+        with self._in_round(call):
             if self.rank == 0:
                 answer, own = self._lead(call, posted, decide, own, is_last)
             else:
@@ -125,7 +129,7 @@ class Ranks:
         if not isinstance(answer, _Failure):
             return answer
         if answer.is_final:
-            self.why_over = f"the ranks are no longer in step, as {answer.error}"
+            self.end_reason = f"the ranks are no longer in step, as {answer.error}"
         is_alike = own is not None and type(_portable(own)) is type(answer.error)
         if own is not None and is_alike and (answer.rank is None or type(own) not in _PORTABLE):
             self.agreed_error = own
@@ -134,24 +138,24 @@ class Ranks:
         self.agreed_error = _portable(answer.error, prefix)
         raise self.agreed_error from own
 
-    def share(self, call: str, error: Exception) -> NoReturn:
+    def raise_on_all(self, call: str, error: Exception) -> NoReturn:
         """Raises `error`, and has the others raise it in the `agree` that they come to next."""
 
         def fail() -> None:
             raise error
 
-        if error is not self.agreed_error and self.why_over is None:
+        if error is not self.agreed_error and self.end_reason is None:
             self.agree(call, fail)
         raise error
 
     @contextlib.contextmanager
-    def _in_step(self, call: str) -> Iterator[None]:
+    def _in_round(self, call: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            self.why_over = "the process group's store cannot be reached"
+            self.end_reason = "the process group's store cannot be reached"
             raise ConnectionError(
-                f"in {call}, {self.why_over}; has rank 0, or the launcher, ended? ({error})"
+                f"in {call}, {self.end_reason}; has rank 0, or the launcher, ended? ({error})"
             ) from error
         except BaseException:
             self.leave(f"it was interrupted in {call}")
@@ -236,9 +240,9 @@ class Ranks:
 
     def leave(self, why: str) -> None:
         """Ends this rank's part without waiting, so that the others need not time out."""
-        if self.why_over is not None:
+        if self.end_reason is not None:
             return
-        self.why_over = why
+        self.end_reason = why
         failure = _Failure(Error(f"rank {self.rank} has left the run: {why}"), is_final=True)
         with contextlib.suppress(RuntimeError):
             if self.rank > 0:

@@ -19,7 +19,7 @@ from waypost._runs.run import Run as _LocalRun
 from waypost._tracking import ResumeOptions
 from waypost._trees import dotted
 from waypost._urls import Url
-from waypost.distributed._planning import Planner, refuse_buried_shards
+from waypost.distributed._planning import Planner, refuse_nested_shards
 from waypost.distributed._ranks import Ranks
 from waypost.distributed._tracker import RANKS, Captured, RankTracker
 
@@ -35,7 +35,7 @@ def _to_seconds(timeout: float | timedelta) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class _Resumed:
-    """How rank 0 ends a resume."""
+    """What rank 0 sends the other ranks at the end of a resume."""
 
     checkpoint: Checkpoint | None
     standing: str
@@ -172,9 +172,9 @@ class Run(_LocalRun):
             captured = self._tracker.capture_share(extra)
             return self._planner.offer(captured.shared, captured.first_only)
 
-        def encode(duty: Any) -> bool:
+        def encode(assignment: Any) -> bool:
             nonlocal snapshot
-            self._planner.accept(duty)
+            self._planner.accept(assignment)
             items = self._planner.items(captured.shared)
             own_path = (RANKS, str(ranks.rank))
             items.append((dotted(own_path), own_path, captured.own, None, None))
@@ -183,7 +183,7 @@ class Run(_LocalRun):
             outline = captured.outline if ranks.rank == 0 else None
             snapshot = stack.enter_context(encoded({**named, "": (items, outline)}))
             if ranks.rank == 0:
-                refuse_buried_shards(snapshot, dotted(own_path))
+                refuse_nested_shards(snapshot, dotted(own_path))
             return bool(wait)
 
         def begin(waits: list[bool]) -> list[tuple[bytes, bool]]:
@@ -197,14 +197,14 @@ class Run(_LocalRun):
 
         with contextlib.ExitStack() as stack:
             try:
-                duty = ranks.agree(call, capture, self._planner.deal)
-                ticket, all_wait = ranks.agree(call, lambda: encode(duty), begin)
-                if all_wait:  # Then each hears of a failure from the core.
+                assignment = ranks.agree(call, capture, self._planner.assign)
+                ticket, all_wait = ranks.agree(call, lambda: encode(assignment), begin)
+                if all_wait:  # The core then reports a failure to every rank itself.
                     submit(ticket)
                 else:
                     ranks.agree(call, lambda: submit(ticket))
             except (OSError, Error) as error:
-                if ranks.why_over is None and not isinstance(error, UsageError):
+                if ranks.end_reason is None and not isinstance(error, UsageError):
                     self._forget_failures()
                 raise
         self._update_mirror(native.done)
@@ -243,11 +243,11 @@ class Run(_LocalRun):
 
         def restore(path: Path) -> None:
             try:
-                loader, mark = self._tracker.open(self.path / path)
-                ranks.agree(_RESUME, lambda: mark, _check_marks)
+                loader, attempt = self._tracker.open(self.path / path)
+                ranks.agree(_RESUME, lambda: attempt, _check_attempts)
                 notices[:] = self._tracker.restore(loader, options)
             except Exception as error:
-                ranks.share(_RESUME, error)
+                ranks.raise_on_all(_RESUME, error)
 
         def visit(path: Path) -> str | None:
             """Ranks may see the run's folder under different paths."""
@@ -275,7 +275,7 @@ class Run(_LocalRun):
             try:
                 resumed = choose()
             except Exception as error:
-                ranks.share(_RESUME, error)
+                ranks.raise_on_all(_RESUME, error)
             ranks.agree(_RESUME, lambda: resumed)
         else:
             while not isinstance(resumed := ranks.agree(_RESUME), _Resumed):
@@ -298,13 +298,13 @@ class Run(_LocalRun):
             self._tracker.prepare_layouts()
             return self._tracker.initialize(open_loader(start), options)
         except Exception as error:
-            self._ranks.share(_RESUME, error)
+            self._ranks.raise_on_all(_RESUME, error)
 
     @relaying
     def close(self, timeout: float | None = None) -> None:
         """Waits for the saves and for the other ranks. After `timeout`, the run is still open."""
         close_alone = super().close
-        if self._ranks.why_over is not None:
+        if self._ranks.end_reason is not None:
             return close_alone(timeout)
         # The others do not wait for rank 0's uploads.
         finish = self.wait if self._is_mirrored else close_alone
@@ -316,7 +316,7 @@ class Run(_LocalRun):
             raise
         finally:
             if is_over:
-                self._ranks.why_over = self._ranks.why_over or "the run is closed"
+                self._ranks.end_reason = self._ranks.end_reason or "the run is closed"
                 close_alone(timeout)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -325,14 +325,14 @@ class Run(_LocalRun):
         self.close()
 
 
-def _check_marks(marks: list[str]) -> list[None]:
-    for rank, mark in enumerate(marks):
-        if mark != marks[0]:
+def _check_attempts(attempts: list[str]) -> list[None]:
+    for rank, attempt in enumerate(attempts):
+        if attempt != attempts[0]:
             raise UsageError(f"rank {rank} finds another checkpoint at that path than rank 0 does")
-    return [None] * len(marks)
+    return [None] * len(attempts)
 
 
 def _problem_in(damage: DamagedError) -> str:
-    """Without the checkpoint's name and the remedy, which the core adds again."""
+    """The message without the checkpoint's name and the remedy, which the core adds again."""
     rank, _, rest = str(damage).partition("cannot load ")
     return rank + rest.partition("': ")[2].partition(". Use another copy")[0] if rest else rank

@@ -1,4 +1,8 @@
-"""The tracked objects of one rank: those that all ranks share, and its own."""
+"""The tracked objects of one rank.
+
+Shared objects are the same on every rank, or are DTensors, and are stored once. A rank's own
+objects are stored for each rank: those given to `track_local`, loaders, and the global generators.
+"""
 
 import dataclasses
 import json
@@ -92,7 +96,7 @@ class RankTracker(Tracker):
         return Captured(shared, first_only, outline, own, json.dumps(json.loads(notes) | facts))
 
     def _bare_names(self) -> dict[int, str]:
-        """Of the parameters, as `get_state_dict` gives them."""
+        """The parameters' names by id, as DCP's `get_state_dict` gives them."""
         return {
             id(parameter): name.removeprefix(each.path + ".")
             for each in self._all(is_module)
@@ -126,7 +130,7 @@ class RankTracker(Tracker):
         self._layouts = Layouts(live, parameters)
 
     def open(self, path: Path) -> tuple[_core.Loader, str]:
-        """Returns what this rank needs of a checkpoint, and the mark of the save that made it."""
+        """Returns what this rank needs of a checkpoint, and the id of the save that made it."""
         self.prepare_layouts()
         if not _core.is_dcp_folder(path):
             return _core.Loader.from_path(path, True), ""
@@ -181,6 +185,6 @@ class RankTracker(Tracker):
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
-    """The same for a tensor and the detached view that `state_dict` gives."""
+    """A number that is the same for a tensor and the detached view that `state_dict` gives."""
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
     return tensor.data_ptr() if plain else id(tensor)

@@ -1,7 +1,8 @@
 """The Ray actor that orders a store's writes.
 
 A native store applies them, so the rules are those of `waypost.SharedStore`. It holds values as
-the writers packed them, and a large value as its number.
+the writers packed them, and a large value as its number. A life is the time from one start of the
+actor to its death. It is known by its start in microseconds.
 """
 
 import asyncio
@@ -24,14 +25,14 @@ _MOST_CALLERS = 100_000
 
 
 class StoreActor:
-    """It has one event loop, so whatever does not await is atomic."""
+    """The actor has one event loop, so code that does not await is atomic."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._large: dict[str, Large] = {}
         self._waiters: dict[str, set[asyncio.Event]] = {}
         self._last_writes: OrderedDict[str, tuple[int, asyncio.Future[Any]]] = OrderedDict()
-        # No life makes a write a microsecond, so this is above every number of an earlier one.
+        # A write takes over a microsecond, so this exceeds every number that an earlier life gave.
         self._life = time.time_ns() // 1000
         self._numbers = itertools.count(self._life)
         context = ray.get_runtime_context()
@@ -40,12 +41,12 @@ class StoreActor:
             warnings.simplefilter("ignore")  # Ray warns of its own use of a deprecated name.
             self._lost = bool(context.was_current_actor_reconstructed)
         if self._lost:
-            # New keys start above every erased one.
+            # A new key's version starts above those of all erased keys.
             self._store.write_rows([("floor", [None], [], self._life)], False)
             self._store.erase("floor")
 
     async def call(self, life: int | None, verb: str, args: tuple[Any, ...]) -> Reply:
-        """Anything that can be repeated without harm."""
+        """Answers a call that Ray may repeat without harm."""
         return await self._answer(life, verb, lambda: getattr(self, f"_{verb}")(*args))
 
     async def write(self, life: int, verb: str, args: tuple[Any, ...], ticket: Ticket) -> Reply:
@@ -126,7 +127,7 @@ class StoreActor:
         return erased
 
     def _greet(self) -> None:
-        """The reply tells the life."""
+        """Does nothing. The caller wants only the life, which every reply carries."""
 
     def _ask(self, question: str, *args: Any) -> Any:
         return getattr(self._store, question)(*args)
@@ -139,7 +140,7 @@ class StoreActor:
         return rows
 
     def _numbers_in_use(self) -> tuple[set[int], int]:
-        """Also a number that is below those of all later values."""
+        """Returns the large values' numbers, and a number below those of all later values."""
         return {each.number for each in self._large.values()}, next(self._numbers)
 
     def _wake(self, key: str) -> None:

@@ -1,4 +1,4 @@
-"""A handle's line to the actor: finding it, deadlines, and what Ray's failures mean."""
+"""A handle's connection to the actor: finding it, deadlines, and what Ray's failures mean."""
 
 import errno
 import itertools
@@ -68,7 +68,7 @@ class Link:
                 name=name,
                 namespace=_NAMESPACE,
                 num_cpus=0,
-                # It dies with its creator anyway, so no other node's death should end it.
+                # The actor dies with its creator anyway, so no other node's death should end it.
                 scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
                 max_restarts=-1,
                 max_task_retries=-1,
@@ -105,13 +105,13 @@ class Link:
         return cls(name, actor, timeout_s, creator=False)
 
     def call(self, verb: str, *args: Any, extra_s: float = 0) -> Any:
-        """For what can be repeated without harm."""
+        """Makes a call that Ray may repeat without harm."""
         sent = self.actor().call.remote(self._life, verb, args)
         return self._result(sent, self.timeout_s + extra_s, "")
 
     def write(self, verb: str, *args: Any) -> Any:
         if self._life is None:
-            self.call("greet")  # So that Ray cannot repeat the write into a restarted actor.
+            self.call("greet")  # With the life known, a restarted actor refuses a repeated write.
         sent = self.actor().write.remote(self._life, verb, args, _caller.ticket())
         return self._result(sent, self.timeout_s, ", and the write may or may not take effect")
 

@@ -10,7 +10,7 @@ class Large(NamedTuple):
     """A packed value in Ray's object store."""
 
     ref: Any
-    number: int = 0  # The actor gives it, rising and never twice.
+    number: int = 0  # The actor numbers the values in rising order, and repeats no number.
 
 
 class Ticket(NamedTuple):
@@ -21,6 +21,6 @@ class Ticket(NamedTuple):
 
 
 class Reply(NamedTuple):
-    life: int  # Changes when the actor restarts.
+    life: int  # This number changes when the actor restarts.
     result: Any = None
-    error: Exception | None = None  # Returned, since Ray would wrap one that is raised.
+    error: Exception | None = None  # It is returned, since Ray would wrap a raised error.

@@ -68,7 +68,7 @@ class NodeCopies:
                 "open the store with a longer timeout"
             ) from None
         except ray.exceptions.RayError as error:
-            self._link.call("ask", "contains", key)  # Names the cause, if the actor died.
+            self._link.call("ask", "contains", key)  # This raises the cause if the actor died.
             raise OSError(f"Ray could not bring {where} to this node: {error}") from error
         return memoryview(packed).cast("B")
 

@@ -1,9 +1,9 @@
-"""The public handle."""
+"""The public handle to a store in a Ray cluster."""
 
 from typing import Any, TypeVar, cast
 
 from waypost import _core
-from waypost._stores.base import StoreFront, checked_name
+from waypost._stores.base import StoreBase, checked_name
 from waypost._tracking.registry import register
 from waypost.ray._link import Link
 from waypost.ray._remote import RemoteStore
@@ -11,7 +11,7 @@ from waypost.ray._remote import RemoteStore
 _Self = TypeVar("_Self", bound="SharedStore")
 
 
-class SharedStore(StoreFront):
+class SharedStore(StoreBase):
     """`waypost.SharedStore` for the tasks and actors of a Ray cluster. Call `ray.init` first.
 
     `SharedStore()` creates a store under a unique name, and `SharedStore(name)` a named one, or

@@ -21,14 +21,16 @@ class TrackedStore(TrackedStateful):
             if current is not None:
                 self.obj.load_state_dict(current)
 
-        # Late, so that workers do not see the values of a resume that fails for another object.
+        # Workers must not see the values of a resume that fails for another object.
         restoring.changes.append(
-            Change(self.path, lambda: self.obj.load_state_dict(state), lambda: undo, late=True)
+            Change(
+                self.path, lambda: self.obj.load_state_dict(state), lambda: undo, hard_to_undo=True
+            )
         )
 
     def _contents(self) -> Any:
-        """None if they are lost."""
-        for _ in range(2):  # After another handle has refilled it, this one is told so once.
+        """The store's state dict, or None if its actor died and lost the contents."""
+        for _ in range(2):  # After another handle refills the store, the first call still raises.
             with contextlib.suppress(DamagedError):
                 return self.obj.state_dict()
         return None
