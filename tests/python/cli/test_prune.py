@@ -1,25 +1,79 @@
-"""`waypost prune`, `pin` and `unpin`."""
+"""`waypost prune`, `pin` and `unpin`, over every shape of checkpoint that a test applies to."""
 
+import contextlib
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import waypost
-from support import cli, cli_json, damage, names, save_losses, start_python, steps
+from support import cli, cli_json, names, save_losses, start_python, steps
+from support.harms import harm_file
+from support.shapes import CompatGroups, DistributedFolders, SingleFiles, TrainerFolders
 from waypost import Best, Last, Run
 
-KEEP = [Last(1), Best(1, "loss", "min")]
+BEST = Best(1, "eval_loss", "min")
+KEEP = [Last(1), BEST]
+RUNS = [SingleFiles, DistributedFolders]
+RANKED = [*RUNS, TrainerFolders]  # These also have rewinds, which compat groups lack.
+
+
+def only(shapes):
+    return pytest.mark.parametrize("job", shapes, indirect=True)
+
+
+@pytest.fixture(params=[*RANKED, CompatGroups])
+def job(request, folder):
+    return request.param(folder)
+
+
+def save(job, step, loss=0):
+    return job.folder / job.save(step, step, {"eval_loss": loss})
+
+
+def save_and_hold(job, losses):
+    """Leaves checkpoints that the rules would have retired."""
+    with contextlib.ExitStack() as holds:
+        for step, loss in enumerate(losses, 1):
+            path = save(job, step, loss)
+            holds.enter_context(waypost.open(job.folder).hold(path))
 
 
 @pytest.fixture
-def loose(folder):
-    """Five checkpoints from before the run had rules, of which step 2 is the best."""
-    with Run(folder) as run:
-        save_losses(run, [0.5, 0.1, 0.2, 0.6, 0.7])
-    Run(folder, keep=KEEP).close()
-    return folder
+def loose(job):
+    """Five checkpoints, of which the rules keep two: step 5, and step 2, which is the best.
+
+    Groups are not ranked, so there step 2 is pinned.
+    """
+    losses = [0.5, 0.1, 0.2, 0.6, 0.7]
+    if isinstance(job, TrainerFolders):
+        with job.running([Last(2), BEST]):  # The Trainer's limit counts the best.
+            save_and_hold(job, losses)
+    elif isinstance(job, CompatGroups):
+        with job.running([]):
+            save_and_hold(job, losses[:4])
+        with job.running([Last(1)]):  # It does not track the earlier job's.
+            save(job, 5)
+        waypost.open(job.folder).pin(2)
+    else:
+        with job.running([]):
+            save_and_hold(job, losses)
+        with job.running(KEEP):
+            pass
+    return job.folder
+
+
+def harm(job, step, kind="flipped", key=0):
+    harm_file(job.folder / job.keys(job.name(step))[key], kind)
+
+
+def names_of(job, kept):
+    """What the folder holds when it has just these steps."""
+    keys = [key for step in kept for key in job.keys(job.name(step))]
+    links = [link + job.suffix for link in ("best", "latest")] if job.has_links else []
+    return sorted({*links, *(key.partition("/")[0] for key in keys)} - {".waypost"})
 
 
 def listed(result, key="removed"):
@@ -31,20 +85,26 @@ def state_of(folder):
     return {path: (path.lstat().st_mtime_ns, path.lstat().st_size) for path in paths}
 
 
-def test_prune_applies_the_current_rules_and_keeps_the_history(loose):
+def test_prune_applies_the_current_rules_and_keeps_the_history(job, loose):
     size = sum(each.size for each in waypost.open(loose).checkpoints if each.step in (1, 3, 4))
     result = cli_json("prune", loose)
     assert (listed(result), result["freed"], result["kept"]) == ([1, 3, 4], size, 2)
-    assert {row["reason"] for row in result["removed"]} == {"saved under other rules"}
-    assert names(loose) == ["best.pt", "latest.pt", "step-00000002.pt", "step-00000005.pt"]
+    reasons = ["saved under other rules"] * 3
+    if isinstance(job, TrainerFolders):  # Its rules last changed when the best grew old.
+        reasons[-1] = "no rule keeps it"
+    assert [row["reason"] for row in result["removed"]] == reasons
+    assert names(loose) == names_of(job, [2, 5])
     assert len(waypost.open(loose).history) == 5
     assert "Removed 0 checkpoints" in cli("prune", loose).stdout
 
 
-def test_prune_spares_the_pinned_the_held_the_damaged_and_what_is_not_the_runs(loose):
-    shutil.copy(loose / "step-00000001.pt", loose / "copy.pt")
+def test_prune_spares_the_pinned_the_held_the_damaged_and_what_is_not_the_runs(job, loose):
+    for key in job.keys(job.name(1)):
+        copy = loose / job.key_of_copy(key, 0)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(loose / key, copy)
     (loose / "notes.txt").write_text("mine")
-    os.truncate(loose / "step-00000004.pt", 900)
+    harm(job, 4, "cut")
     cli("pin", loose, 1)
     before = names(loose)
     with waypost.open(loose).hold(3):
@@ -54,43 +114,70 @@ def test_prune_spares_the_pinned_the_held_the_damaged_and_what_is_not_the_runs(l
     assert listed(cli_json("prune", loose, status=1)) == [3]
 
 
-def test_a_dry_run_writes_nothing_and_foretells_what_a_damaged_survivor_changes(loose):
-    damage(loose / "step-00000002.pt")
+@pytest.mark.parametrize("key", [0, -1], ids=["first file", "file with the record"])
+@pytest.mark.parametrize("kind", ["flipped", "cut", "emptied"])
+def test_nothing_is_pruned_in_favour_of_a_damaged_checkpoint(job, loose, kind, key):
+    harm(job, 5, kind, key)
+    result = cli_json("prune", loose, status=1)
+    assert (listed(result), listed(result, "damaged")) == ([1, 3], [5])
+    assert names(loose) == names_of(job, [2, 4, 5])
+    with job.running(KEEP), pytest.warns() if type(job) in RANKED else contextlib.nullcontext():
+        assert job.resume() == (job.name(4), 4)
+
+
+def test_a_dry_run_writes_nothing_and_foretells_what_a_damaged_newest_changes(job, loose):
+    harm(job, 5)
+    before = state_of(loose)
+    foretold = cli_json("prune", loose, "--dry-run", status=1)
+    assert state_of(loose) == before
+    assert cli_json("prune", loose, status=1) == {**foretold, "dry_run": False}
+    assert (listed(foretold), listed(foretold, "damaged")) == ([1, 3], [5])
+
+
+@only(RANKED)
+def test_a_dry_run_writes_nothing_and_foretells_what_a_damaged_best_changes(job, loose):
+    harm(job, 2)
     before = state_of(loose)
     foretold = cli_json("prune", loose, "--dry-run", status=1)
     assert state_of(loose) == before
     assert cli_json("prune", loose, status=1) == {**foretold, "dry_run": False}
     assert (listed(foretold), listed(foretold, "damaged")) == ([1, 4], [2])
-    assert os.readlink(loose / "best.pt") == "step-00000003.pt"
+    assert waypost.open(loose).best.step == 3
+    assert not job.has_links or os.readlink(loose / f"best{job.suffix}") == job.name(3)
 
 
-def test_a_dry_run_creates_no_state_in_a_bare_copy(folder):
-    with Run(folder, keep=[Last(1)]) as run, run.hold(run.save(1).wait()):
-        run.save(2).wait()
+@only(RANKED)  # A group's record is in `.waypost`.
+def test_a_dry_run_creates_no_state_in_a_bare_copy(job, folder):
+    with job.running([Last(1)]):
+        save_and_hold(job, [0, 0])
     shutil.rmtree(folder / ".waypost")
     before = state_of(folder)
-    assert "would remove  step-00000001.pt" in cli("prune", folder, "--dry-run").stdout
+    assert f"would remove  {job.name(1)}" in cli("prune", folder, "--dry-run").stdout
     assert state_of(folder) == before
     cli("prune", folder)
     assert [each.step for each in waypost.open(folder).history] == [1, 2]
 
 
+@only(RANKED)
 @pytest.mark.parametrize("sound", [True, False])
-def test_abandoned_checkpoints_go_only_in_favour_of_a_sound_rewind(folder, sound):
-    with Run(folder) as run:
-        save_losses(run, [0, 0, 0, 0])
-        run.pin(3)
-        run.resume(1)
-        newest = run.save(2).wait()
+def test_abandoned_checkpoints_go_only_in_favour_of_a_sound_rewind(job, folder, sound):
+    with job.running([]):
+        for step in (1, 3, 4, 5):
+            save(job, step)
+        waypost.open(folder).pin(4)
+        job.load(job.name(1))
+        save(job, 2)
     if not sound:
-        damage(newest.path)
+        harm(job, 2)
     result = cli_json("prune", folder, status=0 if sound else 1)
     removed = [(row["step"], row["reason"]) for row in result["removed"]]
-    assert removed == ([(2, "abandoned"), (4, "abandoned")] if sound else [])
+    assert removed == ([(3, "abandoned"), (5, "abandoned")] if sound else [])
 
 
-def test_a_metric_that_nothing_has_stops_prune(loose):
-    Run(loose, keep=[Best(1, "typo", "min")]).close()
+@only(RUNS)
+def test_a_metric_that_nothing_has_stops_prune(job, loose):
+    with job.running([Best(1, "typo", "min")]):
+        pass
     assert "'typo'" in cli("prune", loose).stdout
     assert steps(waypost.open(loose)) == [1, 2, 3, 4, 5]
 
@@ -103,26 +190,50 @@ def test_a_folder_that_is_no_run_is_refused_and_untouched(tmp_path):
     assert state_of(tmp_path) == before
 
 
-def test_an_open_writer_copes_with_what_prune_removed(loose):
-    with Run(loose, keep=KEEP) as run:
+@only(RUNS)
+def test_an_open_writer_copes_with_what_prune_removed(job, loose):
+    with job.running(KEEP):
         cli("prune", loose)
-        run.report(2, {"loss": 9})  # Step 3 would now be the best, were it still there.
-        save_losses(run, [0.8], first=6)
-        assert steps(run) == [2, 5, 6] and run.best.step == 5
-    assert os.readlink(loose / "best.pt") == "step-00000005.pt"
+        job.run.report(2, {"eval_loss": 9})  # Step 3 would now be the best, were it still there.
+        save(job, 6, 0.8)
+        assert steps(job.run) == [2, 5, 6] and job.run.best.step == 5
+    assert os.readlink(loose / f"best{job.suffix}") == job.name(5)
 
 
-def test_pruning_beside_a_busy_trainer_disturbs_no_save(loose):
+def test_a_job_goes_on_rotating_after_prune_has_removed_some_of_its_checkpoints(job, folder):
+    with job.running([Last(2)]):
+        save_and_hold(job, [0, 0, 0, 0])
+        assert listed(cli_json("prune", folder)) == [1, 2]
+        save(job, 5)
+    assert steps(waypost.open(folder)) == [4, 5]
+
+
+def test_pruning_beside_a_busy_job_disturbs_no_save(job, folder):
+    with job.running([Last(2)]), ThreadPoolExecutor(1) as pool:
+        save(job, last := 1)
+        prunes = pool.submit(lambda: [cli("prune", folder).stderr for _ in range(15)])
+        while not prunes.done():
+            save(job, last := last + 1)
+        save(job, last := last + 1)
+    assert prunes.result() == [""] * 15
+    view = waypost.open(folder)
+    assert steps(view) == [last - 1, last]
+    assert [each.step for each in view.history] == list(range(1, last + 1))
+    cli("verify", folder)
+
+
+@only([SingleFiles])
+def test_pruning_beside_saves_that_overlap_disturbs_none(loose):
     code = """
         import select, sys, warnings, waypost
         warnings.simplefilter("error")
-        keep = [waypost.Last(1), waypost.Best(1, "loss", "min")]
+        keep = [waypost.Last(1), waypost.Best(1, "eval_loss", "min")]
         with waypost.Run(sys.argv[1], keep=keep) as run:
-            run.save(6, {"loss": 1}).wait()
+            run.save(6, {"eval_loss": 1}).wait()
             print("saving", flush=True)
             while not select.select([sys.stdin], [], [], 0)[0]:
-                run.save(run.step + 1, {"loss": 1}, state={"blob": bytes(100_000)})
-            run.save(run.step + 1, {"loss": 1})
+                run.save(run.step + 1, {"eval_loss": 1}, state={"blob": bytes(100_000)})
+            run.save(run.step + 1, {"eval_loss": 1})
         print(run.step)
     """
     with start_python(code, loose, stdin=subprocess.PIPE) as trainer:
@@ -137,34 +248,28 @@ def test_pruning_beside_a_busy_trainer_disturbs_no_save(loose):
     cli("verify", loose)
 
 
-@pytest.mark.parametrize(
-    ("path", "which", "step"),
-    [
-        ("step-00000003.pt", [], 3),
-        ("best.pt", [], 2),
-        ("", [4], 4),
-        ("", ["best"], 2),
-        ("", ["latest"], 5),
-    ],
-)
-def test_pin_and_unpin_take_a_path_or_a_run_and_a_choice(loose, path, which, step):
-    for command, pinned in [("pin", [step]), ("unpin", [])]:
-        result = cli_json(command, loose / path, *which)
-        assert (result["step"], result["pinned"]) == (step, bool(pinned))
-        assert [each.step for each in waypost.open(loose).checkpoints if each.pinned] == pinned
+def test_pin_and_unpin_take_a_path_or_a_run_and_a_choice(job, loose):
+    choices = [([loose / job.name(3)], 3), ([loose, 4], 4), ([loose, "latest"], 5)]
+    if type(job) in RANKED:
+        choices.append(([loose, "best"], 2))
+    if job.has_links:
+        choices.append(([loose / f"best{job.suffix}"], 2))
+    cli("unpin", loose, 2)
+    for which, step in choices:
+        for command, pinned in [("pin", [step]), ("unpin", [])]:
+            result = cli_json(command, *which)
+            assert (result["step"], result["pinned"]) == (step, bool(pinned))
+            assert [each.step for each in waypost.open(loose).checkpoints if each.pinned] == pinned
 
 
-@pytest.mark.parametrize(
-    ("path", "which", "message"),
-    [
-        ("", [], "say which"),
-        ("", ["worst"], "not a step"),
-        ("", [99], "no checkpoint of step 99"),
-        ("gone.pt", [], "expected a checkpoint"),
-    ],
-)
-def test_pin_says_what_is_wrong(loose, path, which, message):
-    assert message in cli("pin", loose / path, *which, status=2).stderr
+def test_pin_says_what_is_wrong(loose):
+    for which, message in [
+        ([loose], "say which"),
+        ([loose, "worst"], "not a step"),
+        ([loose, 99], "no checkpoint of step 99"),
+        ([loose / "gone.pt"], "expected a checkpoint"),
+    ]:
+        assert message in cli("pin", *which, status=2).stderr
 
 
 def test_names_are_escaped(folder):
