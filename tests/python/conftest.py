@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import waypost
 from support.devices import device  # noqa: F401
 
+pytest.register_assert_rewrite("retention_story", "retention_shapes", "retention_mirror")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
