@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "format/zip/inflater.hpp"
+#include "format/decoding.hpp"
 #include "io/crc32.hpp"
 #include "io/parallel_read.hpp"
 #include "io/threads.hpp"
@@ -12,15 +12,20 @@
 namespace waypost {
 namespace {
 
-// Clears the flag in `sound` of each stored blob that fails. All the reads share one source.
-void read_stored(std::span<const BlobRead> reads, bool check, std::span<char> sound) {
+// Any other blob is read straight into its destination, by several threads.
+bool needs_decoding(const BlobRead& read) {
+  return read.blob->deflated || (read.blob->swap_width > 1 && read.into != nullptr);
+}
+
+// Clears the flag in `sound` of each plain blob that fails. All the reads share one source.
+void read_plain(std::span<const BlobRead> reads, bool check, std::span<char> sound) {
   std::vector<Extent> extents;
   std::vector<std::pair<std::size_t, std::optional<std::uint32_t>>> expected;
   extents.reserve(3 * reads.size());
   expected.reserve(3 * reads.size());
   for (std::size_t i = 0; i < reads.size(); ++i) {
     const Blob& blob = *reads[i].blob;
-    if (blob.deflated) {
+    if (needs_decoding(reads[i])) {
       continue;
     }
     const auto add = [&](Extent extent, std::optional<std::uint32_t> crc) {
@@ -40,21 +45,16 @@ void read_stored(std::span<const BlobRead> reads, bool check, std::span<char> so
   }
 }
 
-bool read_deflated(const BlobRead& read, bool check) {
-  constexpr std::uint64_t kSliceBytes = 256U << 10U;
-  const Blob& blob = *read.blob;
-  Inflater inflater(*blob.source, blob.offset, blob.stored_size);
-  std::vector<std::byte> scratch(read.into == nullptr ? std::min(kSliceBytes, blob.size) : 0);
-  std::uint32_t crc = 0;
-  for (std::uint64_t at = 0; at < blob.size; at += kSliceBytes) {
-    const std::span slice(read.into == nullptr ? scratch.data() : read.into + at,
-                          std::min(kSliceBytes, blob.size - at));
-    if (!inflater.read(slice)) {
-      return false;
-    }
-    crc = crc32(slice, crc);
+bool read_decoded(const BlobRead& read, bool check) {
+  Inflater inflater(real_file_system());  // Reading in order needs no temporary file.
+  const DecodedBlob bytes(*read.blob, inflater, check);
+  std::vector<std::byte> scratch(read.into == nullptr ? std::min(kCacheSliceBytes, bytes.size())
+                                                      : 0);
+  for (std::uint64_t at = 0; at < bytes.size() && !bytes.is_damaged(); at += kCacheSliceBytes) {
+    std::byte* into = read.into == nullptr ? scratch.data() : read.into + at;
+    bytes.read(at, {into, std::min(kCacheSliceBytes, bytes.size() - at)}, Cache::Use);
   }
-  return !check || blob.crc.value_or(crc) == crc;
+  return !bytes.is_damaged();
 }
 
 }  // namespace
@@ -65,22 +65,17 @@ std::vector<const Blob*> read_blobs(std::span<const BlobRead> reads, bool check)
     while (end < reads.size() && reads[end].blob->source == reads[first].blob->source) {
       ++end;
     }
-    read_stored(reads.subspan(first, end - first), check, std::span(sound).subspan(first));
+    read_plain(reads.subspan(first, end - first), check, std::span(sound).subspan(first));
   }
-  std::vector<std::size_t> slow;
-  for (std::size_t i = 0; i < reads.size(); ++i) {
-    if (reads[i].blob->deflated || reads[i].blob->swap_width > 1) {
-      slow.push_back(i);
-    }
+  const auto decoded = static_cast<std::size_t>(std::ranges::count_if(reads, needs_decoding));
+  if (decoded > 0) {
+    parallel_for(reads.size(), std::min(decoded, compute_threads()),
+                 [&](std::size_t i, std::size_t /*worker*/) {
+                   if (needs_decoding(reads[i]) && !read_decoded(reads[i], check)) {
+                     sound[i] = 0;
+                   }
+                 });
   }
-  parallel_for(slow.size(), compute_threads(), [&](std::size_t task, std::size_t /*worker*/) {
-    const auto& [blob, into] = reads[slow[task]];
-    if (blob->deflated && !read_deflated(reads[slow[task]], check)) {
-      sound[slow[task]] = 0;
-    } else if (into != nullptr && blob->swap_width > 1) {
-      swap_bytes({into, blob->size}, blob->swap_width);
-    }
-  });
 
   std::vector<const Blob*> failed;
   for (std::size_t i = 0; i < reads.size(); ++i) {
@@ -101,12 +96,6 @@ std::string read_blob_text(const Blob& blob, bool check) {
     fail<DamagedError>("record {} does not match its checksum", quote(blob.name));
   }
   return text;
-}
-
-void swap_bytes(std::span<std::byte> bytes, std::size_t width) {
-  for (std::size_t at = 0; at + width <= bytes.size(); at += width) {
-    std::reverse(bytes.data() + at, bytes.data() + at + width);
-  }
 }
 
 }  // namespace waypost

@@ -44,7 +44,4 @@ std::vector<const Blob*> read_blobs(std::span<const BlobRead> reads, bool check)
 // For the small records of a format. Throws DamagedError or LimitError.
 std::string read_blob_text(const Blob& blob, bool check);
 
-// Reverses each number of that width.
-void swap_bytes(std::span<std::byte> bytes, std::size_t width);
-
 }  // namespace waypost

@@ -8,6 +8,9 @@
 
 namespace waypost {
 
+// A slice of this size can be checksummed while it is still in the processor's L2 cache.
+inline constexpr std::uint64_t kCacheSliceBytes = 256U << 10U;
+
 // Continues from `crc`, the checksum of the bytes before.
 std::uint32_t crc32(std::span<const std::byte> bytes, std::uint32_t crc = 0);
 

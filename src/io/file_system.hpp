@@ -37,6 +37,12 @@ class File {
   virtual std::shared_ptr<std::byte> map() = 0;
 };
 
+// These carry on through short and interrupted calls. Reading stops at `file_bytes`, and throws
+// DamagedError if the file ends before that.
+void read_all(File& file, std::uint64_t offset, std::span<std::byte> into, Cache cache,
+              std::uint64_t file_bytes);
+void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes, Cache cache);
+
 enum class OpenMode : std::uint8_t {
   Read,
   Create,  // Fails with EEXIST if the name is taken.

@@ -14,8 +14,7 @@ namespace waypost {
 namespace {
 
 constexpr std::uint64_t kTaskBytes = 4U << 20U;
-constexpr std::uint64_t kSliceBytes = 256U << 10U;  // Checksummed while still in the L2 cache.
-constexpr std::uint64_t kSmallBytes = 32U << 10U;   // Not worth a system call of its own.
+constexpr std::uint64_t kSmallBytes = 32U << 10U;  // Not worth a system call of its own.
 
 // The share of an extent in one task.
 struct Piece {
@@ -70,14 +69,14 @@ class TaskReader {
 
   void read(std::span<Piece> task) {
     const std::uint64_t size = task.back().end() - task.front().offset;
-    if (size >= kSliceBytes && !source_.is_cached(task.front().offset, size)) {
+    if (size >= kCacheSliceBytes && !source_.is_cached(task.front().offset, size)) {
       read_together(task, Cache::Bypass);
       return;
     }
     while (!task.empty()) {
       std::size_t small = 0;
       while (small < task.size() && task[small].size < kSmallBytes &&
-             task[small].end() - task.front().offset <= kSliceBytes) {
+             task[small].end() - task.front().offset <= kCacheSliceBytes) {
         ++small;
       }
       if (small > 0) {
@@ -117,8 +116,8 @@ class TaskReader {
 
   template <class Fetch>
   void for_each_slice(Piece& piece, const Fetch& fetch) {
-    for (std::uint64_t at = 0; at < piece.size; at += kSliceBytes) {
-      const std::uint64_t size = std::min(kSliceBytes, piece.size - at);
+    for (std::uint64_t at = 0; at < piece.size; at += kCacheSliceBytes) {
+      const std::uint64_t size = std::min(kCacheSliceBytes, piece.size - at);
       if (piece.into != nullptr && size >= kSmallBytes) {
         populate({piece.into + at, size});
       }

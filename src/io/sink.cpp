@@ -1,9 +1,6 @@
 #include "io/sink.hpp"
 
-#include <cerrno>
-
 #include "io/source.hpp"
-#include "io/transfer.hpp"
 
 namespace waypost {
 namespace {
@@ -38,13 +35,6 @@ class FileSink final : public Sink {
 };
 
 }  // namespace
-
-void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes, Cache cache) {
-  const auto write = [&](std::uint64_t at, auto rest) { return file.write_some(at, rest, cache); };
-  if (!move_all(offset, bytes, write)) {
-    throw IoError(EIO, {}, "the file system accepted no bytes");
-  }
-}
 
 void write_new_file(FileSystem& fs, const Path& path, const Producer& produce) {
   const auto file = fs.open(path, OpenMode::Create);

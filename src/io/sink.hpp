@@ -22,9 +22,6 @@ class Sink {
 // Writes one whole file.
 using Producer = std::function<void(Sink&)>;
 
-// Carries on through short and interrupted writes. Throws IoError.
-void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes, Cache cache);
-
 // Creates `path`, which must not exist, and syncs its contents, though not its name.
 void write_new_file(FileSystem& fs, const Path& path, const Producer& produce);
 

@@ -14,20 +14,7 @@ class FileSource final : public Source {
   std::uint64_t size() const override { return size_; }
 
   void read(std::uint64_t offset, std::span<std::byte> into, Cache cache) const override {
-    while (!into.empty() && offset < size_) {
-      try {
-        const std::size_t count = file_->read_some(offset, into, cache);
-        if (count == 0) {
-          throw DamagedError("the file became shorter while it was being read");
-        }
-        offset += count;
-        into = into.subspan(count);
-      } catch (const IoError& error) {
-        if (error.code() != EINTR) {
-          throw;
-        }
-      }
-    }
+    read_all(*file_, offset, into, cache, size_);
   }
 
   bool is_cached(std::uint64_t offset, std::uint64_t size_bytes) const override {

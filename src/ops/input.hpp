@@ -3,8 +3,8 @@
 
 #include <unordered_map>
 
+#include "format/decoding.hpp"
 #include "format/reader.hpp"
-#include "format/zip/inflater.hpp"
 #include "ops/expansion_budget.hpp"
 
 namespace waypost {
@@ -31,33 +31,14 @@ class Input {
   void check();
 
  private:
-  struct Stored {
-    const Blob* blob;
-    bool touched = false;
-    std::uint64_t checked = 0;  // `crc` covers this many bytes, as they were read in order.
-    std::uint32_t crc = 0;
-    std::optional<std::uint64_t> spilled_at{};
-  };
-
-  void read_stored(Stored& stored, std::uint64_t offset, std::span<std::byte> into);
-  void read_deflated(Stored& stored, std::uint64_t offset, std::span<std::byte> into);
-  void start_inflating(const Blob& blob);
-  void inflate(std::span<std::byte> into);
-  void spill(Stored& stored);
   [[noreturn]] void fail_on(const Blob& blob) const;
 
-  FileSystem& fs_;
   Reader reader_;
   Value root_;
-  std::unordered_map<const Storage*, Stored> stored_;
+  Inflater inflater_;
+  std::unordered_map<const Storage*, DecodedBlob> decoded_;
   std::uint64_t stored_bytes_ = 0;
   std::optional<StorageNames> names_;
-
-  std::unique_ptr<Inflater> inflater_;
-  const Blob* inflating_ = nullptr;
-  std::uint64_t inflated_ = 0;
-  std::unique_ptr<File> spill_;  // Deflated storages that were not read from start to end.
-  std::uint64_t spill_bytes_ = 0;
 };
 
 }  // namespace waypost

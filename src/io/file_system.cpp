@@ -1,8 +1,31 @@
 #include "io/file_system.hpp"
+
+#include <cerrno>
+
 #include "value/messages.hpp"
 
 namespace waypost {
 namespace {
+
+// `move(offset, bytes)` returns how many it read or wrote. Returns false if that was ever none.
+template <class Byte, class Move>
+bool move_all(std::uint64_t offset, std::span<Byte> bytes, const Move& move) {
+  while (!bytes.empty()) {
+    try {
+      const std::size_t count = move(offset, bytes);
+      if (count == 0) {
+        return false;
+      }
+      offset += count;
+      bytes = bytes.subspan(count);
+    } catch (const IoError& error) {
+      if (error.code() != EINTR) {
+        throw;
+      }
+    }
+  }
+  return true;
+}
 
 // Inodes see through links, ".." and bind mounts alike.
 bool are_one_file(FileSystem& fs, const Path& a, const Path& b) {
@@ -30,6 +53,23 @@ bool passes_through(FileSystem& fs, const Path& path, const Path& name, int& lin
 }
 
 }  // namespace
+
+void read_all(File& file, std::uint64_t offset, std::span<std::byte> into, Cache cache,
+              std::uint64_t file_bytes) {
+  const auto read = [&](std::uint64_t at, auto rest) {
+    return at < file_bytes ? file.read_some(at, rest, cache) : rest.size();
+  };
+  if (!move_all(offset, into, read)) {
+    throw DamagedError("the file became shorter while it was being read");
+  }
+}
+
+void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes, Cache cache) {
+  const auto write = [&](std::uint64_t at, auto rest) { return file.write_some(at, rest, cache); };
+  if (!move_all(offset, bytes, write)) {
+    throw IoError(EIO, {}, "the file system accepted no bytes");
+  }
+}
 
 bool depends_on(FileSystem& fs, const Path& path, const Path& changed) {
   int links_left = 256;  // Links can form a loop.
