@@ -6,6 +6,7 @@
 
 #include "io/progress.hpp"
 #include "value/dtype_table.hpp"
+#include "value/geometry.hpp"
 #include "value/numbers.hpp"
 
 namespace waypost {

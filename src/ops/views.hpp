@@ -19,9 +19,6 @@ inline ViewKey view_key(const Tensor& t) {
   return {t.storage.get(), t.dtype, t.conjugated, t.negated, t.offset, t.shape, t.strides};
 }
 
-// All of a storage, as one row.
-Tensor whole_storage(const std::shared_ptr<Storage>& storage, DType dtype);
-
 // Reads the row-major elements from number `first` on, with their signs resolved.
 void read_elements(Input& input, const Tensor& tensor, std::uint64_t first,
                    std::span<std::byte> into);

@@ -20,29 +20,18 @@ std::uint64_t items_to_bytes(std::uint64_t count, DType dtype) {
 }
 
 template <std::size_t kWidth>
-void copy_strided(const std::byte* from, std::size_t stride, std::byte* to, std::size_t count) {
-  for (std::size_t i = 0; i < count; ++i) {
-    std::memcpy(to + i * kWidth, from + i * stride * kWidth, kWidth);
-  }
-}
-
-void copy_row(const std::byte* from, std::size_t stride, std::byte* to, std::size_t count,
-              std::size_t width) {
-  if (stride == 1) {
-    std::memcpy(to, from, count * width);
-    return;
-  }
-  switch (width) {
-    case 1:
-      return copy_strided<1>(from, stride, to, count);
-    case 2:
-      return copy_strided<2>(from, stride, to, count);
-    case 4:
-      return copy_strided<4>(from, stride, to, count);
-    case 8:
-      return copy_strided<8>(from, stride, to, count);
-    default:
-      return copy_strided<16>(from, stride, to, count);
+void copy_axes(std::span<const Axis> axes, const std::byte* from, std::byte* to) {
+  const auto [size, from_step, to_step] = axes.front();
+  if (axes.size() > 1) {
+    for (std::uint64_t i = 0; i < size; ++i) {
+      copy_axes<kWidth>(axes.subspan(1), from + i * from_step, to + i * to_step);
+    }
+  } else if (from_step == kWidth && to_step == kWidth) {
+    std::memcpy(to, from, size * kWidth);
+  } else {
+    for (std::uint64_t i = 0; i < size; ++i) {
+      std::memcpy(to + i * to_step, from + i * from_step, kWidth);
+    }
   }
 }
 
@@ -98,6 +87,45 @@ std::optional<std::string> geometry_problem(const Tensor& tensor) {
   return std::nullopt;
 }
 
+void copy_box(std::vector<Axis> axes, std::size_t width, const std::byte* from, std::byte* to) {
+  std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
+  if (axes.empty()) {
+    axes.push_back({1, width, width});
+  }
+  const auto copy = width == 1   ? copy_axes<1>
+                    : width == 2 ? copy_axes<2>
+                    : width == 4 ? copy_axes<4>
+                    : width == 8 ? copy_axes<8>
+                                 : copy_axes<16>;
+  copy(axes, from, to);
+}
+
+// The boxes are part of a row, whole rows, whole planes, and so on up and down again.
+void for_each_box(const Tensor& tensor, std::uint64_t first, std::span<std::byte> into,
+                  const BoxVisit& visit) {
+  const std::size_t width = item_size(tensor.dtype);
+  std::vector<Axis> axes(tensor.shape.size());
+  while (!into.empty()) {
+    std::uint64_t offset = static_cast<std::uint64_t>(tensor.offset) * width;
+    std::uint64_t rest = first;
+    std::uint64_t box_bytes = width;
+    bool whole = true;
+    for (std::size_t d = axes.size(); d-- > 0;) {
+      const auto size = static_cast<std::uint64_t>(tensor.shape[d]);
+      const std::uint64_t step = static_cast<std::uint64_t>(tensor.strides[d]) * width;
+      const std::uint64_t index = rest % size;
+      axes[d] = {whole ? std::min(size - index, into.size() / box_bytes) : 1, step, box_bytes};
+      whole = whole && axes[d].size == size;
+      box_bytes *= axes[d].size;
+      offset += index * step;
+      rest /= size;
+    }
+    visit(axes, offset, into.data());
+    into = into.subspan(box_bytes);
+    first += box_bytes / width;
+  }
+}
+
 void gather(const Tensor& tensor, std::uint64_t from, std::span<std::byte> into) {
   if (into.empty()) {
     return;
@@ -107,22 +135,9 @@ void gather(const Tensor& tensor, std::uint64_t from, std::span<std::byte> into)
     return;
   }
   const std::size_t width = item_size(tensor.dtype);
-  const auto row_size = static_cast<std::uint64_t>(tensor.shape.back());
-  const auto row_stride = static_cast<std::uint64_t>(tensor.strides.back());
-  std::uint64_t element = from / width;
-  while (!into.empty()) {
-    std::uint64_t position = 0;
-    std::uint64_t rest = element;
-    for (std::size_t d = tensor.shape.size(); d-- > 0;) {
-      const auto size = static_cast<std::uint64_t>(tensor.shape[d]);
-      position += rest % size * static_cast<std::uint64_t>(tensor.strides[d]);
-      rest /= size;
-    }
-    const std::uint64_t count = std::min(row_size - element % row_size, into.size() / width);
-    copy_row(tensor.data() + position * width, row_stride, into.data(), count, width);
-    into = into.subspan(count * width);
-    element += count;
-  }
+  for_each_box(tensor, from / width, into, [&](auto& axes, std::uint64_t offset, std::byte* to) {
+    copy_box(axes, width, tensor.storage->data + offset, to);
+  });
 }
 
 std::shared_ptr<Storage> allocate_storage(std::uint64_t size_bytes) {
@@ -133,6 +148,17 @@ std::shared_ptr<Storage> allocate_storage(std::uint64_t size_bytes) {
   storage->data = static_cast<std::byte*>(storage->owner.get());
   storage->size_bytes = size_bytes;
   return storage;
+}
+
+Tensor flat_view(std::shared_ptr<Storage> storage, DType dtype, std::uint64_t size_bytes,
+                 std::int64_t offset) {
+  Tensor view;
+  view.dtype = dtype;
+  view.storage = std::move(storage);
+  view.offset = offset;
+  view.shape = {static_cast<std::int64_t>(size_bytes / item_size(dtype))};
+  view.strides = {1};
+  return view;
 }
 
 Tensor tensor_of_bytes(std::string bytes) {

@@ -9,24 +9,6 @@
 namespace waypost {
 namespace {
 
-// Copies a block between two layouts. Strides are in elements.
-struct BlockCopy {
-  const Tensor::Shape& sizes;
-  const Tensor::Shape& from_strides;
-  const Tensor::Shape& into_strides;
-  std::int64_t width;
-
-  void run(const std::byte* from, std::byte* into, std::size_t d = 0) const {
-    if (d == sizes.size() || (d + 1 == sizes.size() && from_strides[d] == 1)) {
-      std::memcpy(into, from, static_cast<std::size_t>(width * (d == sizes.size() ? 1 : sizes[d])));
-      return;
-    }
-    for (std::int64_t i = 0; i < sizes[d]; ++i) {
-      run(from + i * from_strides[d] * width, into + i * into_strides[d] * width, d + 1);
-    }
-  }
-};
-
 class JoinedSource final : public Source {
  public:
   JoinedSource(Box block, DType dtype, std::vector<StoredChunk> chunks, bool check,
@@ -54,7 +36,7 @@ class JoinedSource final : public Source {
       room_->bytes.reset();
       const auto bytes = std::make_shared<std::vector<std::byte>>(size());
       for (const StoredChunk& chunk : chunks_) {
-        take_in(chunk, bytes->data());
+        copy_chunk(chunk, bytes->data());
       }
       room_->bytes = bytes;
       room_->occupant = this;
@@ -62,7 +44,7 @@ class JoinedSource final : public Source {
     return room_->bytes;
   }
 
-  void take_in(const StoredChunk& chunk, std::byte* into) const {
+  void copy_chunk(const StoredChunk& chunk, std::byte* into) const {
     const auto common = intersection(block_, chunk.box);
     if (!common) {
       return;
@@ -73,15 +55,18 @@ class JoinedSource final : public Source {
       fail<DamagedError>("record {} does not match its checksum", quote(chunk.blob.name));
     }
     const Tensor::Shape strides = row_major_strides(block_.sizes);
-    std::int64_t from_item = chunk.tensor.offset;
-    std::int64_t into_item = 0;
+    const auto bytes = [&](std::int64_t items) {
+      return static_cast<std::uint64_t>(items) * width_;
+    };
+    const std::byte* from = stored->data + bytes(chunk.tensor.offset);
+    std::vector<Axis> axes;
     for (std::size_t d = 0; d < strides.size(); ++d) {
-      from_item += (common->offsets[d] - chunk.box.offsets[d]) * chunk.tensor.strides[d];
-      into_item += (common->offsets[d] - block_.offsets[d]) * strides[d];
+      from += bytes((common->offsets[d] - chunk.box.offsets[d]) * chunk.tensor.strides[d]);
+      into += bytes((common->offsets[d] - block_.offsets[d]) * strides[d]);
+      axes.push_back({static_cast<std::uint64_t>(common->sizes[d]), bytes(chunk.tensor.strides[d]),
+                      bytes(strides[d])});
     }
-    const auto width = static_cast<std::int64_t>(width_);
-    BlockCopy{common->sizes, chunk.tensor.strides, strides, width}.run(
-        stored->data + from_item * width, into + into_item * width);
+    copy_box(std::move(axes), width_, from, into);
   }
 
   Box block_;

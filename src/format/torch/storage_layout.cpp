@@ -34,16 +34,6 @@ Reach reach_of(const Tensor& tensor, std::size_t index) {
   return {&tensor, index, space, begin, begin + span_bytes(tensor)};
 }
 
-Tensor flat_view(const Tensor& start, DType dtype, std::int64_t offset, std::uint64_t size_bytes) {
-  Tensor view;
-  view.dtype = dtype;
-  view.storage = start.storage;
-  view.offset = offset;
-  view.shape = {static_cast<std::int64_t>(size_bytes / item_size(dtype))};
-  view.strides = {1};
-  return view;
-}
-
 void place_group(std::span<const Reach> group, std::uint64_t end, StorageLayout& layout) {
   const auto is_new_view = [&](std::size_t i) {
     return i == 0 || group[i].view() != group[i - 1].view();
@@ -56,7 +46,7 @@ void place_group(std::span<const Reach> group, std::uint64_t end, StorageLayout&
   const Tensor& first = *group.front().tensor;
   const bool shared = span <= together;
   if (shared) {
-    layout.records.push_back(flat_view(first, first.dtype, first.offset, span));
+    layout.records.push_back(flat_view(first.storage, first.dtype, span, first.offset));
   }
   for (std::size_t i = 0; i < group.size(); ++i) {
     if (!shared && is_new_view(i)) {
@@ -96,10 +86,10 @@ StorageLayout lay_out(std::span<const Tensor* const> tensors) {
     const Tensor& tensor = *tensors[i];
     if (tensor.element_count() == 0) {
       layout.placements[i] = {layout.records.size(), 0, true};
-      layout.records.push_back(flat_view(tensor, tensor.dtype, 0, 0));
+      layout.records.push_back(flat_view(tensor.storage, tensor.dtype, 0));
     } else if (values_per_item(tensor.dtype) > 1) {  // Its offset and strides split bytes.
       layout.placements[i] = {layout.records.size(), tensor.offset, false};
-      layout.records.push_back(flat_view(tensor, DType::UInt8, 0, tensor.storage->size_bytes));
+      layout.records.push_back(whole_storage(tensor.storage, DType::UInt8));
     } else {
       reaches.push_back(reach_of(tensor, i));
     }
