@@ -109,18 +109,6 @@ void Reader::select(std::span<const std::string> keys) {
   selected_ = std::move(chosen);
 }
 
-std::vector<std::shared_ptr<Storage>> Reader::storages() const {
-  std::vector<std::shared_ptr<Storage>> storages;
-  std::unordered_set<const Storage*> seen;
-  walk(selected_, [&](const Value& node, const KeyPath& /*path*/) {
-    const auto* tensor = node.get_if<Tensor>();
-    if (tensor != nullptr && seen.insert(tensor->storage.get()).second) {
-      storages.push_back(tensor->storage);
-    }
-  });
-  return storages;
-}
-
 void Reader::read_into(std::span<const Destination> destinations) const {
   std::unordered_map<const Storage*, std::byte*> wanted;
   wanted.reserve(destinations.size());
@@ -177,17 +165,24 @@ std::vector<std::shared_ptr<std::byte>> Reader::map(
   return starts;
 }
 
-Value Reader::load() && {
+void load_storages(const Value& root,
+                   const std::function<void(std::span<const Destination>)>& read) {
+  auto storages = storages_in(root);
+  std::erase_if(storages, [](const auto& storage) { return storage->data != nullptr; });
   std::vector<Destination> destinations;
-  for (const auto& storage : storages()) {
-    if (storage->data == nullptr) {
-      const auto memory = allocate_storage(storage->size_bytes);
-      storage->data = memory->data;
-      storage->owner = memory->owner;
-      destinations.push_back({storage.get(), storage->data});
-    }
+  for (const auto& storage : storages) {
+    const auto memory = allocate_storage(storage->size_bytes);
+    storage->owner = memory->owner;
+    destinations.push_back({storage.get(), memory->data});
   }
-  read_into(destinations);
+  read(destinations);
+  for (std::size_t i = 0; i < storages.size(); ++i) {
+    storages[i]->data = destinations[i].into;  // Any earlier, and `read` would take it for loaded.
+  }
+}
+
+Value Reader::load() && {
+  load_storages(selected_, [&](auto destinations) { read_into(destinations); });
   return std::move(*this).take();
 }
 

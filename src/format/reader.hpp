@@ -24,6 +24,10 @@ struct Destination {
   std::byte* into;  // Room for the whole storage, or null to check it only.
 };
 
+// Gives memory of its own to each storage under `root` that has none, and has `read` fill it.
+void load_storages(const Value& root,
+                   const std::function<void(std::span<const Destination>)>& read);
+
 class DamagedFile : public DamagedError {
  public:
   DamagedFile(const std::string& name, std::string problem,
@@ -58,9 +62,6 @@ class Reader {
 
   // Narrows `root` to these top-level entries. Throws MismatchError if one is absent.
   void select(std::span<const std::string> keys);
-
-  // The storages under `root`, each once.
-  std::vector<std::shared_ptr<Storage>> storages() const;
 
   // On failure the contents of the destinations are unspecified.
   void read_into(std::span<const Destination> destinations) const;

@@ -1,7 +1,6 @@
 #include "ops/averaging.hpp"
 
 #include <algorithm>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "catalog/entry.hpp"
@@ -213,23 +212,8 @@ std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, s
 Value average(const std::vector<Path>& paths, const std::optional<std::string>& key) {
   CycleGuard cycles;
   Average mean(real_file_system(), paths, key);
-  std::unordered_map<Storage*, std::shared_ptr<Storage>> memory;
-  std::vector<Destination> destinations;
-  walk(mean.root(), [&](const Value& node, const KeyPath& /*path*/) {
-    const auto* tensor = node.get_if<Tensor>();
-    Storage* storage = tensor == nullptr ? nullptr : tensor->storage.get();
-    if (storage == nullptr) {
-      cycles.watch(node);
-    } else if (storage->data == nullptr && !memory.contains(storage)) {
-      memory[storage] = allocate_storage(storage->size_bytes);
-      destinations.push_back({storage, memory[storage]->data});
-    }
-  });
-  mean.derivation().read_into(destinations);
-  for (const auto& [storage, filled] : memory) {
-    storage->data = filled->data;
-    storage->owner = filled->owner;
-  }
+  walk(mean.root(), [&](const Value& node, const KeyPath& /*path*/) { cycles.watch(node); });
+  load_storages(mean.root(), [&](auto destinations) { mean.derivation().read_into(destinations); });
   return std::move(cycles).attach_to(mean.root());
 }
 

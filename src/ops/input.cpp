@@ -5,6 +5,7 @@
 #include "foreign/opening.hpp"
 #include "ops/tree.hpp"
 #include "run/files.hpp"
+#include "value/walk.hpp"
 
 namespace waypost {
 namespace {
@@ -26,7 +27,7 @@ Input::Input(FileSystem& fs, const Path& path, const std::optional<std::string>&
       decoded_.try_emplace(blob.storage.get(), blob, inflater_, true);
     }
   }
-  for (const auto& storage : reader_.storages()) {
+  for (const auto& storage : storages_in(reader_.root())) {
     stored_bytes_ += storage->size_bytes;
   }
 }

@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cstring>
-#include <unordered_set>
 
 #include "format/pickle/slots.hpp"
 #include "format/reader.hpp"
@@ -13,17 +12,6 @@
 #include "value/walk.hpp"
 
 namespace waypost::shm {
-namespace {
-
-bool holds_tensors(const Value& value) {
-  bool found = false;
-  walk(value, [&](const Value& node, const KeyPath& /*path*/) {
-    found = found || node.kind() == Kind::Tensor;
-  });
-  return found;
-}
-
-}  // namespace
 
 Value view_torch_file(const std::shared_ptr<std::byte>& start, std::uint64_t size_bytes) {
   Reader reader(memory_source({start.get(), size_bytes}), "a stored value", Check::Nothing);
@@ -43,7 +31,7 @@ Payload::Payload(const Value& value) {
     item_ = {Form::Int, static_cast<std::uint64_t>(value.as_int())};
   } else if (value.kind() == Kind::Float) {
     item_ = {Form::Float, std::bit_cast<std::uint64_t>(value.as_float())};
-  } else if (!value.is_none() && holds_tensors(value)) {
+  } else if (!value.is_none() && !storages_in(value).empty()) {
     plan_ = plan_torch_file({value});
     item_ = {Form::TorchFile, plan_.size};
   } else if (!value.is_none()) {
@@ -97,17 +85,12 @@ Value unpack(const Item& item, const std::shared_ptr<Mapping>& block) {
 }
 
 void copy_out(const Value& value) {
-  std::unordered_set<const Storage*> seen;
   std::vector<Storage> sources;
   std::vector<Copy> copies;
-  walk(value, [&](const Value& node, const KeyPath& /*path*/) {
-    const auto* tensor = node.get_if<Tensor>();
-    if (tensor != nullptr && seen.insert(tensor->storage.get()).second) {
-      Storage& storage = *tensor->storage;
-      sources.push_back(std::exchange(storage, *allocate_storage(storage.size_bytes)));
-      copies.push_back({{storage.data, storage.size_bytes}, sources.back().data});
-    }
-  });
+  for (const auto& storage : storages_in(value)) {
+    sources.push_back(std::exchange(*storage, *allocate_storage(storage->size_bytes)));
+    copies.push_back({{storage->data, storage->size_bytes}, sources.back().data});
+  }
   parallel_copy(copies);
 }
 

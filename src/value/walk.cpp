@@ -147,6 +147,18 @@ void walk(const Value& root, const std::function<void(const Value&, const KeyPat
   step(start, {});
 }
 
+std::vector<std::shared_ptr<Storage>> storages_in(const Value& root) {
+  std::vector<std::shared_ptr<Storage>> storages;
+  std::unordered_set<const Storage*> seen;
+  walk(root, [&](const Value& node, const KeyPath& /*path*/) {
+    const auto* tensor = node.get_if<Tensor>();
+    if (tensor != nullptr && seen.insert(tensor->storage.get()).second) {
+      storages.push_back(tensor->storage);
+    }
+  });
+  return storages;
+}
+
 Value deep_copy(const Value& root) {
   std::unordered_map<const void*, Value> copies;
   std::size_t depth = 0;

@@ -33,6 +33,9 @@ std::string path_text(const KeyPath& path);
 // Throws LimitError on deep nesting.
 void walk(const Value& root, const std::function<void(const Value&, const KeyPath&)>& visit);
 
+// Lists the storages of the tensors under `root`, each once.
+std::vector<std::shared_ptr<Storage>> storages_in(const Value& root);
+
 // Counts levels of recursion, and throws LimitError past kMaxNesting.
 class NestingScope {
  public:
