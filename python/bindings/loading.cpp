@@ -1,11 +1,7 @@
 #include "loading.hpp"
 
-#include <unordered_map>
-
 #include "ops/averaging.hpp"
 #include "run/files.hpp"
-#include "value/dtype_table.hpp"
-#include "value/geometry.hpp"
 #include "value/walk.hpp"
 
 namespace waypost::bindings {
@@ -17,15 +13,6 @@ nb::object to_tuple(const Tensor::Shape& shape) {
     sizes.append(size);
   }
   return nb::steal(PyList_AsTuple(sizes.ptr()));
-}
-
-// Then allocating the storage makes the tensor, which is most of the cost of a small one.
-bool is_whole_storage(const Tensor& tensor) {
-  return (tensor.role == Tensor::Role::Plain || tensor.role == Tensor::Role::NumPy) &&
-         !tensor.requires_grad && !tensor.conjugated && !tensor.negated &&
-         !is_quantized(tensor.dtype) && tensor.offset == 0 &&
-         tensor.size_bytes() == tensor.storage->size_bytes &&
-         tensor.strides == row_major_strides(tensor.shape);
 }
 
 nb::tuple allocation_row(const Tensor& first_use) {
@@ -50,31 +37,22 @@ Loader::Loader(std::shared_ptr<Average> average)
     : average_(std::move(average)), reader_(average_, &average_->newest().reader()) {}
 
 nb::tuple Loader::plan(const std::optional<AllowedNames>& allowed, bool opaque) {
-  Slotted slotted;
-  {
-    const Unlocked unlocked;
-    const Value& root = average_ ? average_->root() : reader_->root();
-    const Vetting vetting = allowed ? vet(root, *allowed) : Vetting();
-    if (!opaque) {
-      require_safe(vetting, reader_->name());
-    }
-    slotted = to_slots(root, vetting.nodes);
-  }
+  const Value& root = average_ ? average_->root() : reader_->root();
+  const Slotted slotted =
+      without_gil([&] { return to_vetted_slots(root, allowed, opaque, reader_->name()); });
   nb::list allocations;
   nb::list slots;
-  std::unordered_map<const Storage*, std::size_t> numbers;
   storages_.clear();
-  for (const Tensor* tensor : slotted.table) {
-    const auto [number, fresh] = numbers.try_emplace(tensor->storage.get(), storages_.size());
-    if (fresh) {
-      storages_.push_back(tensor->storage.get());
-      allocations.append(allocation_row(*tensor));
+  for (std::size_t slot = 0; slot < slotted.table.size(); ++slot) {
+    const Tensor& tensor = *slotted.table[slot];
+    const std::size_t number = slotted.storage_numbers[slot];
+    const bool first_use = number == storages_.size();
+    if (first_use) {
+      storages_.push_back(tensor.storage.get());
+      allocations.append(allocation_row(tensor));
     }
-    if (fresh && is_whole_storage(*tensor)) {
-      slots.append(number->second);
-    } else {
-      slots.append(view_row(*tensor, number->second));
-    }
+    slots.append(first_use && is_whole_storage(tensor) ? nb::cast(number)
+                                                       : nb::object(view_row(tensor, number)));
   }
   return nb::make_tuple(nb::bytes(slotted.pickle.data(), slotted.pickle.size()), allocations,
                         slots);

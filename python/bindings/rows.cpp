@@ -1,7 +1,7 @@
 // A store's fields on their way between machines.
 //
 // A row is `(key, [value] or [], [(t, value), ...], version)`. Packing leaves scalars as they are,
-// and turns any other value into bytes: a payload, and then its form. The store that orders the
+// and turns any other value into the packed form of a Payload. The store that orders the
 // writes keeps those bytes unopened, so it needs none of the writer's classes or frameworks.
 #include <nanobind/ndarray.h>
 
@@ -63,25 +63,12 @@ nb::object pack_value(const Value& value, Snapshot& feeder) {
   }
   const auto memory =
       std::as_writable_bytes(std::span(PyBytes_AsString(packed.ptr()), size_bytes + 1));
-  {
-    const Unlocked unlocked;
-    memory.back() =
-        static_cast<std::byte>(std::move(payload).to_block_item(0, memory, &feeder).form);
-  }
+  without_gil([&] { std::move(payload).pack_into(memory, &feeder); });
   return packed;
 }
 
 nb::list pack_fields(std::span<const Field> fields, Snapshot& feeder) {
   return to_rows(fields, [&](const Value& value) { return pack_value(value, feeder); });
-}
-
-shm::Item::Form form_of(std::string_view packed) {
-  return static_cast<shm::Item::Form>(packed.at(packed.size() - 1));
-}
-
-Value unpack_copy(std::string_view packed) {
-  const std::size_t size_bytes = packed.size() - 1;
-  return shm::unpack({form_of(packed), size_bytes, 0, std::string(packed.substr(0, size_bytes))});
 }
 
 // Also takes a Loader, which is what a node's own copy of a large value gives.
@@ -93,21 +80,15 @@ Value unpack_value(nb::handle packed) {
     return nb::cast<Loader&>(packed).reader().root();
   }
   const auto bytes = nb::cast<nb::bytes>(packed);
-  return unpack_copy({bytes.c_str(), bytes.size()});
+  return shm::copy_packed({bytes.c_str(), bytes.size()});
 }
 
 // Copies the tensors once, from Ray's memory to the store's.
 void set_packed(shm::Store& store, const std::string& key,
                 const nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig>& buffer) {
   const std::string_view packed(static_cast<const char*>(buffer.data()), buffer.nbytes());
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): these tensors are only read.
-  auto* const data = static_cast<std::byte*>(const_cast<void*>(buffer.data()));
   const Unlocked unlocked;
-  const std::shared_ptr<std::byte> start(data, [](std::byte* /*borrowed*/) {});
-  const Value value = form_of(packed) == shm::Item::Form::TorchFile
-                          ? shm::view_torch_file(start, packed.size() - 1)
-                          : unpack_copy(packed);
-  store.write(std::array{Field{key, value}}, nullptr);
+  store.write(std::array{Field{key, shm::view_packed(packed)}}, nullptr);
 }
 
 // A string stands for a large value that is held elsewhere.
@@ -161,8 +142,7 @@ void bind_unpacking(nb::module_& module) {
            })
       .def("unpack_series",
            [](const nb::list& rows, const std::string& store) {
-             const std::vector<Field> found = from_rows(rows, unpack_value);
-             return loader_of(found.empty() ? Value(List()) : to_point_list(found[0]), store);
+             return loader_of(to_series(from_rows(rows, unpack_value)), store);
            })
       .def("unpack_state", [](const nb::list& rows, const std::string& store) {
         return loader_of(to_state_dict(from_rows(rows, unpack_value)), store);

@@ -12,7 +12,6 @@ namespace waypost::bindings {
 namespace {
 
 using shm::Store;
-using Fields = std::vector<Store::Field>;
 
 // Guarded by the GIL. Python does not destroy every object at exit.
 auto* const open_stores = new std::vector<std::weak_ptr<Store>>;
@@ -96,8 +95,7 @@ void bind_store_reads(nb::class_<Store>& type) {
       .def("view_with_version",
            [](Store& store,
               const std::string& key) -> std::optional<std::pair<Loader, std::uint64_t>> {
-             const std::vector<std::string> keys{key};
-             const Fields found = store.read(&keys, Store::Parts::Values);
+             const auto found = store.read_one(key, Store::Parts::Values);
              if (found.empty()) {
                return std::nullopt;
              }
@@ -110,9 +108,8 @@ void bind_store_reads(nb::class_<Store>& type) {
       .def(
           "series",
           [](Store& store, nb::handle key) {
-            const std::vector<std::string> keys{to_key(key)};
-            const Fields found = store.read(&keys, Store::Parts::Points);
-            return loader_of(found.empty() ? Value(List()) : to_point_list(found[0]), store.name());
+            return loader_of(to_series(store.read_one(to_key(key), Store::Parts::Points)),
+                             store.name());
           },
           "key"_a.none())
       .def("state",
@@ -183,14 +180,6 @@ nb::object from_value(Value value, const std::string& store) {
     default:
       return nb::cast(loader_of(std::move(value), store));
   }
-}
-
-Value to_value_dict(std::span<const Store::Field> fields) {
-  Dict values;
-  for (const Store::Field& field : fields) {
-    values.entries.emplace_back(field.key, *field.value);
-  }
-  return values;
 }
 
 void bind_stores(nb::module_& module) {

@@ -15,9 +15,6 @@ Loader loader_of(Value value, const std::string& store);
 // A scalar as itself, and anything else as a Loader.
 nb::object from_value(Value value, const std::string& store);
 
-// Every field has a value.
-Value to_value_dict(std::span<const shm::Store::Field> fields);
-
 void bind_rows(nb::module_& module, nb::class_<shm::Store>& type);
 
 }  // namespace waypost::bindings

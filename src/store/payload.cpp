@@ -12,6 +12,7 @@
 #include "value/walk.hpp"
 
 namespace waypost::shm {
+namespace {
 
 Value view_torch_file(const std::shared_ptr<std::byte>& start, std::uint64_t size_bytes) {
   Reader reader(memory_source({start.get(), size_bytes}), "a stored value", Check::Nothing);
@@ -22,6 +23,8 @@ Value view_torch_file(const std::shared_ptr<std::byte>& start, std::uint64_t siz
   }
   return std::move(reader).take();
 }
+
+}  // namespace
 
 Payload::Payload(const Value& value) {
   using Form = Item::Form;
@@ -57,6 +60,10 @@ Item Payload::to_block_item(std::uint64_t block, std::span<std::byte> memory, Fe
   return {item_.form, item_.number, block};
 }
 
+void Payload::pack_into(std::span<std::byte> memory, Feeder* feeder) && {
+  memory.back() = static_cast<std::byte>(std::move(*this).to_block_item(0, memory, feeder).form);
+}
+
 Value unpack(const Item& item, const std::shared_ptr<Mapping>& block) {
   switch (item.form) {
     case Item::Form::None:
@@ -82,6 +89,19 @@ Value unpack(const Item& item, const std::shared_ptr<Mapping>& block) {
   const auto aligned = allocate_storage(item.number);
   std::memcpy(aligned->data, item.bytes.data(), item.number);
   return view_torch_file({aligned->owner, aligned->data}, item.number);
+}
+
+Value copy_packed(std::string_view packed) {
+  const std::size_t size = packed.size() - 1;
+  return unpack({static_cast<Item::Form>(packed.at(size)), size, 0, std::string(packed, 0, size)});
+}
+
+Value view_packed(std::string_view packed) {
+  if (!packed.ends_with(static_cast<char>(Item::Form::TorchFile))) {
+    return copy_packed(packed);
+  }
+  auto* const data = reinterpret_cast<std::byte*>(const_cast<char*>(packed.data()));
+  return view_torch_file({data, [](std::byte* /*borrowed*/) {}}, packed.size() - 1);
 }
 
 void copy_out(const Value& value) {

@@ -20,6 +20,10 @@ class Payload {
   Item to_inline_item(Feeder* feeder) &&;
   Item to_block_item(std::uint64_t block, std::span<std::byte> memory, Feeder* feeder) &&;
 
+  // The packed form travels between machines: the item's bytes, and then one byte for its form.
+  // A scalar has none. `memory` is `size_bytes() + 1` long.
+  void pack_into(std::span<std::byte> memory, Feeder* feeder) &&;
+
  private:
   Item item_;
   Plan plan_;
@@ -28,8 +32,9 @@ class Payload {
 // `block` holds the item's bytes, if it has one. The tensors are on the CPU, and are views of it.
 Value unpack(const Item& item, const std::shared_ptr<Mapping>& block = {});
 
-// The same for the bytes of a TorchFile item that lie anywhere. The tensors share `start`.
-Value view_torch_file(const std::shared_ptr<std::byte>& start, std::uint64_t size_bytes);
+// These take the packed form. The tensors of `view_packed` borrow its bytes, and must only be read.
+Value copy_packed(std::string_view packed);
+Value view_packed(std::string_view packed);
 
 // Moves each tensor of an unpacked value to memory of its own.
 void copy_out(const Value& value);

@@ -88,8 +88,7 @@ bool Puller::pull(Store& store, const std::string& key, const Value& into) {
   if (const std::lock_guard held(mutex_); pulled_[key][model] == newest) {
     return false;
   }
-  const std::vector<std::string> keys{key};
-  const std::vector<Store::Field> fields = store.read(&keys, Store::Parts::Values);
+  const std::vector<Store::Field> fields = store.read_one(key, Store::Parts::Values);
   if (fields.empty()) {
     return false;
   }

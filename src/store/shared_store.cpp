@@ -69,8 +69,7 @@ void SharedStore::append(const std::string& key, const Value& value, const Value
 }
 
 std::vector<std::pair<Value, Value>> SharedStore::series(const std::string& key) const {
-  const std::vector<std::string> keys{key};
-  std::vector<Store::Field> fields = handle_->store->read(&keys, Store::Parts::Points);
+  std::vector<Store::Field> fields = handle_->store->read_one(key, Store::Parts::Points);
   return fields.empty() ? std::vector<std::pair<Value, Value>>() : std::move(fields.front().points);
 }
 

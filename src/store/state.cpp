@@ -41,25 +41,33 @@ void read_points(const Value& list, Store::Field& field) {
 
 }  // namespace
 
-Value to_point_list(const Store::Field& field) {
+Value to_series(std::span<const Store::Field> fields) {
   List points;
-  points.items.reserve(field.points.size());
-  for (const auto& [time, value] : field.points) {
-    points.items.emplace_back(Tuple{{time, value}});
+  for (const Store::Field& field : fields) {
+    for (const auto& [time, value] : field.points) {
+      points.items.emplace_back(Tuple{{time, value}});
+    }
   }
   return points;
 }
 
+Dict to_value_dict(std::span<const Store::Field> fields) {
+  Dict values;
+  for (const Store::Field& field : fields) {
+    if (field.value) {
+      values.entries.emplace_back(field.key, *field.value);
+    }
+  }
+  return values;
+}
+
 Value to_state_dict(std::span<const Store::Field> fields) {
-  Dict state;
+  Dict state = to_value_dict(fields);
   Dict series;
   Dict versions;
   for (const Store::Field& field : fields) {
-    if (field.value) {
-      state.entries.emplace_back(field.key, *field.value);
-    }
     if (!field.points.empty()) {
-      series.entries.emplace_back(field.key, to_point_list(field));
+      series.entries.emplace_back(field.key, to_series({&field, 1}));
     }
     versions.entries.emplace_back(field.key, field.version);
   }

@@ -14,7 +14,8 @@ std::vector<Store::Field> from_state_dict(const Value& state);
 // Throws UsageError if a key is no string.
 std::vector<Store::Field> to_fields(const Dict& values);
 
-// A list of (time, value) tuples.
-Value to_point_list(const Store::Field& field);
+// Gives the fields' values by key, and their points as one list of (time, value) tuples.
+Dict to_value_dict(std::span<const Store::Field> fields);
+Value to_series(std::span<const Store::Field> fields);
 
 }  // namespace waypost::shm

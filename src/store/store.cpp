@@ -250,8 +250,7 @@ std::optional<Value> Store::view(const std::string& key) {
       return unpack(*row->item);
     }
   }
-  const std::vector<std::string> keys{key};
-  std::vector<Field> fields = read(&keys, Parts::Values);
+  std::vector<Field> fields = read_one(key, Parts::Values);
   return fields.empty() ? std::nullopt : std::move(fields.front().value);
 }
 

@@ -38,6 +38,10 @@ class Store {
 
   // One consistent read, of the keys that have such parts. Null `keys` means all.
   std::vector<Field> read(const std::vector<std::string>* keys, Parts parts);
+  std::vector<Field> read_one(const std::string& key, Parts parts) {
+    const std::vector<std::string> keys{key};
+    return read(&keys, parts);
+  }
   // Quicker than `read` for a scalar.
   std::optional<Value> view(const std::string& key);
   bool contains(const std::string& key);

@@ -2,6 +2,8 @@
 
 #include "format/pickle/writer.hpp"
 #include "format/torch/dialect.hpp"
+#include "value/dtype_table.hpp"
+#include "value/geometry.hpp"
 
 namespace waypost {
 namespace {
@@ -147,7 +149,29 @@ Value from_slots(std::string_view pickle, std::span<const Value> table, CycleGua
 Slotted to_slots(const Value& root, const std::unordered_set<const void*>& opaque) {
   Slotted slotted;
   slotted.pickle = SlotPickler(slotted.table, opaque).write(root);
+  std::unordered_map<const Storage*, std::size_t> numbers;
+  for (const Tensor* tensor : slotted.table) {
+    slotted.storage_numbers.push_back(
+        numbers.try_emplace(tensor->storage.get(), numbers.size()).first->second);
+  }
   return slotted;
+}
+
+Slotted to_vetted_slots(const Value& root, const std::optional<AllowedNames>& allowed, bool opaque,
+                        const std::string& file) {
+  const Vetting vetting = allowed ? vet(root, *allowed) : Vetting();
+  if (!opaque) {
+    require_safe(vetting, file);
+  }
+  return to_slots(root, vetting.nodes);
+}
+
+bool is_whole_storage(const Tensor& tensor) {
+  return (tensor.role == Tensor::Role::Plain || tensor.role == Tensor::Role::NumPy) &&
+         !tensor.requires_grad && !tensor.conjugated && !tensor.negated &&
+         !is_quantized(tensor.dtype) && tensor.offset == 0 &&
+         tensor.size_bytes() == tensor.storage->size_bytes &&
+         tensor.strides == row_major_strides(tensor.shape);
 }
 
 }  // namespace waypost

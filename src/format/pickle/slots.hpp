@@ -2,6 +2,7 @@
 // and a table of the tensors. Python's own pickler and unpickler handle everything else.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,9 +22,18 @@ Value from_slots(std::string_view pickle, std::span<const Value> table, CycleGua
 struct Slotted {
   std::string pickle;  // Each slot is a persistent id: its index in `table`.
   std::vector<const Tensor*> table;
+  std::vector<std::size_t> storage_numbers;  // For each slot. Storages count up by first use.
 };
 
 // The nodes in `opaque` become inert placeholders. The table points into `root`.
 Slotted to_slots(const Value& root, const std::unordered_set<const void*>& opaque);
+
+// Vets `root` first, unless there is no `allowed`. What lies outside the safe set becomes a
+// placeholder if `opaque`, and otherwise throws an UnsafeError that names `file`.
+Slotted to_vetted_slots(const Value& root, const std::optional<AllowedNames>& allowed, bool opaque,
+                        const std::string& file);
+
+// Whether allocating the storage already makes the tensor, which saves most of a small one's cost.
+bool is_whole_storage(const Tensor& tensor);
 
 }  // namespace waypost
