@@ -9,7 +9,7 @@
 
 namespace waypost::cli {
 
-// Follows the work of this thread, on standard error, if that is a terminal and the work lasts.
+// Shows the work of this thread, on standard error, if that is a terminal and the work lasts.
 class ProgressBar {
  public:
   explicit ProgressBar(std::string label);

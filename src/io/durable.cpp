@@ -159,10 +159,10 @@ ScratchGuard::~ScratchGuard() {
 
 void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind,
                   Overwrite overwrite) {
-  ScratchGuard staged(fs, scratch_path(target, kind));
-  write_new_file(fs, staged.path(), produce);
-  fs.rename(staged.path(), target, overwrite);
-  staged.release();
+  ScratchGuard scratch(fs, scratch_path(target, kind));
+  write_new_file(fs, scratch.path(), produce);
+  fs.rename(scratch.path(), target, overwrite);
+  scratch.release();
   fs.sync_directory(target.parent_path());  // Until now, power loss could undo the rename.
 }
 

@@ -245,7 +245,7 @@ void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder) {
   }
 }
 
-void seal(Plan& plan, const Buffer& staging, Sink& sink) {
+void write_staged(Plan& plan, const Buffer& staging, Sink& sink) {
   Pipeline(plan, sink, staging.bytes(), false).run([](auto /*offset*/, auto /*window*/) {});
 }
 

@@ -11,7 +11,7 @@ namespace waypost {
 void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder);
 
 // Checksums, frames and writes a filled buffer.
-void seal(Plan& plan, const Buffer& staging, Sink& sink);
+void write_staged(Plan& plan, const Buffer& staging, Sink& sink);
 
 // Does both, through a few small buffers.
 void stream(Plan& plan, Sink& sink, Feeder* feeder);

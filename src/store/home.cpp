@@ -23,7 +23,7 @@ constexpr int kFolderFlags = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
 // A dash and the name follow it, or a dot for a folder that is being made or removed.
 std::string user_prefix() { return compose("waypost-{}", ::geteuid()); }
 
-Path passing_path() { return Path(kSharedMemory) / (user_prefix() + "." + random_id()); }
+Path scratch_folder() { return Path(kSharedMemory) / (user_prefix() + "." + random_id()); }
 
 Path path_of_store(const std::string& name) {
   constexpr std::size_t kLongest = 200;
@@ -90,13 +90,13 @@ Home Home::create(const std::string& name, const std::function<void(const Home&)
   constexpr int kTries = 200;
   for (int tries = 0; tries < kTries; ++tries) {
     sweep();
-    const Path staged = passing_path();
-    if (::mkdir(staged.c_str(), S_IRWXU) != 0) {
+    const Path scratch = scratch_folder();
+    if (::mkdir(scratch.c_str(), S_IRWXU) != 0) {
       throw IoError(errno, target, "could not create a store");
     }
-    Home home(staged);
+    Home home(scratch);
     if (home.error_ != 0 && home.error_ != ENOENT) {
-      ::rmdir(staged.c_str());
+      ::rmdir(scratch.c_str());
       throw IoError(home.error_, target, "could not create a store");
     }
     home.member_ = home.lock(LOCK_SH);
@@ -104,7 +104,7 @@ Home Home::create(const std::string& name, const std::function<void(const Home&)
       continue;
     }
     furnish(home);
-    if (::rename(staged.c_str(), target.c_str()) == 0) {
+    if (::rename(scratch.c_str(), target.c_str()) == 0) {
       home.path_ = target;
       return home;
     }
@@ -160,7 +160,7 @@ void Home::remove_if_deserted(const Path& path) {
     return;
   }
   // The name goes first, so that nobody joins half a store if this process is killed.
-  const Path trash = passing_path();
+  const Path trash = scratch_folder();
   if (::rename(path.c_str(), trash.c_str()) != 0) {
     return;
   }

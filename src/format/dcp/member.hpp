@@ -1,5 +1,5 @@
-// One rank's file in a DCP folder that Waypost wrote. It is a sealed zip, whose pickle lists its
-// items, and whose records "items/N" are those items.
+// One rank's file in a DCP folder that Waypost wrote. It is a zip with a trailer, whose pickle
+// lists its items, and whose records "items/N" are those items.
 #pragma once
 
 #include "format/dcp/metadata.hpp"

@@ -61,7 +61,7 @@ std::vector<Blob> blobs_of(const ZipIndex& zip, const std::shared_ptr<const Sour
     if (ours || entry.crc != 0 || entry.size == 0) {  // torch can leave checksums out, as zeros.
       blob.crc = entry.crc;
     }
-    if (zip.sealed) {
+    if (zip.has_trailer) {
       blob.before = frame_of(local_header(entry));
       blob.after = frame_of(data_descriptor(entry));
     }
@@ -155,8 +155,8 @@ Index index_torch_zip(const std::shared_ptr<const Source>& source, bool check) {
   index.checksummed = std::all_of(index.blobs.begin(), index.blobs.end(),
                                   [](const Blob& blob) { return blob.crc.has_value(); });
   Archive archive(index, check);
-  // A seal covers all that the digest does.
-  if (ours && !zip.sealed && check && archive.text(kDigestEntry) != digest(zip.entries)) {
+  // A trailer covers all that the digest does.
+  if (ours && !zip.has_trailer && check && archive.text(kDigestEntry) != digest(zip.entries)) {
     fail<DamagedError>("a record was changed, added or removed: they do not match record {}",
                        quote(kDigestEntry));
   }

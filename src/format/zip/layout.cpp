@@ -86,7 +86,7 @@ void put_end_records(std::string& out, std::uint64_t count, std::uint64_t offset
   put<std::uint16_t>(out, short_count);
   put<std::uint32_t>(out, clamped(size));
   put<std::uint32_t>(out, clamped(offset));
-  put<std::uint16_t>(out, kSealBytes);
+  put<std::uint16_t>(out, kTrailerBytes);
 }
 
 }  // namespace
@@ -126,7 +126,7 @@ std::string directory(std::span<const ZipEntry> entries, std::uint64_t offset) {
     put_central_header(out, entry);
   }
   put_end_records(out, entries.size(), offset);
-  out += compose("{}{:03} ", kSealPrefix, kFormatVersion);
+  out += compose("{}{:03} ", kTrailerPrefix, kFormatVersion);
   out += crc_text(crc32(bytes_of(out)));
   return out;
 }

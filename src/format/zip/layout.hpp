@@ -27,9 +27,10 @@ inline constexpr std::uint16_t kZip64Field = 1;
 inline constexpr std::size_t kLocalHeaderBytes = 30;
 inline constexpr std::size_t kEndBytes = 22;
 
-// The zip comment: "waypost <version, 3 digits> <CRC of all from the directory to here, 8 hex>".
-inline constexpr std::string_view kSealPrefix = "waypost ";
-inline constexpr std::size_t kSealBytes = 20;
+// The trailer is the zip comment that ends a Waypost file:
+// "waypost <version, 3 digits> <CRC of all from the directory to here, 8 hex digits>".
+inline constexpr std::string_view kTrailerPrefix = "waypost ";
+inline constexpr std::size_t kTrailerBytes = 20;
 
 struct ZipEntry {
   std::string name;  // Within the folder.
@@ -45,7 +46,7 @@ struct ZipEntry {
 std::string local_header(const ZipEntry& entry);
 // Follows the data. The checksum comes here so that a file can be written in one pass.
 std::string data_descriptor(const ZipEntry& entry);
-// The central directory, the end records and the seal.
+// The central directory, the end records and the trailer.
 std::string directory(std::span<const ZipEntry> entries, std::uint64_t offset);
 
 // Covers the names, sizes and checksums of all other entries in any order, so it survives

@@ -1,4 +1,4 @@
-// Plans a sealed zip file some of whose records are whole planned files.
+// Plans a zip file in which some records are whole planned files.
 #pragma once
 
 #include "format/zip/writer.hpp"

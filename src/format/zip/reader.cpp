@@ -19,15 +19,16 @@ struct End {
 };
 
 // Some writers leave a comment or padding after the end record.
-End read_end(const Source& source, bool sealed) {
+End read_end(const Source& source, bool has_trailer) {
   constexpr std::size_t kLocatorBytes = 20;
-  const std::uint64_t reach = kLocatorBytes + kEndBytes + (sealed ? kSealBytes : 0x10000 + 4096);
+  const std::uint64_t reach =
+      kLocatorBytes + kEndBytes + (has_trailer ? kTrailerBytes : 0x10000 + 4096);
   const std::uint64_t tail_offset = source.size() - std::min(source.size(), reach);
   const std::string tail = source.read_string(tail_offset, reach);
   const std::size_t at =
-      tail.size() < kEndBytes + (sealed ? kSealBytes : 0)
+      tail.size() < kEndBytes + (has_trailer ? kTrailerBytes : 0)
           ? std::string::npos
-          : tail.rfind("PK\5\6", tail.size() - kEndBytes - (sealed ? kSealBytes : 0));
+          : tail.rfind("PK\5\6", tail.size() - kEndBytes - (has_trailer ? kTrailerBytes : 0));
   if (at == std::string::npos) {
     fail<DamagedError>("{} is missing from the end of the file, which may be cut short",
                        kDirectory);
@@ -60,8 +61,8 @@ End read_end(const Source& source, bool sealed) {
 }
 
 // Returns the directory.
-std::string check_seal(const Source& source, const End& end) {
-  constexpr std::uint64_t kEndRecordsBytes = 56 + 20 + kEndBytes + kSealBytes;
+std::string check_trailer(const Source& source, const End& end) {
+  constexpr std::uint64_t kEndRecordsBytes = 56 + 20 + kEndBytes + kTrailerBytes;
   const bool fits = source.size() - end.directory_offset - end.directory_size == kEndRecordsBytes;
   std::string bytes = fits ? source.read_string(end.directory_offset, source.size()) : "";
   const std::string_view covered = std::string_view(bytes).substr(0, bytes.size() - kCrcTextBytes);
@@ -161,13 +162,13 @@ std::uint64_t foreign_data_offset(const Source& source, const ZipEntry& entry) {
 
 ZipIndex read_zip_index(const Source& source) {
   ZipIndex index;
-  index.sealed = ends_like_ours(source);
-  const End end = read_end(source, index.sealed);
-  if (!index.sealed && !end.bare && starts_like_ours(source)) {
+  index.has_trailer = ends_like_ours(source);
+  const End end = read_end(source, index.has_trailer);
+  if (!index.has_trailer && !end.bare && starts_like_ours(source)) {
     fail<DamagedError>("{} has lost its checksum", kDirectory);
   }
-  const std::string bytes = index.sealed
-                                ? check_seal(source, end)
+  const std::string bytes = index.has_trailer
+                                ? check_trailer(source, end)
                                 : source.read_string(end.directory_offset, end.directory_size);
   for (Cursor in(bytes, kDirectory); in.remaining() > 0;) {
     index.entries.push_back(read_central_header(in));
@@ -180,15 +181,15 @@ ZipIndex read_zip_index(const Source& source) {
   for (ZipEntry& entry : index.entries) {
     const bool inside = entry.header_offset >= position && entry.header_offset < source.size();
     if (inside) {
-      entry.data_offset = index.sealed ? entry.header_offset + local_header(entry).size()
-                                       : foreign_data_offset(source, entry);
+      entry.data_offset = index.has_trailer ? entry.header_offset + local_header(entry).size()
+                                            : foreign_data_offset(source, entry);
     }
     if (!inside || entry.data_offset > end.directory_offset ||
         entry.stored_size > end.directory_offset - entry.data_offset) {
       fail<DamagedError>("record {} overlaps another, or lies outside the file", quote(entry.name));
     }
-    position =
-        entry.data_offset + entry.stored_size + (index.sealed ? data_descriptor(entry).size() : 0);
+    position = entry.data_offset + entry.stored_size +
+               (index.has_trailer ? data_descriptor(entry).size() : 0);
   }
   return index;
 }
@@ -199,14 +200,14 @@ bool starts_like_ours(const Source& source) {
 }
 
 bool ends_like_ours(const Source& source) {
-  if (source.size() < kEndBytes + kSealBytes) {
+  if (source.size() < kEndBytes + kTrailerBytes) {
     return false;
   }
   // The length of the comment is part of the mark, since data can end in any text.
   std::string mark;
-  put<std::uint16_t>(mark, kSealBytes);
-  mark += kSealPrefix;
-  return source.read_string(source.size() - kSealBytes - 2, mark.size()) == mark;
+  put<std::uint16_t>(mark, kTrailerBytes);
+  mark += kTrailerPrefix;
+  return source.read_string(source.size() - kTrailerBytes - 2, mark.size()) == mark;
 }
 
 std::vector<ZipEntry> walk_own_entries(const Source& source, std::size_t most) {

@@ -11,7 +11,7 @@ namespace waypost {
 
 struct ZipIndex {
   std::vector<ZipEntry> entries;  // In file order. They lie within the file, and do not overlap.
-  bool sealed = false;            // Laid out by Waypost, with the directory's checksum intact.
+  bool has_trailer = false;       // Laid out by Waypost, with the directory's checksum intact.
 };
 
 ZipIndex read_zip_index(const Source& source);

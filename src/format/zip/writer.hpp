@@ -1,4 +1,4 @@
-// Plans a sealed zip file.
+// Plans a zip file with a trailer.
 #pragma once
 
 #include <string>

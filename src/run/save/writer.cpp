@@ -117,7 +117,7 @@ std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unretur
       job.late->await(job.label);
     }
     commit(job, [&](Sink& sink) {
-      seal(job.plan, *unreturned, sink);
+      write_staged(job.plan, *unreturned, sink);
       staging_.give_back(std::exchange(unreturned, nullptr));
     });
     return nullptr;
