@@ -33,11 +33,6 @@ struct MemberFiles {
   std::vector<TreePart> parts{};
 };
 
-bool has_type(FileSystem& fs, const Path& path, FileType type) {
-  const auto info = fs.stat(path, Follow::Yes);
-  return info && info->type == type;
-}
-
 std::vector<Member> listed_members(FileSystem& fs, const Path& manifest) {
   auto record = read_manifest(fs, manifest);
   if (!record) {

@@ -37,6 +37,14 @@ OpenDescriptors& open_descriptors() {
   return *instance;
 }
 
+struct flock one_byte(short type, std::uint64_t at) {
+  struct flock range {};
+  range.l_type = type;
+  range.l_start = static_cast<off_t>(at);
+  range.l_len = 1;
+  return range;
+}
+
 }  // namespace
 
 // The mutex is not held across open and close, where a stalled disk would stall every fork. A child
@@ -61,6 +69,22 @@ Descriptor::~Descriptor() {
     }
     ::close(number_);
   }
+}
+
+struct stat Descriptor::status() const {
+  struct stat result {};
+  ::fstat(number_, &result);
+  return result;
+}
+
+bool Descriptor::lock_byte(short type, std::uint64_t at) const {
+  struct flock range = one_byte(type, at);
+  return retrying([&] { return ::fcntl(number_, F_OFD_SETLK, &range); }) == 0;
+}
+
+bool Descriptor::is_byte_locked(std::uint64_t at) const {
+  struct flock range = one_byte(F_WRLCK, at);
+  return ::fcntl(number_, F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK;
 }
 
 }  // namespace waypost

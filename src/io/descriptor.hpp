@@ -1,7 +1,10 @@
 // File descriptors that forked children do not keep.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cerrno>
+#include <cstdint>
 
 #include "waypost/errors.hpp"
 
@@ -31,6 +34,13 @@ class Descriptor {
 
   bool valid() const { return number_ >= 0; }
   int number() const { return number_; }
+  // A failure gives all zeros, and so a file that has no links.
+  struct stat status() const;
+  // Sets or clears the open-file-description lock on one byte, which unlike a classic lock also
+  // excludes this process's own threads. Never waits. Returns false, with errno set, on failure.
+  bool lock_byte(short type, std::uint64_t at) const;
+  // Whether another descriptor has that byte locked, or may have.
+  bool is_byte_locked(std::uint64_t at) const;
 
  private:
   int number_;

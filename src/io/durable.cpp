@@ -24,12 +24,10 @@ std::string_view suffix_of(Scratch kind) {
 class SyncedFolders {
  public:
   static SyncedFolders& get() {
-    static SyncedFolders* instance = nullptr;
-    static std::once_flag once;
-    std::call_once(once, [] {
-      instance = new SyncedFolders;
+    static SyncedFolders* instance = [] {
       pthread_atfork(nullptr, nullptr, [] { instance = new SyncedFolders; });
-    });
+      return new SyncedFolders;
+    }();
     return *instance;
   }
 

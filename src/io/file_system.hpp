@@ -101,6 +101,12 @@ class FileSystem {
 // The operating system's files.
 FileSystem& real_file_system();
 
+// Whether `path` leads to something of that type.
+inline bool has_type(FileSystem& fs, const Path& path, FileType type) {
+  const auto info = fs.stat(path, Follow::Yes);
+  return info && info->type == type;
+}
+
 // Whether an errno value means that the file system lacks a feature.
 bool means_unsupported(int code);
 

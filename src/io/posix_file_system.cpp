@@ -19,21 +19,11 @@ void checked(const Path& path, const char* action, const Call& call) {
   }
 }
 
-// An open-file-description lock: unlike a classic one, it also excludes the process's own threads.
 class PosixLock final : public FileLock {
  public:
   PosixLock(Descriptor descriptor, std::uint64_t slot)
       : descriptor_(std::move(descriptor)), slot_(slot) {}
-  ~PosixLock() override { set(F_UNLCK); }
-
-  bool set(short type) {
-    struct flock range {};
-    range.l_type = type;
-    range.l_whence = SEEK_SET;
-    range.l_start = static_cast<off_t>(slot_);
-    range.l_len = 1;
-    return retrying([&] { return ::fcntl(descriptor_.number(), F_OFD_SETLK, &range); }) == 0;
-  }
+  ~PosixLock() override { descriptor_.lock_byte(F_UNLCK, slot_); }
 
  private:
   Descriptor descriptor_;
@@ -134,9 +124,8 @@ class PosixFileSystem final : public FileSystem {
     if (!descriptor.valid()) {
       throw IoError(errno, path, "could not open the lock file");
     }
-    auto lock = std::make_unique<PosixLock>(std::move(descriptor), slot);
-    if (lock->set(shared ? F_RDLCK : F_WRLCK)) {
-      return lock;
+    if (descriptor.lock_byte(shared ? F_RDLCK : F_WRLCK, slot)) {
+      return std::make_unique<PosixLock>(std::move(descriptor), slot);
     }
     if (errno == EAGAIN || errno == EACCES) {
       return nullptr;

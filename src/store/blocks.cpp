@@ -1,7 +1,6 @@
 #include "store/blocks.hpp"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <unordered_set>
@@ -43,12 +42,10 @@ std::optional<Draft> Blocks::reuse(const std::string& key, std::uint64_t size_by
   }
   draft.claim = claim_segment(home_, name);
   const Descriptor file = home_.open(name, O_RDWR);
-  struct stat status {};
-  if (draft.claim && ::fstat(file.number(), &status) == 0 && !is_pinned(file)) {
-    const auto room = static_cast<std::uint64_t>(status.st_size);
-    if (room >= size_bytes && room <= size_bytes + size_bytes / 4) {
-      return draft;
-    }
+  const auto room = static_cast<std::uint64_t>(file.status().st_size);
+  if (draft.claim && room >= size_bytes && room <= size_bytes + size_bytes / 4 &&
+      !is_pinned(file)) {
+    return draft;
   }
   home_.remove(name);
   return std::nullopt;
@@ -66,10 +63,10 @@ Draft Blocks::create(std::uint64_t size_bytes) const {
 void Blocks::attach(Draft& draft) {
   trim();
   Descriptor file = home_.open(block_name(draft.id), O_RDWR);
-  struct stat status {};
-  if (!file.valid() || ::fstat(file.number(), &status) != 0) {
+  if (!file.valid()) {
     throw IoError(errno, home_.path(), "could not open shared memory");
   }
+  const struct stat status = file.status();
   if (const auto known = std::ranges::find(recent_, status.st_ino, &Recent::inode);
       known != recent_.end()) {
     recent_.splice(recent_.begin(), recent_, known);
@@ -86,9 +83,7 @@ void Blocks::attach(Draft& draft) {
 
 void Blocks::trim() {
   recent_.remove_if([](const Recent& block) {
-    struct stat status {};
-    return block.mapping->is_lost_to_fork() || ::fstat(block.file.number(), &status) != 0 ||
-           status.st_nlink == 0;
+    return block.mapping->is_lost_to_fork() || block.file.status().st_nlink == 0;
   });
 }
 

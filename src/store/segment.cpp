@@ -1,39 +1,23 @@
 #include "store/segment.hpp"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 
 namespace waypost::shm {
 namespace {
 
-constexpr off_t kPinByte = 0;
-constexpr off_t kClaimByte = 1;
+constexpr std::uint64_t kPinByte = 0;
+constexpr std::uint64_t kClaimByte = 1;
 
-struct flock one_byte(short type, off_t at) {
-  struct flock range {};
-  range.l_type = type;
-  range.l_start = at;
-  range.l_len = 1;
-  return range;
-}
-
-bool lock_byte(const Descriptor& file, short type, off_t at, const Path& path) {
-  struct flock range = one_byte(type, at);
-  if (::fcntl(file.number(), F_OFD_SETLK, &range) == 0) {
+bool lock_byte(const Descriptor& file, short type, std::uint64_t at, const Path& path) {
+  if (file.lock_byte(type, at)) {
     return true;
   }
   if (errno != EAGAIN && errno != EACCES) {
     throw IoError(errno, path, "could not lock shared memory");
   }
   return false;
-}
-
-struct stat status_of(const Descriptor& file) {
-  struct stat status {};
-  ::fstat(file.number(), &status);
-  return status;
 }
 
 // Not valid if the file is gone.
@@ -47,14 +31,14 @@ Descriptor open_segment(const Home& home, const std::string& file, int flags) {
 
 Claim claim_opened(const Home& home, const Descriptor& file) {
   if (!file.valid() || !lock_byte(file, F_WRLCK, kClaimByte, home.path()) ||
-      status_of(file).st_nlink == 0) {
+      file.status().st_nlink == 0) {
     return nullptr;
   }
   return std::make_unique<Mapping>(file, 1, Mapping::Use::SharedUntilFork, home.path());
 }
 
 std::shared_ptr<Mapping> map_whole(const Home& home, const Descriptor& file, Mapping::Use use) {
-  return std::make_shared<Mapping>(file, status_of(file).st_size, use, home.path());
+  return std::make_shared<Mapping>(file, file.status().st_size, use, home.path());
 }
 
 }  // namespace
@@ -97,9 +81,6 @@ std::shared_ptr<Mapping> pin_segment(const Home& home, const std::string& file) 
   return map_whole(home, opened, Mapping::Use::CopyOnWrite);
 }
 
-bool is_pinned(const Descriptor& file) {
-  struct flock range = one_byte(F_WRLCK, kPinByte);
-  return ::fcntl(file.number(), F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK;
-}
+bool is_pinned(const Descriptor& file) { return file.is_byte_locked(kPinByte); }
 
 }  // namespace waypost::shm

@@ -111,11 +111,7 @@ void read_dcp_tensor(DcpEntry& entry, const Value& description, DcpPlaces& place
   const auto* listed = properties.as<Object>().state.get_if<Tuple>();
   const Value dtype = listed != nullptr && !listed->items.empty() ? listed->items.front()
                                                                   : dcp_field(properties, "dtype");
-  entry.dtype = dtype_from_name(dtype.as<Global>().name);
-  if (!entry.dtype) {
-    fail<Error>("the dtype {} is unknown to this version of Waypost",
-                quote(dtype.as<Global>().full_name()));
-  }
+  entry.dtype = named_dtype(dtype.as<Global>());
   entry.shape = shape_in(dcp_field(description, "size"));
   Tensor whole;
   whole.dtype = *entry.dtype;
@@ -181,12 +177,9 @@ std::vector<DcpEntry> read_dcp_entries(const Value& root) {
 std::string dcp_member_name(std::int64_t rank) { return compose("__{}_0.distcp", rank); }
 
 bool is_dcp_folder(FileSystem& fs, const Path& path) {
-  const auto is_a = [&](const Path& name, FileType type) {
-    const auto info = fs.stat(name, Follow::Yes);
-    return info && info->type == type;
-  };
-  return is_a(path, FileType::Directory) && (is_a(path / kDcpMetadataName, FileType::Regular) ||
-                                             is_a(path / dcp_member_name(0), FileType::Regular));
+  return has_type(fs, path, FileType::Directory) &&
+         (has_type(fs, path / kDcpMetadataName, FileType::Regular) ||
+          has_type(fs, path / dcp_member_name(0), FileType::Regular));
 }
 
 std::string plain_pickle(const Value& value) { return PlainPickler().write(value); }

@@ -182,9 +182,7 @@ std::optional<Value> make_array(const Value& data, const Value& dtype, const Val
   Tensor tensor;
   tensor.dtype = *number_type;
   tensor.role = Tensor::Role::NumPy;
-  for (const Value& size : sizes.as<Tuple>().items) {
-    tensor.shape.push_back(size.as_int());
-  }
+  tensor.shape = shape_in(sizes);
   tensor.strides = row_major_strides(
       column_major ? Tensor::Shape(tensor.shape.rbegin(), tensor.shape.rend()) : tensor.shape);
   if (column_major) {

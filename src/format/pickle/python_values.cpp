@@ -179,6 +179,14 @@ void check_key_size(const Value& key) {
   count_key_items(key, count);
 }
 
+DType named_dtype(const Global& global) {
+  const auto dtype = dtype_from_name(global.name);
+  if (!dtype) {
+    fail<Error>("the dtype {} is unknown to this version of Waypost", quote(global.full_name()));
+  }
+  return *dtype;
+}
+
 Value shape_value(const Tensor::Shape& shape) { return Tuple{{shape.begin(), shape.end()}}; }
 
 Tensor::Shape shape_in(const Value& value) {

@@ -16,6 +16,9 @@ Object* get_call(const Value& value, std::string_view module, std::string_view n
 // As in `set(argument)`.
 Value builtin_call(const char* name, Value argument);
 
+// Finds the dtype of a name such as `torch.float32`. Throws Error if it is unknown.
+DType named_dtype(const Global& global);
+
 // A Tuple of integers.
 Value shape_value(const Tensor::Shape& shape);
 // From a Tuple or List of integers, or a torch.Size. Throws MismatchError or LimitError.

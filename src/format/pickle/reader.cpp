@@ -53,8 +53,8 @@ class Machine {
       for (auto op = in_.get<Op>(); op != Op::Stop; op = in_.get<Op>()) {
         if (auto literal = in_.read_literal(op)) {
           stack_.push_back(std::move(*literal));
-        } else if (!collect(op) && !construct(op) && !arrange(op)) {
-          in_.malformed(compose("unknown opcode 0x{:02x}", static_cast<unsigned>(op)));
+        } else {
+          collect(op);
         }
       }
       return {pop(), in_.position()};
@@ -64,8 +64,8 @@ class Machine {
   }
 
  private:
-  // Opcodes that make and fill containers.
-  bool collect(Op op) {
+  // Runs the opcodes that make and fill containers, and passes the others on.
+  void collect(Op op) {
     switch (op) {
       case Op::Tuple1:
       case Op::Tuple2:
@@ -93,12 +93,12 @@ class Machine {
       case Op::AddItems:
         return add_to_set(pop_marked());
       default:
-        return false;
+        return construct(op);
     }
   }
 
-  // Opcodes that make objects.
-  bool construct(Op op) {
+  // Runs the opcodes that make objects, and passes the others on.
+  void construct(Op op) {
     switch (op) {
       case Op::Reduce:
       case Op::NewObj: {
@@ -129,29 +129,29 @@ class Machine {
       case Op::Build:
         return build(pop());
       default:
-        return false;
+        return arrange(op);
     }
   }
 
-  // Opcodes of the stack, the memo and the framing.
-  bool arrange(Op op) {
+  // Runs the opcodes of the stack, the memo and the framing.
+  void arrange(Op op) {
     switch (op) {
       case Op::Proto:
         if (in_.get<std::uint8_t>() > 5) {
           in_.malformed("the protocol is newer than 5");
         }
-        return true;
+        return;
       case Op::Frame:
         in_.take(sizeof(std::uint64_t));
-        return true;
+        return;
       case Op::Mark:
         marks_.push_back(stack_.size());
-        return true;
+        return;
       case Op::Pop:
         return discard();
       case Op::PopMark:
         pop_marked();
-        return true;
+        return;
       case Op::Dup:
         return push_again(top());
       case Op::Memoize:
@@ -169,16 +169,13 @@ class Machine {
       case Op::TextGet:
         return recall(in_.number_line<std::size_t>());
       default:
-        return false;
+        in_.malformed(compose("unknown opcode 0x{:02x}", static_cast<unsigned>(op)));
     }
   }
 
-  bool push(Value value) {
-    stack_.push_back(std::move(value));
-    return true;
-  }
+  void push(Value value) { stack_.push_back(std::move(value)); }
 
-  bool push_again(Value value) {
+  void push_again(Value value) {
     if (value.kind() == Kind::List || value.kind() == Kind::Dict || value.kind() == Kind::Object) {
       shared_.try_emplace(value.identity(), false);
     }
@@ -223,7 +220,7 @@ class Machine {
     return values;
   }
 
-  bool remember(std::size_t index) {
+  void remember(std::size_t index) {
     if (index > size_ + 255) {
       in_.malformed("a memo index is out of range");
     }
@@ -232,10 +229,9 @@ class Machine {
     }
     remembered_ += memo_[index] ? 0U : 1U;
     memo_[index] = top();
-    return true;
   }
 
-  bool recall(std::size_t index) {
+  void recall(std::size_t index) {
     if (index >= memo_.size() || !memo_[index]) {
       in_.malformed("it refers to a value that it never stored");
     }
@@ -252,15 +248,14 @@ class Machine {
     return top();
   }
 
-  bool append(std::vector<Value> values) {
+  void append(std::vector<Value> values) {
     const Value& node = target();
     auto& items = node.kind() == Kind::Object ? node.as<Object>().items : node.as<List>().items;
     items.insert(items.end(), std::make_move_iterator(values.begin()),
                  std::make_move_iterator(values.end()));
-    return true;
   }
 
-  bool add_to_set(std::vector<Value> values) {
+  void add_to_set(std::vector<Value> values) {
     const Object* set = get_call(target(), "builtins", "set");
     if (set == nullptr || set->args.as<Tuple>().items.size() != 1) {
       in_.malformed("it adds members to something that is no set");
@@ -268,10 +263,9 @@ class Machine {
     push_again(set->args.as<Tuple>().items.front());
     append(std::move(values));
     stack_.pop_back();
-    return true;
   }
 
-  bool assign(std::vector<Value> values) {
+  void assign(std::vector<Value> values) {
     const Value& node = target();
     auto& entries =
         node.kind() == Kind::Object ? node.as<Object>().entries : node.as<Dict>().entries;
@@ -282,10 +276,9 @@ class Machine {
       check_key_size(values[i]);
       entries.emplace_back(std::move(values[i]), std::move(values[i + 1]));
     }
-    return true;
   }
 
-  bool build(Value state) {
+  void build(Value state) {
     in_.spend(shallow_size(state));
     const auto* object = top().get_if<Object>();
     if (object != nullptr && copies_its_input(object->type) && state.kind() == Kind::Tuple) {
@@ -297,10 +290,9 @@ class Machine {
     auto* dict = node.get_if<Dict>();
     (dict != nullptr && dict->ordered ? dict->attributes : node.as<Object>().state) =
         std::move(state);
-    return true;
   }
 
-  bool call(Object object) {
+  void call(Object object) {
     in_.spend(object.args.as<Tuple>().items.size());
     std::optional<Value> folded = dialect_.fold(object);
     if (!folded && copies_its_input(object.type)) {
@@ -319,10 +311,10 @@ class Machine {
   }
 
   // `setter(object, state)`, with the result dropped, is how a state setter is pickled.
-  bool discard() {
+  void discard() {
     if (available() == 0) {
       pop_marked();
-      return true;
+      return;
     }
     const Value dropped = pop();
     const auto* call = dropped.get_if<Object>();
@@ -333,7 +325,6 @@ class Machine {
         return build(args[1]);
       }
     }
-    return true;
   }
 
   PickleInput in_;

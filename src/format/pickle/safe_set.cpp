@@ -93,11 +93,8 @@ bool are_plain_arguments(const Global& type, const std::vector<Value>& args) {
     if (type.name == "bytearray") {
       return argument.kind() == Kind::Bytes;  // An integer would be a size to allocate.
     }
-    if (const auto* list = argument.get_if<List>(); list != nullptr && type.name != "deque") {
-      std::for_each(list->items.begin(), list->items.end(), check_key_size);
-    } else if (const auto* tuple = argument.get_if<Tuple>();
-               tuple != nullptr && type.name != "deque") {
-      std::for_each(tuple->items.begin(), tuple->items.end(), check_key_size);
+    if (const auto* items = items_of(argument); items != nullptr && type.name != "deque") {
+      std::for_each(items->begin(), items->end(), check_key_size);
     }
     return argument.kind() != Kind::Object && argument.kind() != Kind::Tensor;
   });

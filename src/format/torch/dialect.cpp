@@ -29,14 +29,6 @@ DType storage_dtype(const Global& storage_class) {
               quote(storage_class.full_name()));
 }
 
-DType named_dtype(const Global& global) {
-  const auto dtype = dtype_from_name(global.name);
-  if (!dtype) {
-    fail<Error>("the dtype {} is unknown to this version of Waypost", quote(global.full_name()));
-  }
-  return *dtype;
-}
-
 bool truth(const Value& value) {
   return value.kind() == Kind::Int ? value.as_int() != 0 : value.as_bool();
 }
