@@ -251,20 +251,20 @@ Index index_group(const Folder& folder, const std::string& name, Check check,
 }
 
 bool is_group(const Folder& folder, const std::string& name) {
-  try {
-    return has_type(folder.fs, folder.groups() / name, FileType::Regular);
-  } catch (const IoError&) {
-    return false;  // A file may be ours to read where the folder's records are not.
-  }
+  return has_type(folder.fs, folder.groups() / name, FileType::Regular);
 }
 
-// A file that is a group of one has a manifest, unlike one that only has a group's name.
+// Whether a manifest lists the file `name` as its own group, or is too damaged to tell.
 bool is_group_of_one(const Folder& folder, const std::string& name) {
-  if (!is_group(folder, name)) {
-    return false;
+  try {
+    if (!is_group(folder, name)) {
+      return false;
+    }
+    const auto record = read_manifest(folder.fs, folder.groups() / name);
+    return !record || std::ranges::count(record->members, name, &Member::name) > 0;
+  } catch (const IoError&) {
+    return false;  // A user may be allowed to read the file and not the folder's records.
   }
-  const auto record = read_manifest(folder.fs, folder.groups() / name);
-  return !record || std::ranges::count(record->members, name, &Member::name) > 0;
 }
 
 }  // namespace
@@ -306,8 +306,9 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
 std::optional<Record> checkpoint_record(FileSystem& fs, const Path& path) {
   const Path whole = absolute_path(path);
   const Folder above{fs, whole.parent_path()};
-  return is_group(above, whole.filename()) ? read_manifest(fs, above.groups() / whole.filename())
-                                           : record_at(fs, path);
+  const bool grouped = fs.stat(path, Follow::Yes) ? is_group_of_one(above, whole.filename())
+                                                  : is_group(above, whole.filename());
+  return grouped ? read_manifest(fs, above.groups() / whole.filename()) : record_at(fs, path);
 }
 
 }  // namespace waypost

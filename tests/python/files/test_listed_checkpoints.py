@@ -248,3 +248,9 @@ def test_a_model_savers_file_is_compared_with_its_manifest(folder, path):
     refuse_with_every_reader(second, folder / "out.pt", r"delete .*\.waypost/groups/2")
     (folder / ".waypost" / "groups" / second.name).unlink()
     assert value_of(waypost.load(second)) == 1
+
+
+def test_a_file_that_only_has_a_groups_name_is_itself(folder):
+    _, (first, *_) = save_groups(folder, old=False)
+    torch.save({"weight": torch.ones(1)}, first)
+    assert list(waypost.load(first)) == list(waypost.average([first])) == ["weight"]
