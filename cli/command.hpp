@@ -38,7 +38,7 @@ class Command {
 
   // The parameters point into this object.
   virtual Usage usage() = 0;
-  // What it throws is printed, with status 1 for DamagedError and 2 for the rest.
+  // An exception is printed, and gives status 1 if it is a DamagedError and otherwise 2.
   virtual Status run(bool json) = 0;
 };
 

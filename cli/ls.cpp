@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::size_t kMostMetricColumns = 4;
 
-// The one that ranks comes first, and then losses.
+// The metric that ranks comes first, and then the losses.
 template <class Row>
 std::vector<std::string> metric_names(const Listing& listing, const std::vector<Row>& rows) {
   std::set<std::string> all;

@@ -12,21 +12,21 @@ namespace waypost::cli {
 
 enum class Colour : std::uint8_t { None, Bold, Dim, Red, Green, Yellow };
 
-// Whether it is one that takes control codes.
+// Whether the descriptor is a terminal that takes control codes.
 bool is_terminal(int descriptor);
 
-// Escapes `text` too.
+// Escapes `text`, and colours it on a terminal.
 std::string paint(std::string_view text, Colour colour);
 
 void print_line(std::string_view line);
 void print_error(std::string_view message);
 
-// As in "1.49 GB", "3 min" and "2 files".
+// These give text such as "1.49 GB", "3 min" and "2 files".
 std::string size_text(std::uint64_t bytes);
 std::string age_text(double seconds);
 std::string count_text(std::uint64_t count, std::string_view noun);
 
-// One block character for each value, or for the mean of several. NaN is a gap.
+// Draws one block character for each value, or for the mean of several. NaN leaves a gap.
 std::string sparkline(std::span<const double> values, std::size_t most_characters);
 
 class Table {

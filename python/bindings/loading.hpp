@@ -1,4 +1,4 @@
-// A file on its way to Python.
+// A Loader hands a checkpoint to Python, which calls `plan`, allocates, and calls `read_into`.
 #pragma once
 
 #include <exception>
@@ -26,9 +26,9 @@ class Loader {
   // Vets the file unless `allowed` is None. Returns the pickle, what to allocate, and the slots;
   // `_codec/decode.py` describes them.
   nb::tuple plan(const std::optional<AllowedNames>& allowed, bool opaque);
-  // For each storage of the plan, a private mapping of its bytes, or None if it needs reading.
+  // Returns a private mapping for each storage of the plan, or None for one that must be read.
   nb::list map() const;
-  // An address for each storage of the plan, or 0 to check it only.
+  // Takes an address for each storage of the plan, or 0 for one that is only checked.
   void read_into(const std::vector<std::uintptr_t>& addresses);
 
   // Throws the damage that `read_into` found, if any, as the core threw it.

@@ -7,12 +7,12 @@
 namespace waypost::bindings {
 
 std::string to_key(nb::handle key);
-// Nothing for what has to be pickled.
+// Returns nothing for a value that has to be pickled.
 std::optional<Value> to_scalar(nb::handle value);
 
 // `store` is the name that messages give.
 Loader loader_of(Value value, const std::string& store);
-// A scalar as itself, and anything else as a Loader.
+// Returns a scalar as itself, and anything else as a Loader.
 nb::object from_value(Value value, const std::string& store);
 
 void bind_rows(nb::module_& module, nb::class_<shm::Store>& type);

@@ -1,4 +1,5 @@
-// Runs of stored bytes, and reading them with their checks.
+// A blob is a run of stored bytes with at most one checksum: a tensor's storage, or a record of the
+// format such as the pickle.
 #pragma once
 
 #include <optional>
@@ -11,7 +12,7 @@
 
 namespace waypost {
 
-// Bytes of the format itself whose checksum is known.
+// A frame is the format's own bytes just before or after a blob. Their checksum is known.
 struct Frame {
   std::uint32_t size = 0;
   std::uint32_t crc = 0;
@@ -41,7 +42,7 @@ struct BlobRead {
 // The reads are grouped by source, and in file order. Returns the blobs that failed their checks.
 std::vector<const Blob*> read_blobs(std::span<const BlobRead> reads, bool check);
 
-// For the small records of a format. Throws DamagedError or LimitError.
+// Reads one of a format's small records whole. Throws DamagedError or LimitError.
 std::string read_blob_text(const Blob& blob, bool check);
 
 }  // namespace waypost

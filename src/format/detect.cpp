@@ -17,7 +17,7 @@ constexpr std::size_t kHeadBytes = 64U << 10U;
 
 bool is_legacy(std::string_view head) {
   constexpr auto kMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"sv;
-  // It follows the protocol, and from protocol 4 a frame too.
+  // The magic number comes after the protocol, and from protocol 4 after a frame too.
   return head.starts_with("L119547037146038801333356L\n") ||
          (head.starts_with('\x80') && head.substr(0, 11 + kMagic.size()).find(kMagic) != head.npos);
 }
@@ -96,7 +96,7 @@ std::string_view format_name(Format format) {
 
 Format detect_format(const Source& source) {
   const std::string head = source.read_string(0, kHeadBytes);
-  // Before our marks, because the last tensor in one of these may be a Waypost file's bytes.
+  // These two are tested before Waypost's marks, since their last tensor may hold a Waypost file.
   if (is_legacy(head)) {
     return Format::TorchLegacy;
   }

@@ -14,10 +14,10 @@ enum class Format : std::uint8_t {
   SeveralFiles
 };
 
-// As in "torch zip".
+// Names a format for people, as in "torch zip".
 std::string_view format_name(Format format);
 
-// Says what the bytes are instead, and what to do about it.
+// This error says what the bytes are instead of a checkpoint, and what to do about it.
 class NoCheckpoint : public DamagedError {
  public:
   using DamagedError::DamagedError;
@@ -26,7 +26,7 @@ class NoCheckpoint : public DamagedError {
 // Throws NoCheckpoint.
 Format detect_format(const Source& source);
 
-// False too if it cannot be read.
+// A file that cannot be read does not count as a checkpoint.
 bool is_checkpoint_file(FileSystem& fs, const Path& path);
 
 }  // namespace waypost

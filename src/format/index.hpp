@@ -1,4 +1,5 @@
-// What a format's parser finds: the structure, and where the tensors' bytes are.
+// An Index is what a format's parser finds: the tree of values, and the blobs that hold the
+// tensors' bytes. Indexing a file reads none of those bytes.
 #pragma once
 
 #include <string>
@@ -28,7 +29,7 @@ class StorageNames {
  public:
   explicit StorageNames(const Value& root);
 
-  // As in "tensor 'model.weight'", or else "record '<record_name>'".
+  // Returns "tensor 'model.weight'", or else "record '<record_name>'".
   std::string describe(const Storage* storage, std::string_view record_name) const;
   // Says that the blob does not match its checksum.
   std::string mismatch(const Blob& blob) const;

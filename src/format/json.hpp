@@ -10,7 +10,7 @@ namespace waypost {
 // `what` names the text in errors. Throws DamagedError or LimitError.
 Value parse_json(std::string_view text, std::string_view what);
 
-// With its quotes. Throws UsageError unless `text` is Unicode.
+// The result includes the quotes. Throws UsageError unless `text` is Unicode.
 std::string json_string(std::string_view text);
 
 }  // namespace waypost

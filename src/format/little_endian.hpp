@@ -48,7 +48,7 @@ class Cursor {
     return number;
   }
 
-  // Without its newline.
+  // Returns the next line without its newline.
   std::string_view line() {
     const std::string_view text = take(bytes_.substr(position_).find('\n'));
     take(1);

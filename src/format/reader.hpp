@@ -33,7 +33,7 @@ class DamagedFile : public DamagedError {
   DamagedFile(const std::string& name, std::string problem,
               std::string_view remedy = ". Use another copy, or an older checkpoint");
 
-  // Without the file's name or the remedy.
+  // The problem is the message without the file's name or the remedy.
   const std::string& problem() const { return problem_; }
 
  private:
@@ -43,21 +43,21 @@ class DamagedFile : public DamagedError {
 // Indexes a file, or the folder of a distributed checkpoint. Errors do not name `path`.
 Index index_path(FileSystem& fs, const Path& path, bool check);
 
-// Members report damage as DamagedFile.
+// A Reader reports damage as DamagedFile.
 class Reader {
  public:
-  // Takes the folder of a distributed checkpoint too.
+  // `path` is a file or a distributed checkpoint. `open_checkpoint` takes every other shape too.
   Reader(FileSystem& fs, const Path& path, Check check);
   Reader(std::string name, Check check, const std::function<Index()>& make_index);
   // `name` stands for the bytes in messages. Shards are looked for in `folder` of `fs`.
   Reader(const std::shared_ptr<const Source>& source, std::string name, Check check,
          FileSystem* fs = nullptr, const Path& folder = {});
-  // For a value whose tensors are in host memory already. `map` shares that memory.
+  // The tensors of `resident` are in host memory already, and `map` shares that memory.
   Reader(Value resident, std::string name);
 
   const std::string& name() const { return name_; }
   const Index& index() const { return index_; }
-  // Its tensors have no data until they are read.
+  // The root's tensors have no data until they are read.
   const Value& root() const { return selected_; }
 
   // Narrows `root` to these top-level entries. Throws MismatchError if one is absent.
@@ -66,7 +66,7 @@ class Reader {
   // On failure the contents of the destinations are unspecified.
   void read_into(std::span<const Destination> destinations) const;
 
-  // The start of each storage in a private mapping of the file, or null if it must be read.
+  // Returns the start of each storage in a private mapping of the file, or null if it must be read.
   std::vector<std::shared_ptr<std::byte>> map(std::span<const Storage* const> storages) const;
 
   // Reads the storages under `root` into memory that the result owns.

@@ -14,10 +14,10 @@ inline constexpr std::uint64_t kCacheSliceBytes = 256U << 10U;
 // Continues from `crc`, the checksum of the bytes before.
 std::uint32_t crc32(std::span<const std::byte> bytes, std::uint32_t crc = 0);
 
-// The checksum of two runs of bytes, one after the other.
+// Gives the checksum of two runs of bytes, one after the other, from the checksum of each.
 std::uint32_t join_crc32(std::uint32_t first, std::uint32_t second, std::uint64_t second_bytes);
 
-// In lower-case hex.
+// A checksum is written as text in lower-case hex.
 inline constexpr std::size_t kCrcTextBytes = 8;
 std::string crc_text(std::uint32_t crc);
 

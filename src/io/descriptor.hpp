@@ -20,8 +20,8 @@ auto retrying(const Call& call) {
   return result;
 }
 
-// Data workers are forked at any time and live long. With our descriptors they would hold a dead
-// trainer's locks, and the space of retired checkpoints, so in a child each one becomes unusable.
+// A Descriptor becomes unusable in a forked child. Data workers are forked at any time and live
+// long, and would otherwise hold a dead trainer's locks and the space of retired checkpoints.
 class Descriptor {
  public:
   // On failure the result is not valid, and errno says why.

@@ -37,7 +37,7 @@ class SyncedFolders {
     return found != inodes_.end() && found->second == info.inode;
   }
 
-  // With nothing, forgets the path.
+  // An empty `info` forgets the path.
   void set(const Path& path, const std::optional<FileInfo>& info) {
     const std::lock_guard lock(mutex_);
     if (inodes_.size() >= kMostFolders) {
@@ -57,15 +57,15 @@ class SyncedFolders {
   std::unordered_map<std::string, std::uint64_t> inodes_;
 };
 
-// A folder that is there may still be new: the caller has just made it, or a process that was
-// killed before its sync.
+// A folder that exists may not be durable yet. The caller may have just made it, or the process
+// that made it may have been killed before its sync.
 void sync_old_folder(FileSystem& fs, const Path& path, const FileInfo& info) {
   const Path parent = path.has_parent_path() ? path.parent_path() : ".";
   if (parent == path || SyncedFolders::get().has(path, info)) {
     return;
   }
   const auto above = fs.stat(parent, Follow::Yes);
-  if (above && above->device == info.device) {  // Otherwise it is a mount point.
+  if (above && above->device == info.device) {  // Otherwise `path` is a mount point.
     sync_old_folder(fs, parent, *above);
     try {
       fs.sync_directory(parent);

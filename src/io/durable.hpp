@@ -1,4 +1,5 @@
-// Changes to the disk that a crash cannot leave half done. All throw IoError.
+// Changes to the disk that a crash cannot leave half done. All functions here throw IoError.
+// A scratch file is written under a hidden name, and then renamed into place or removed.
 #pragma once
 
 #include <string_view>
@@ -15,13 +16,13 @@ void make_directories(FileSystem& fs, const Path& path);
 // Removes a file, or a folder with all that it holds. Follows no link.
 void remove_tree(FileSystem& fs, const Path& path);
 
-// Who may remove a temporary file that was left behind.
+// The kind of a scratch file says who may remove it if it is left behind.
 enum class Scratch : std::uint8_t {
   File,     // Anyone, once the process that made it is gone.
   Catalog,  // The next writer of the folder.
 };
 
-// A hidden name beside `target` that no other call, in any process, is given.
+// Makes up a hidden name beside `target` that no other call, in any process, is given.
 Path scratch_path(const Path& target, Scratch kind);
 bool is_scratch_name(std::string_view name, Scratch kind);
 // Whether the process that made a scratch file is known to be gone, or has left it for a day.
@@ -49,7 +50,7 @@ class ScratchGuard {
 void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind,
                   Overwrite overwrite = Overwrite::Yes);
 
-// The contents of a small file, or nothing if it is missing.
+// Returns the contents of a small file, or nothing if the file is missing.
 std::optional<std::string> read_file(FileSystem& fs, const Path& path);
 
 }  // namespace waypost

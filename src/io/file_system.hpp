@@ -68,7 +68,7 @@ struct FileInfo {
 
 enum class LockMode : std::uint8_t { Shared, Exclusive };
 
-// Held until destroyed or until the process dies. A forked child does not hold it.
+// A lock is held until it is destroyed or the process dies. A forked child does not hold it.
 class FileLock {
  public:
   virtual ~FileLock() = default;
@@ -81,7 +81,7 @@ class FileSystem {
   virtual ~FileSystem() = default;
 
   virtual std::unique_ptr<File> open(const Path& path, OpenMode mode) = 0;
-  // Nothing if there is no such name.
+  // Returns nothing if there is no such name.
   virtual std::optional<FileInfo> stat(const Path& path, Follow follow) = 0;
   virtual std::vector<std::string> list(const Path& directory) = 0;
   virtual void make_directory(const Path& path) = 0;
@@ -110,7 +110,7 @@ inline bool has_type(FileSystem& fs, const Path& path, FileType type) {
 // Whether an errno value means that the file system lacks a feature.
 bool means_unsupported(int code);
 
-// Relative to the working folder as it is now, and without a trailing separator.
+// Resolves `path` against the working folder as it is now, and drops a trailing separator.
 Path absolute_path(const Path& path);
 
 // Whether replacing or removing the name `changed` could alter what `path` leads to, or the files

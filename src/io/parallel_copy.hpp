@@ -11,7 +11,7 @@ struct Copy {
   const std::byte* from;
 };
 
-// Cannot be interrupted, so the caller never sees part of it done.
+// The copy cannot be interrupted, so the caller never sees part of it done.
 void parallel_copy(std::span<const Copy> copies);
 
 }  // namespace waypost

@@ -1,4 +1,4 @@
-// Reading many ranges of a file at once, and checksumming them on the way.
+// Reads many extents, which are ranges of a file, at once, and checksums them on the way.
 #pragma once
 
 #include <span>

@@ -120,7 +120,7 @@ class Pipeline {
     changed_.notify_all();
   }
 
-  // False if the pipeline has failed.
+  // Returns false if the pipeline has failed.
   bool await(const std::function<bool()>& ready) {
     std::unique_lock lock(mutex_);
     wait_until(changed_, lock, [&] { return failure_ || ready(); });

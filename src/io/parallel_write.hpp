@@ -1,4 +1,5 @@
-// Carrying out a plan. The bytes that are checksummed are always the bytes that are written.
+// Carries out a Plan. The bytes that are checksummed are always the bytes that are written.
+// Staging is the memory that a save is copied to: a buffer with the size and layout of the file.
 #pragma once
 
 #include "io/plan.hpp"
@@ -10,10 +11,10 @@ namespace waypost {
 // `feeder` may be null if every source is in host memory.
 void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder);
 
-// Checksums, frames and writes a filled buffer.
+// Checksums, frames and writes the staging that `fill` has filled.
 void write_staged(Plan& plan, const Buffer& staging, Sink& sink);
 
-// Does both, through a few small buffers.
+// Does the work of `fill` and `write_staged` through a few small buffers, without staging.
 void stream(Plan& plan, Sink& sink, Feeder* feeder);
 
 // Writes the file to memory that nothing can damage, so its checksums may be left wrong.

@@ -1,4 +1,5 @@
-// A file that is about to be written: its size, and where each tensor's bytes go.
+// A Plan describes a file that is about to be written. Its parts are the tensors' bytes, each at
+// its offset, and its framing is all the other bytes.
 #pragma once
 
 #include <memory>
@@ -10,15 +11,15 @@
 
 namespace waypost {
 
-// The row-major values of `source`, at `offset` in the file. A part whose source is not contiguous
-// starts on a multiple of its item size.
+// A part puts the row-major values of `source` at `offset` in the file. A part whose source is not
+// contiguous starts on a multiple of its item size.
 struct Part {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
   Tensor source;
 };
 
-// The format's own bytes, between and around the parts.
+// A Framing writes the format's own bytes, between and around the parts.
 class Framing {
  public:
   virtual ~Framing() = default;
@@ -29,8 +30,8 @@ class Framing {
   virtual void write(std::uint64_t offset, std::span<std::byte> window,
                      std::span<const std::uint32_t> crcs) = 0;
 
-  // Bytes to write over the start of the file once all else is written, for a format whose
-  // checksums come first.
+  // A format whose checksums come first returns the bytes to write over the start of the file, once
+  // all else is written.
   virtual std::string head(std::span<const std::uint32_t> /*crcs*/) const { return {}; }
 };
 

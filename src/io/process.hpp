@@ -16,10 +16,10 @@ struct ProcessId {
 ProcessId this_process();
 std::string host_name();
 
-// Nothing if the process belongs to another machine or container.
+// Returns nothing if the process belongs to another machine or container.
 std::optional<bool> is_alive(const ProcessId& process);
 
-// 16 hex digits that no other call, in any process, is likely to get.
+// Returns 16 hex digits that no other call, in any process, is likely to get.
 std::string random_id();
 
 }  // namespace waypost

@@ -6,10 +6,10 @@
 
 namespace waypost {
 
-// By the affinity mask and the control group's quota. At least 1.
+// The count obeys the affinity mask and the control group's quota, and is at least 1.
 std::size_t usable_cpus();
 
-// What could be allocated without swapping or passing the control group's limit.
+// This much could be allocated without swapping or passing the control group's limit.
 std::uint64_t available_memory_bytes();
 
 }  // namespace waypost

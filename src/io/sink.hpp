@@ -1,4 +1,4 @@
-// Where the bytes of a file go.
+// A Sink takes the bytes of a file that is being written, and a Producer supplies them.
 #pragma once
 
 #include <functional>
@@ -19,7 +19,7 @@ class Sink {
   virtual void write(std::uint64_t offset, std::span<const std::byte> bytes) = 0;
 };
 
-// Writes one whole file.
+// A Producer writes one whole file.
 using Producer = std::function<void(Sink&)>;
 
 // Creates `path`, which must not exist, and syncs its contents, though not its name.

@@ -9,7 +9,8 @@
 
 namespace waypost {
 
-// Random access to a fixed number of bytes, from several threads at once.
+// A Source gives random access to a fixed number of bytes. Several threads may read at once, unless
+// the subclass says otherwise.
 class Source {
  public:
   virtual ~Source() = default;
@@ -20,16 +21,16 @@ class Source {
   virtual bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*size_bytes*/) const {
     return true;
   }
-  // A private, writable view of all the bytes. Null if there can be none.
+  // Returns a private, writable view of all the bytes, or null if there can be none.
   virtual std::shared_ptr<std::byte> map() const { return nullptr; }
 
-  // Shorter than `size_bytes` only at the end of the source.
+  // The result is shorter than `size_bytes` only at the end of the source.
   std::string read_string(std::uint64_t offset, std::uint64_t size_bytes) const;
 };
 
-// Goes on reading the same file if its name is removed or replaced.
+// The source goes on reading the same file if its name is removed or replaced.
 std::shared_ptr<Source> open_source(FileSystem& fs, const Path& path);
-// The same for a file that is known to be a regular one.
+// `file` is known to be a regular file.
 std::shared_ptr<Source> file_source(std::unique_ptr<File> file);
 
 // The caller keeps `bytes` alive.

@@ -1,4 +1,4 @@
-// The memory that holds snapshots while they are written.
+// Staging is the memory that a save is copied to, and that holds the copy while it is written.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ class StagingPool {
   StagingPool& operator=(const StagingPool&) = delete;
   ~StagingPool() { clear(); }
 
-  // Waits until there is room. Null if there never will be; the caller then streams.
+  // Waits until there is room. Returns null if there never will be, and the caller then streams.
   std::shared_ptr<Buffer> lease(std::uint64_t size_bytes);
   void give_back(const std::shared_ptr<Buffer>& buffer);
 

@@ -74,7 +74,7 @@ void parallel_for(std::size_t tasks, std::size_t threads,
       helpers.push_back(start_thread([&work, worker] { work(worker); }));
     }
   } catch (const std::system_error&) {
-    // Out of threads: those that started share the work.
+    // The system is out of threads, so those that started share the work.
   }
   work(0);
   for (std::thread& helper : helpers) {

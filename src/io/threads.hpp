@@ -17,7 +17,7 @@ namespace waypost {
 // Starts a thread that takes no asynchronous signals, so that they reach the application's.
 std::thread start_thread(std::function<void()> body);
 
-// For work that the processor bounds, and for work that mostly waits for the disk.
+// The first count suits work that the processor bounds, and the second work that waits for disks.
 std::size_t compute_threads();
 std::size_t disk_threads();
 
@@ -46,7 +46,7 @@ class InterruptScope {
 
 inline constexpr std::chrono::milliseconds kPollInterval{50};
 
-// Calls this thread's check, if it has one and it is time.
+// Calls the check of this thread's InterruptScope, if any, at most once in each kPollInterval.
 void poll_interrupt();
 
 // Waits until `ready()`, polling for interrupts. False if `timeout` passed first.

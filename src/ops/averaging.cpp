@@ -146,7 +146,7 @@ Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optiona
   }
 }
 
-// For each node that is a tensor, that of every input.
+// Finds, for each node that is a tensor, the tensor of that name in every input.
 std::vector<std::vector<Term>> Average::gather_terms(const std::vector<Node>& nodes) {
   std::unordered_set<std::string_view> names;
   for (const Node& node : nodes) {

@@ -6,8 +6,9 @@
 
 namespace waypost {
 
-// Has the structure of the newest input: the last committed if all are of one run, and otherwise
-// the last named. Its fractional tensors are means, which `derivation` works out on demand.
+// An Average has the structure of the newest input: the last committed if all are of one run, and
+// otherwise the last named. Its fractional tensors are means, which `derivation` works out on
+// demand.
 class Average {
  public:
   // Throws MismatchError, naming the key, unless all have the same tensors under `key`.
@@ -29,8 +30,8 @@ class Average {
   std::size_t averaged_ = 0;
 };
 
-// The best or last `count` checkpoints that a folder lists, oldest first. Throws UsageError if it
-// has fewer.
+// Picks the best or last `count` checkpoints that a folder lists, oldest first. Throws UsageError
+// if the folder has fewer.
 enum class Pick : std::uint8_t { Best, Last };
 std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, std::int64_t count);
 

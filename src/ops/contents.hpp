@@ -9,7 +9,7 @@
 
 namespace waypost {
 
-// Of a node, with all under it.
+// Facts describe one node together with everything under it.
 struct Facts {
   std::size_t tensors = 0;
   std::uint64_t size_bytes = 0;  // As stored: ties and repeats count once.

@@ -32,7 +32,7 @@ void strip_module_names(const Value& attributes, const std::string& prefix) {
   }
 }
 
-// Returns whether any key had it.
+// Returns whether any key had the prefix.
 bool strip_keys(Dict& dict, const std::string& prefix) {
   bool stripped = false;
   std::unordered_set<std::string> names;
@@ -49,7 +49,7 @@ bool strip_keys(Dict& dict, const std::string& prefix) {
   return stripped;
 }
 
-// From the top level, and from each state dict below it.
+// Strips the prefix from the top level, and from each state dict below it.
 bool strip_prefix(const Value& root, const std::string& prefix) {
   bool stripped = false;
   std::unordered_set<const void*> renamed;

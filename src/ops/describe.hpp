@@ -5,10 +5,10 @@
 
 namespace waypost {
 
-// As in "float32", "dict" or "argparse.Namespace".
+// Names the type, as in "float32", "dict" or "argparse.Namespace".
 std::string type_text(const Value& value);
 
-// Much as Python prints it, but cut short. Not escaped.
+// Spells the value much as Python prints it, but cut short. The text is not escaped.
 std::string value_text(const Value& value);
 
 }  // namespace waypost

@@ -1,4 +1,4 @@
-// A checkpoint whose tensors are read piece by piece, in bounded memory.
+// An Input is a checkpoint whose tensors are read piece by piece, in bounded memory.
 #pragma once
 
 #include <unordered_map>
@@ -9,7 +9,7 @@
 
 namespace waypost {
 
-// For one thread at a time. Nothing that was read may be trusted until `check` has returned.
+// One thread at a time may use an Input. Nothing that was read is trusted until `check` returns.
 class Input {
  public:
   // `key` is a dotted path that narrows `root`. Reads no tensor's bytes.
@@ -18,10 +18,10 @@ class Input {
   Reader& reader() { return reader_; }
   const std::string& name() const { return reader_.name(); }
   const Value& root() const { return root_; }
-  // Of all the file's storages, once inflated.
+  // This is the size of all the checkpoint's storages, once inflated.
   std::uint64_t stored_bytes() const { return stored_bytes_; }
 
-  // Whole items of one of the file's storages, little-endian.
+  // Reads whole items of one of the checkpoint's storages, in little-endian order.
   void read(const Storage& storage, std::uint64_t offset, std::span<std::byte> into);
 
   // Call before giving the tensors other storages, so that damage can still be named by its key.

@@ -1,4 +1,5 @@
-// Tensors whose values are worked out from those in files, only as they are written or loaded.
+// A lazy tensor is worked out from tensors in files, which are its terms, only as it is written or
+// loaded. A recipe says how to make one storage.
 #pragma once
 
 #include <map>
@@ -19,8 +20,9 @@ class LazyTensors final : public Feeder {
   // The inputs outlive this object.
   explicit LazyTensors(std::vector<Input*> inputs) : inputs_(std::move(inputs)) {}
 
-  // The mean of the terms, which have one shape and dtype, as `dtype` and with no sign flags. All
-  // else is the first term's. Tensors that share a storage in every input share one here.
+  // Makes the mean of the terms, which have one shape and dtype. The mean has `dtype`, no sign
+  // flags, and the first term's other properties. Tensors that share a storage in every input share
+  // one here.
   Tensor mean(std::vector<Term> terms, DType dtype);
 
   ExpansionBudget allowance() const;

@@ -24,11 +24,11 @@ struct Distance {
   double relative = 0;        // The norm of the change over that of the first tensor.
 };
 
-// Bytes that the passes below go through. A dimension of stride 0 is not expanded.
+// These count the bytes that a pass goes through. A dimension of stride 0 is not expanded.
 std::uint64_t pass_bytes(const Tensor& tensor);
 std::uint64_t pass_bytes(const Tensor& a, const Tensor& b);
 
-// Nothing for bit types and packed quantized types, whose items are not numbers.
+// Returns nothing for bit types and packed quantized types, whose items are not numbers.
 std::optional<Statistics> measure(Input& input, const Tensor& tensor);
 
 // Whether `measure_distance` takes these two.

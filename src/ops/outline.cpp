@@ -14,7 +14,7 @@ std::string without_numbers(std::string key) {
   return key;
 }
 
-// Such as a module's many empty tables of hooks.
+// Clutter is private state that says nothing, such as a module's many empty tables of hooks.
 bool is_clutter(const Node& parent, const Node& node) {
   const Kind kind = node.value.kind();
   return parent.value.kind() == Kind::Object && node.key.starts_with('_') &&

@@ -23,18 +23,18 @@ struct Node {
   const Tensor* tensor() const { return value.get_if<Tensor>(); }
 };
 
-// The root and all under it, parents first. A module's tensors get the names of its state dict.
+// Lists the root and all under it, parents first. A module's tensors get its state dict's names.
 // A shared container is listed under each of its names, unless that is a cycle or would make the
 // list grow out of proportion to the file. Throws LimitError.
 std::vector<Node> list_nodes(const Value& root);
 
-// For each of `ours`, the position of the node of that name in `theirs`, among those that pass.
+// Finds for each of `ours` the node of that name in `theirs`. Only nodes that pass are matched.
 std::vector<std::optional<std::size_t>> match_nodes(const std::vector<Node>& ours,
                                                     const std::vector<Node>& theirs,
                                                     bool (*passes)(const Node&));
 
-// The value at a dotted path; or a Dict of the entries whose own keys go on from it, without it.
-// Throws MismatchError, which names `file`.
+// Returns the value at a dotted path. In a flat dict, "model" instead gives a Dict of the entries
+// whose keys start with "model.", without that prefix. Throws MismatchError, which names `file`.
 Value subtree(const Value& root, std::string_view key, const std::string& file);
 
 }  // namespace waypost

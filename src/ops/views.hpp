@@ -11,7 +11,7 @@ namespace waypost {
 // How many elements are worked on at once. Fewer would make the reads of a transposed tensor short.
 inline constexpr std::uint64_t kBatchItems = 1U << 20U;
 
-// Equal for tensors that are tied: the same view of the same storage.
+// Two tensors are tied if they are the same view of the same storage. Their keys are then equal.
 using ViewKey =
     std::tuple<const Storage*, DType, bool, bool, std::int64_t, Tensor::Shape, Tensor::Shape>;
 
@@ -23,11 +23,11 @@ inline ViewKey view_key(const Tensor& t) {
 void read_elements(Input& input, const Tensor& tensor, std::uint64_t first,
                    std::span<std::byte> into);
 
-// For tensors of one shape: shrinks to 1 each dimension along which all of them repeat. Returns how
-// many elements each remaining one stands for.
+// Shrinks to 1 each dimension along which all the tensors, which have one shape, repeat. Returns
+// how many elements each remaining one stands for.
 std::uint64_t drop_repeats(std::span<Tensor* const> tensors);
 
-// For tensors of one shape: rearranges the dimensions of all, so that the first is read in order.
+// Rearranges the dimensions of tensors of one shape alike, so that the first is read in order.
 void order_as_stored(std::span<Tensor* const> tensors);
 
 }  // namespace waypost

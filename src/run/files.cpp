@@ -46,7 +46,7 @@ void sweep_once(FileSystem& fs, const Path& folder) {
       }
     }
   } catch (const IoError&) {
-    // They may be another user's. The save does not depend on it.
+    // The leftovers may be another user's, and the save does not depend on their removal.
   }
 }
 

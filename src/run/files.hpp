@@ -21,13 +21,13 @@ void remove_after_saves(FileSystem& fs, const Path& path);
 
 // Waits for the background saves and removals so far. Throws a failure that nobody was told of.
 void finish_file_saves();
-// Waits too, and frees the memory that they keep for the next.
+// Waits for them too, and then frees the staging that is kept for the next save.
 void release_file_staging();
 
 // Waits for the background saves and removals that affect `path`, however either was spelled.
 void await_saves_to(const Path& path);
 
-// What `load` does before it reads the tensors.
+// Does all that `load` does before it reads the tensors.
 Reader open_to_load(const Path& path, const LoadOptions& options);
 
 }  // namespace waypost

@@ -1,5 +1,6 @@
-// Large values, each in a file of its own that never changes while anybody can read it.
-// A replaced block waits as its key's spare, because new pages cost several times the copy.
+// A block is a file that holds one large value, and never changes while anybody can read it.
+// A replaced block is kept as its key's spare and reused, since new pages cost more than the copy.
+// A sweep removes the files that no key and no live writer uses.
 #pragma once
 
 #include <list>
@@ -17,21 +18,21 @@ struct Draft {
   std::shared_ptr<Mapping> mapping;
 };
 
-// One thread at a time, except where said.
+// One thread at a time may use Blocks, except where a member says otherwise.
 class Blocks {
  public:
   Blocks(const Home& home, const Control& control) : home_(home), control_(control) {}
 
-  // The key's spare, if it fits and nobody reads it.
+  // Returns the key's spare, if that fits and nobody reads it.
   std::optional<Draft> reuse(const std::string& key, std::uint64_t size_bytes);
-  // Safe from any thread, since it can take long. The draft still needs `attach`.
+  // Any thread may call this, since it can take long. The draft still needs `attach`.
   Draft create(std::uint64_t size_bytes) const;
   // Maps a draft for writing.
   void attach(Draft& draft);
 
-  // Null if the block has been retired.
+  // Maps a block for reading. Returns null if the block has been retired.
   std::shared_ptr<Mapping> pin(std::uint64_t id) const;
-  // Safe from any thread.
+  // Removes or spares the blocks that a write has displaced. Any thread may call this.
   void retire(const Effects& effects) const;
 
   // Removes what killed or failed writers left.

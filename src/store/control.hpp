@@ -1,4 +1,5 @@
-// The one page of a store that changes in place.
+// The control page is the one part of a store that changes in place. It holds the head of the log,
+// the counters that give out ids, and the bells.
 #pragma once
 
 #include <atomic>
@@ -19,7 +20,7 @@ struct alignas(8) Position {
   bool operator==(const Position&) const = default;
 };
 
-// Wakes the processes that wait for some keys. Bit 0 says that somebody does.
+// A bell wakes the processes that wait for some keys. Bit 0 of its state says that one is waiting.
 class Bell {
  public:
   // Call this, then check the condition, then sleep.
@@ -37,7 +38,7 @@ class Control {
   static void create(const Home& home);
   explicit Control(const Home& home);
 
-  // The newest record. Swapping it is what commits a write.
+  // The head is the position of the newest record. Swapping the head commits a write.
   std::atomic<Position>& head() const;
   std::uint32_t new_log_id() const;
   std::uint64_t new_block_id() const;  // Never 0, and never given twice.
@@ -48,7 +49,7 @@ class Control {
   std::shared_ptr<Mapping> page_;
 };
 
-// The same in every process.
+// The hash of a key is the same in every process.
 std::uint64_t hash_key(std::string_view key);
 
 }  // namespace waypost::shm

@@ -1,4 +1,4 @@
-// The folder of a store in /dev/shm, and who keeps it alive.
+// A store's home is its folder in /dev/shm. A member is a handle that keeps the folder alive.
 #pragma once
 
 #include <functional>
@@ -29,7 +29,7 @@ class Home {
   Home& operator=(Home&&) = delete;
   ~Home();
 
-  // The other members stay safe to call afterwards.
+  // Ends the membership. The other functions stay safe to call afterwards.
   void leave();
 
   const Path& path() const { return path_; }
@@ -42,7 +42,7 @@ class Home {
  private:
   explicit Home(Path path);
 
-  // False if the lock is taken, or the folder is no longer at its path.
+  // Returns false if the lock is taken, or the folder is no longer at its path.
   bool lock(int operation) const;
   static void remove_if_deserted(const Path& path);
   static void sweep();

@@ -1,4 +1,4 @@
-// A stored value, as the log holds it.
+// An item is a stored value as the log holds it: a scalar, a few bytes, or the id of a block.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,7 @@
-// The order of all writes, kept without a lock: a writer puts its record in space of its own and
-// then swaps the head to it. So a process that dies or stops at any point blocks nobody.
-// When a log is full, any writer starts the next one with a snapshot of the table.
+// The log orders all writes without a lock. A writer puts its record, which holds the commands of
+// one write, in space of its own and then swaps the head to that record. So a process that dies or
+// stops at any point blocks nobody. When a log is full, any writer starts the next one with a
+// snapshot of the table.
 #pragma once
 
 #include <vector>
@@ -10,7 +11,7 @@
 
 namespace waypost::shm {
 
-// One thread at a time.
+// One thread at a time may use a Log.
 class Log {
  public:
   Log(const Home& home, const Control& control) : home_(home), control_(control) {}
@@ -18,9 +19,9 @@ class Log {
   // Gives a new store its first log.
   void start() { replace(0); }
 
-  // With every write that has returned, in any process.
+  // The table includes every write that has returned, in any process.
   const Table& current();
-  // Of the table that `current` last gave.
+  // This is the position of the table that `current` last gave.
   Position position() const { return applied_; }
 
   // `erasing` commands may use a reserve, so that a store can be emptied when memory is full.
@@ -35,7 +36,7 @@ class Log {
  private:
   bool switch_to(std::uint32_t id);
   Effects replay_to(Position target);
-  // The offset, or 0 if there is no room.
+  // Returns the offset of the reserved space, or 0 if there is no room.
   std::uint64_t reserve(std::uint64_t size_bytes, bool erasing) const;
   void shrink_after(const Effects& effects);
   void replace(std::uint64_t wanted_bytes);

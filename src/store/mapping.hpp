@@ -11,7 +11,7 @@
 
 namespace waypost::shm {
 
-// Keeps the locks of its descriptor after that is closed.
+// A mapping keeps the locks of its descriptor after the descriptor is closed.
 class Mapping {
  public:
   enum class Use : std::uint8_t {

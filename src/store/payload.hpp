@@ -9,7 +9,7 @@
 
 namespace waypost::shm {
 
-// A value on its way in. It refers to the memory of the value's tensors.
+// A payload is a value that is about to be stored. It refers to the memory of the value's tensors.
 class Payload {
  public:
   explicit Payload(const Value& value);

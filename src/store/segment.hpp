@@ -1,4 +1,5 @@
-// The files of a store, and the two locks on each. Nobody ever waits for either.
+// A segment is one file of a store. It has two locks, and nobody ever waits for either: a writer's
+// claim keeps a sweep from removing the file, and a reader's pin keeps a writer from reusing it.
 #pragma once
 
 #include <memory>
@@ -9,22 +10,21 @@
 
 namespace waypost::shm {
 
-// Says that a file which nothing refers to yet is a live writer's. It costs no descriptor, since
-// one write may hold thousands.
+// A claim is held through a mapping and costs no descriptor, since one write may hold thousands.
 using Claim = std::unique_ptr<Mapping>;
 
-// Null if the file is gone, or another has claimed it.
+// Returns null if the file is gone, or another has claimed it.
 Claim claim_segment(const Home& home, const std::string& file);
 
-// A new file whose pages are all reserved, so that writing to it cannot raise SIGBUS.
-// Null if a sweep took it first; try another name. Throws IoError, leaving nothing.
+// Creates a file whose pages are all reserved, so that writing to it cannot raise SIGBUS. Returns
+// null if a sweep took the file first; try another name. Throws IoError, leaving nothing.
 Claim create_segment(const Home& home, const std::string& file, std::uint64_t size_bytes);
 
-// Null if the file is gone.
+// Returns a shared mapping, or null if the file is gone.
 std::shared_ptr<Mapping> share_segment(const Home& home, const std::string& file);
 
-// A private mapping. While it lives, here or in a forked child, the file is pinned.
-// Null if the file no longer has this name.
+// Returns a private mapping, or null if the file no longer has this name. The file is pinned while
+// the mapping lives, here or in a forked child.
 std::shared_ptr<Mapping> pin_segment(const Home& home, const std::string& file);
 
 // Once a file is renamed, the answer can only turn from true to false.

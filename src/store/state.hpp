@@ -5,10 +5,10 @@
 
 namespace waypost::shm {
 
-// The values by key, and the series under kSeriesKey. The versions are in its `_metadata`.
+// A state dict has the values by key, the series under kSeriesKey, and the versions in `_metadata`.
 Value to_state_dict(std::span<const Store::Field> fields);
 
-// Also takes a dict of values alone. Throws MismatchError.
+// `state` may also be a dict of values alone. Throws MismatchError.
 std::vector<Store::Field> from_state_dict(const Value& state);
 
 // Throws UsageError if a key is no string.

@@ -18,11 +18,12 @@ namespace {
 
 constexpr std::uint64_t kMostInlineBytes = 4096;
 
-// One for all handles, so that a fork can take it. It is never held while tensors are copied.
+// All handles share one mutex, so that a fork can take it. It is not held while tensors are copied.
 std::mutex& handles_mutex() {
   static auto* const mutex = [] {
-    // Descriptors are opened under this mutex, so a fork must take it before theirs. Handlers run
-    // last first, and this registers theirs.
+    // Descriptors are opened under this mutex, so a fork must take it before the descriptors'
+    // mutex. Fork handlers run last first, so opening a descriptor here registers that handler
+    // before ours.
     const Descriptor first("/", O_PATH);
     pthread_atfork([] { handles_mutex().lock(); }, [] { handles_mutex().unlock(); },
                    [] { handles_mutex().unlock(); });

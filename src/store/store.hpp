@@ -1,5 +1,6 @@
-// A handle to a store: what both languages' SharedStore stand on. waypost/store.hpp gives the
-// rules.
+// A Store is the handle behind the SharedStore of both languages; waypost/store.hpp has the rules.
+// A key has two parts, either of which may be absent: a value, and a series of (time, value)
+// points.
 #pragma once
 
 #include <mutex>
@@ -12,7 +13,7 @@ namespace waypost::shm {
 // Under this key a state dict holds the series.
 inline constexpr std::string_view kSeriesKey = "__series__";
 
-// Safe from any thread, and in a forked child.
+// A Store may be used from any thread, and in a forked child.
 class Store {
  public:
   // What a write gives, or a read finds, for one key. Tensors that were read are views.
@@ -31,18 +32,18 @@ class Store {
   const std::string& name() const { return name_; }
   const Path& folder() const { return home_.path(); }
 
-  // One atomic write. `feeder` may be null if every tensor is in host memory.
+  // Writes all the fields atomically. `feeder` may be null if every tensor is in host memory.
   void write(std::span<const Field> fields, Feeder* feeder, bool clearing = false);
   Value increment(const std::string& key, const Value& delta);
   bool erase(const std::string& key);
 
-  // One consistent read, of the keys that have such parts. Null `keys` means all.
+  // These read the keys that have such parts, all at one moment. Null `keys` means all keys.
   std::vector<Field> read(const std::vector<std::string>* keys, Parts parts);
   std::vector<Field> read_one(const std::string& key, Parts parts) {
     const std::vector<std::string> keys{key};
     return read(&keys, parts);
   }
-  // Quicker than `read` for a scalar.
+  // For a scalar, this is quicker than `read`.
   std::optional<Value> view(const std::string& key);
   bool contains(const std::string& key);
   std::vector<std::string> keys(Parts parts);
@@ -53,7 +54,7 @@ class Store {
   void close();
 
  private:
-  // Throws UsageError once closed.
+  // Takes the mutex that guards `log_` and `blocks_`. Throws UsageError if the handle is closed.
   std::unique_lock<std::mutex> lock() const;
   template <class Work>
   auto making_room(const Work& work);

@@ -11,7 +11,7 @@
 
 namespace waypost::shm {
 
-// Take effect together.
+// The commands of one write take effect together.
 class Commands {
  public:
   // Sets the value if `item` is not null, appends `points`, and raises the version.
@@ -54,11 +54,11 @@ class Table {
   using Rows = std::unordered_map<std::string, Row>;
 
   Effects apply(std::string_view commands);
-  // Rebuilds this table when applied to an empty one.
+  // The snapshot rebuilds this table when it is applied to an empty one.
   Commands snapshot() const;
 
   const Row* find(const std::string& key) const;
-  // In the order in which the keys first came.
+  // The rows are in the order in which their keys first came.
   std::vector<const Rows::value_type*> rows() const;
 
  private:

@@ -16,7 +16,7 @@ struct DTypeInfo {
   std::string_view safetensors_name;  // Empty if that format lacks it.
 };
 
-// In the order of the enumeration.
+// The table is in the order of the enumeration.
 std::span<const DTypeInfo> dtype_table();
 
 inline const DTypeInfo& dtype_info(DType dtype) {
@@ -25,7 +25,7 @@ inline const DTypeInfo& dtype_info(DType dtype) {
 
 inline bool is_quantized(DType dtype) { return dtype >= DType::QInt8 && dtype <= DType::QUInt2x4; }
 
-// More than one only for the packed quantized types, whose shapes count values and not bytes.
+// An item is the unit of storage. Only the packed quantized types put several values in one.
 inline std::uint64_t values_per_item(DType dtype) {
   return dtype == DType::QUInt4x2 ? 2 : dtype == DType::QUInt2x4 ? 4 : 1;
 }

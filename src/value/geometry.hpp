@@ -1,4 +1,4 @@
-// How a tensor's elements lie in its storage.
+// A tensor's geometry is its shape, strides and offset, which place its elements in its storage.
 #pragma once
 
 #include <functional>
@@ -13,10 +13,10 @@ namespace waypost {
 
 Tensor::Shape row_major_strides(const Tensor::Shape& shape);
 
-// Bytes from the first element to the end of the last; 0 if empty. The geometry must be sound.
+// Counts the bytes from the first element to the end of the last. The geometry must be sound.
 std::uint64_t span_bytes(const Tensor& tensor);
 
-// What is wrong with the shape, strides and offset for this storage, if anything.
+// Says what is wrong with the geometry for this storage, if anything.
 // A tensor that passes can be measured without overflow.
 std::optional<std::string> geometry_problem(const Tensor& tensor);
 
@@ -39,7 +39,7 @@ void for_each_box(const Tensor& tensor, std::uint64_t first, std::span<std::byte
 // Copies bytes `from` onward of the row-major values. `from` and the size are whole elements.
 void gather(const Tensor& tensor, std::uint64_t from, std::span<std::byte> into);
 
-// Uninitialized host memory, aligned for any vector instruction.
+// The memory is on the host, uninitialized, and aligned for any vector instruction.
 std::shared_ptr<Storage> allocate_storage(std::uint64_t size_bytes);
 
 // Views a stretch of a storage as one row. `offset` is in elements.
@@ -49,7 +49,7 @@ inline Tensor whole_storage(const std::shared_ptr<Storage>& storage, DType dtype
   return flat_view(storage, dtype, storage->size_bytes);
 }
 
-// A one-dimensional uint8 tensor that owns `bytes`.
+// Makes a one-dimensional uint8 tensor that owns `bytes`.
 Tensor tensor_of_bytes(std::string bytes);
 
 }  // namespace waypost

@@ -14,7 +14,7 @@ namespace waypost {
 
 std::string compose_from(fmt::string_view format, fmt::format_args args);
 
-// fmt::format, with its machinery compiled once and not in every file, which halves the build.
+// This is fmt::format with its machinery compiled in one file only, which halves the build.
 template <class... Args>
 std::string compose(fmt::format_string<Args...> format, Args&&... args) {
   return compose_from(format, fmt::make_format_args(args...));
@@ -31,11 +31,11 @@ void warn(const std::string& message);
 // Escapes control characters and invalid UTF-8, so that text from a file is safe on a terminal.
 std::string printable(std::string_view text);
 
-// Printable, in quotes, and cut short if very long.
+// These make the text printable and put it in quotes. `quote` also cuts very long text short.
 std::string quote(std::string_view text);
 inline std::string quote_path(const Path& path) { return "'" + printable(path.native()) + "'"; }
 
-// As in "'a', 'b' and 3 more".
+// Lists the first few names, as in "'a', 'b' and 3 more".
 std::string quote_some(std::span<const std::string> names);
 
 }  // namespace waypost

@@ -29,10 +29,10 @@ inline std::size_t numbers_per_item(DType dtype) {
   return is_complex(dtype) || dtype == DType::Float4E2M1FNX2 ? 2 : 1;
 }
 
-// Exact, but for integers above 2^53. Quantized and bit types give their stored integers.
+// Decoding is exact below 2^53. Quantized and bit types give their stored integers.
 void decode_numbers(DType dtype, const std::byte* from, std::span<double> into);
 
-// For fractional types. Rounds once, to nearest even, and overflows as torch does.
+// `dtype` is fractional. Encoding rounds once, to nearest even, and overflows as torch does.
 void encode_numbers(DType dtype, std::span<const double> from, std::byte* into);
 
 // Turns the stored items of a conjugate or negative view into its values.

@@ -7,7 +7,7 @@
 
 namespace waypost {
 
-// Nothing unless all of `text` is one number that fits.
+// Returns nothing unless all of `text` is one number that fits.
 template <class T>
 std::optional<T> parse_whole(std::string_view text) {
   T number{};

@@ -1,4 +1,4 @@
-// Visiting the nodes of a value, and naming where they are.
+// Visits the nodes of a value, and names where they are. A node is any Value in the tree.
 #pragma once
 
 #include <functional>
@@ -9,14 +9,14 @@
 
 namespace waypost {
 
-// As in "a tensor".
+// Names a kind for a message, as in "a tensor".
 std::string_view kind_name(Kind kind);
 
-// A dict key as it appears in a path.
+// These spell dict keys as they appear in a path.
 std::string key_text(const Value& key);
 std::vector<std::string> key_texts(const Dict& dict);
 
-// Those of a List or Tuple; null for any other value.
+// Returns the items of a List or Tuple, and null for any other value.
 const std::vector<Value>* items_of(const Value& value);
 
 // Calls `visit(child, key)` for each reference that a node holds. `key` is None for the children
@@ -26,7 +26,7 @@ void for_each_child(const Value& node, const std::function<void(Value&, const Va
 // The keys and indexes that lead from the root to a node.
 using KeyPath = std::vector<Value>;
 
-// As in "optimizer.state.0.exp_avg".
+// Joins the keys with dots, as in "optimizer.state.0.exp_avg".
 std::string path_text(const KeyPath& path);
 
 // Visits each container, tensor, global and object once, parents first, at its first path.
@@ -48,7 +48,7 @@ class NestingScope {
   std::size_t& depth_;
 };
 
-// A copy that shares no container and no tensor memory with `root`.
+// The copy shares no container and no tensor memory with `root`.
 Value deep_copy(const Value& root);
 
 }  // namespace waypost

@@ -29,7 +29,7 @@ class SliceSource final : public Source {
   std::uint64_t size_;
 };
 
-// An item checks its own bytes, which leaves those that its record puts around it.
+// An item has checksums for its own bytes. These blobs check the zip headers around the item.
 void add_frames(const Blob& record, std::vector<Blob>& blobs) {
   blobs.push_back({record.name, record.source, record.offset, 0, 0, 0});
   blobs.back().before = record.before;

@@ -7,12 +7,12 @@
 
 namespace waypost {
 
-// Members throw DamagedError or IoError.
+// `member` and `item` throw DamagedError or IoError. metadata.hpp defines the terms.
 class DcpItems {
  public:
   struct Member {
     std::shared_ptr<const Source> source;
-    // The rest is only for Waypost's own.
+    // These are set only for a member that Waypost wrote.
     Index index{};
     Authorship author{};
     std::map<std::uint64_t, const Blob*> records{};  // The items, by offset.
@@ -27,10 +27,10 @@ class DcpItems {
       : fs_(fs), folder_(std::move(folder)), attempt_(std::move(attempt)), check_(check) {}
 
   const Member& member(const std::string& name);
-  // `key` names it in messages.
+  // `key` names the item in messages.
   const Item& item(const std::string& key, const DcpChunk& chunk);
 
-  // Of the members opened so far.
+  // This is the total size of the members that were opened so far.
   std::uint64_t stored_bytes() const { return stored_bytes_; }
   // Gives `whole` the blobs and cycles of all that was opened.
   void hand_over(Index& whole) &&;

@@ -1,4 +1,4 @@
-// A tensor, or a block of one, whose values lie in several chunks.
+// Joining puts together a tensor, or a block of one, whose values lie in several chunks.
 #pragma once
 
 #include <mutex>
@@ -8,11 +8,11 @@
 
 namespace waypost {
 
-// Nothing if they have no element in common.
+// Returns nothing if the boxes have no element in common.
 std::optional<Box> intersection(const Box& a, const Box& b);
 std::uint64_t volume(const Box& box);
-// Its volume on axes that are stretched at random. That of boxes which tile another adds up to the
-// other's; an overlap and a gap of one size do not cancel out, as they do in `volume`.
+// Measures a box on axes that are stretched at random, to test whether chunks tile a tensor. With
+// `volume`, an overlap and a gap of the same size would cancel out. Here they do not.
 std::uint64_t scrambled_volume(const Box& box);
 
 struct StoredChunk {
@@ -28,8 +28,8 @@ struct JoiningRoom {
   std::shared_ptr<const std::vector<std::byte>> bytes;
 };
 
-// The row-major bytes of `block`. The first read takes in the chunks, and throws DamagedError if
-// `check` finds damage in one.
+// Gives the row-major bytes of `block`. The first read copies in the chunks, and throws
+// DamagedError if `check` finds damage in one.
 std::shared_ptr<Source> joined_source(Box block, DType dtype, std::vector<StoredChunk> chunks,
                                       bool check, std::shared_ptr<JoiningRoom> room);
 

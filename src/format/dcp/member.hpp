@@ -10,7 +10,8 @@ namespace waypost {
 
 inline constexpr std::string_view kItemFolder = "items/";
 
-// Whose file it is. Files of different attempts never make one checkpoint.
+// An attempt is the id that all ranks give to the files of one save. Files of different attempts
+// never make one checkpoint.
 struct Authorship {
   std::string attempt;
   std::int64_t rank = 0;
@@ -33,10 +34,10 @@ Plan plan_dcp_member(const Authorship& author, const RankShare& share);
 // These take the index of a member, and throw DamagedError.
 Authorship author_of(const Index& member);
 Value outline_of(const Index& member);
-// Each has one chunk.
+// Each entry has one chunk.
 std::vector<DcpEntry> entries_of(const Index& member);
 
-// The notes of the item in that record, which tie it to its place.
+// An item stores this stamp as its notes, so that another item cannot pass in its place.
 std::string item_stamp(const Authorship& author, std::string_view record);
 
 }  // namespace waypost

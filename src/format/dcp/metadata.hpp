@@ -1,5 +1,6 @@
-// The `.metadata` of a torch.distributed.checkpoint (DCP) folder: which items make up each entry of
-// a flattened state, and where they lie. An item is a whole torch file inside a member file.
+// The `.metadata` of a torch.distributed.checkpoint (DCP) folder says where each value is stored.
+// An entry is one value of the flattened state, and a chunk is the block of an entry that one rank
+// saved. A member is one rank's file. Each chunk is an item: a whole torch file inside a member.
 #pragma once
 
 #include <optional>
@@ -14,10 +15,10 @@ namespace waypost {
 inline constexpr const char* kDcpMetadataName = ".metadata";
 inline constexpr std::size_t kAttemptBytes = 16;
 
-// As stock DCP names it.
+// A member has the name that stock DCP would give it.
 std::string dcp_member_name(std::int64_t rank);
 
-// Also one whose save was cut off.
+// A folder whose save was cut off counts too.
 bool is_dcp_folder(FileSystem& fs, const Path& path);
 
 // A block of a tensor.
@@ -48,7 +49,7 @@ struct DcpMetadata {
   std::string attempt;  // What Waypost marked all the files of this save with. Empty for stock DCP.
 };
 
-// Stock DCP's pickle, followed by the attempt and a checksum, which stock DCP never reads.
+// Writes stock DCP's pickle, and then the attempt and a checksum, which stock DCP never reads.
 std::string write_dcp_metadata(const DcpMetadata& metadata);
 
 // Builds none of the pickle's classes. Each box lies inside its tensor, and each file in the

@@ -235,7 +235,7 @@ class DcpIndexer {
   Index index_;
   DcpItems items_;
   std::shared_ptr<JoiningRoom> room_ = std::make_shared<JoiningRoom>();
-  // So that tied tensors stay tied.
+  // Each joined tensor is made once, so that tied tensors stay tied.
   std::map<std::tuple<std::vector<const void*>, Tensor::Shape, Tensor::Shape>, Value> joined_;
   std::uint64_t joined_bytes_ = 0;
 };

@@ -26,7 +26,7 @@ struct RankView {
 
 // These throw DamagedError, LimitError or IoError.
 DcpMetadata read_dcp_metadata(FileSystem& fs, const Path& folder);
-// Opens only the members that hold something in `view`, or without one, all.
+// Opens only the members that hold something in `view`. Without a view, opens every member.
 Index index_dcp(FileSystem& fs, const Path& folder, const DcpMetadata& metadata, bool check,
                 const RankView* view = nullptr);
 

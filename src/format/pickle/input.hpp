@@ -10,13 +10,13 @@
 
 namespace waypost {
 
-// Members throw DamagedError or LimitError.
+// Every member throws DamagedError or LimitError.
 class PickleInput : public Cursor {
  public:
   explicit PickleInput(std::string_view bytes)
       : Cursor(bytes, "the pickle"), budget_(16 * bytes.size() + (16U << 20U)) {}
 
-  // Nothing, with nothing read, if `op` is of another kind.
+  // Reads the value that `op` spells out. If `op` is no literal, reads and returns nothing.
   std::optional<Value> read_literal(Op op);
   Value global(std::string_view module, std::string_view name);
 
@@ -31,7 +31,7 @@ class PickleInput : public Cursor {
     return number;
   }
 
-  // A few bytes can refer to a large value again and again, and have it copied each time.
+  // Charges a copy to the pickle's budget, since a few bytes can have a large value copied often.
   void spend(std::size_t cost);
   [[noreturn]] void malformed(std::string_view what) const;
 

@@ -15,7 +15,7 @@ bool is_consistent_numpy(const Object& object);
 // on deep nesting.
 void lower_numpy_arrays(Value& root);
 
-// The Bool, Int or Float that a NumPy scalar holds. Nothing for any other value.
+// Returns the Bool, Int or Float that a NumPy scalar holds, and nothing for any other value.
 std::optional<Value> numpy_number(const Value& value);
 
 }  // namespace waypost

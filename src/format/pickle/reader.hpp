@@ -9,13 +9,13 @@
 
 namespace waypost {
 
-// Gives meaning to what lies outside the pickle format itself.
+// A dialect gives meaning to what lies outside the pickle format: persistent ids and known calls.
 class PickleDialect {
  public:
   virtual ~PickleDialect() = default;
 
   virtual Value persistent(const Value& id) = 0;
-  // What a call stands for, or nothing to keep it as an inert Object.
+  // Returns the value that a call stands for, or nothing to keep the call as an inert Object.
   virtual std::optional<Value> fold(const Object& call) = 0;
 };
 

@@ -1,4 +1,5 @@
-// The classes and functions that loading may use without running a file's own code.
+// The safe set is the classes and functions that loading may use without running a file's code.
+// Vetting finds the suspects in a value, which are the names that it uses outside that set.
 #pragma once
 
 #include <set>

@@ -1,5 +1,6 @@
-// The form in which values cross to and from Python: a pickle in which each tensor is a slot,
-// and a table of the tensors. Python's own pickler and unpickler handle everything else.
+// Values cross to and from Python as a pickle and a table of tensors. In the pickle each tensor is
+// a slot, which is its index in that table. Python's own pickler and unpickler handle everything
+// else.
 #pragma once
 
 #include <optional>

@@ -36,8 +36,8 @@ class PickleWriter {
   // Like `text`, but repeats are written as references.
   void word(const std::string& utf8);
   void name(std::string_view module, std::string_view qualified_name);
-  // Records the top of the stack as `node`. If writing its parts has already made it, puts that
-  // one in its place and returns false.
+  // Records the top of the stack as `node`. In a cycle, writing the node's parts has already
+  // recorded the node. That earlier object then replaces the top, and the result is false.
   bool remember(const Value& node);
 
  private:

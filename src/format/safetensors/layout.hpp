@@ -14,12 +14,12 @@ namespace waypost {
 inline constexpr std::uint64_t kMaxSafetensorsHeaderBytes = 100'000'000;  // The stock library's.
 inline constexpr const char* kMetadataKey = "__metadata__";
 
-// Our entries in the metadata. Each but the version and the digest lists the tensors in order of
-// name, so that they hold if another tool rearranges the file.
+// Waypost adds these keys to the metadata. The checksums and the traits list the tensors in order
+// of name, so that they hold if another tool rearranges the file.
 inline constexpr std::string_view kOwnPrefix = "waypost.";
 inline constexpr const char* kVersionKey = "waypost.version";
 inline constexpr const char* kCrcsKey = "waypost.crc32";  // 8 hex digits for each.
-// Separated by commas: "n" for a NumPy array, and the position of a tensor that it is tied to.
+// Commas separate the tensors' traits: "n" for a NumPy array, and the position of a tied tensor.
 inline constexpr const char* kTraitsKey = "waypost.traits";
 inline constexpr const char* kDigestKey = "waypost.digest";
 
@@ -31,14 +31,14 @@ struct SafetensorsEntry {
   std::uint64_t size = 0;
 };
 
-// Positions in `entries`, in order of name.
+// Returns the positions in `entries`, in order of name.
 std::vector<std::size_t> order_by_name(const std::vector<SafetensorsEntry>& entries);
 
-// Null if all the names differ.
+// Returns null if all the names differ.
 const std::string* repeated_name(const std::vector<SafetensorsEntry>& entries,
                                  const std::vector<std::size_t>& by_name);
 
-// A checksum of the names, dtypes and shapes, and of `metadata`.
+// The digest is a checksum of the names, dtypes and shapes, and of `metadata`.
 std::string safetensors_digest(const std::vector<SafetensorsEntry>& entries,
                                std::initializer_list<std::string_view> metadata);
 

@@ -24,7 +24,7 @@ class TorchDialect : public PickleDialect {
   Value persistent(const Value& id) override;
   std::optional<Value> fold(const Object& call) override;
 
-  // By key.
+  // The claims are keyed by the storage's name in the pickle.
   const std::unordered_map<std::string, StorageClaim>& claims() const { return claims_; }
 
  private:

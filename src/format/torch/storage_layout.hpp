@@ -1,4 +1,5 @@
-// Decides which tensors share a record in the file, and how much of their memory it takes.
+// Decides which tensors share a record, which is one stored storage, and how much of their memory
+// the record takes. A placement says where in its record a tensor lies.
 #pragma once
 
 #include <span>

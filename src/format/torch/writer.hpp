@@ -12,7 +12,7 @@ struct Document {
   std::string notes{};  // For whoever restores it. Stored beside the pickle, and checksummed.
 };
 
-// `record` is what a catalog reads without parsing the rest; empty for a file outside any.
+// `record` is what a catalog reads without parsing the rest. It is empty outside a catalog.
 // The plan refers to the memory of the tensors. Throws UsageError or LimitError.
 Plan plan_torch_file(const Document& document, std::string record = {});
 

@@ -42,15 +42,15 @@ struct ZipEntry {
   bool deflated = false;
 };
 
-// Padded so that the data starts on a multiple of 64.
+// The header is padded so that the data starts on a multiple of 64.
 std::string local_header(const ZipEntry& entry);
-// Follows the data. The checksum comes here so that a file can be written in one pass.
+// The descriptor comes after the data and holds its checksum, so a file is written in one pass.
 std::string data_descriptor(const ZipEntry& entry);
-// The central directory, the end records and the trailer.
+// Returns the central directory, the end records and the trailer.
 std::string directory(std::span<const ZipEntry> entries, std::uint64_t offset);
 
-// Covers the names, sizes and checksums of all other entries in any order, so it survives
-// re-zipping.
+// The digest covers the names, sizes and checksums of all other entries in any order, so it
+// survives re-zipping.
 std::string digest(std::span<const ZipEntry> entries);
 
 }  // namespace waypost

@@ -60,7 +60,7 @@ End read_end(const Source& source, bool has_trailer) {
   return end;
 }
 
-// Returns the directory.
+// Returns the directory, which the trailer's checksum covers.
 std::string check_trailer(const Source& source, const End& end) {
   constexpr std::uint64_t kEndRecordsBytes = 56 + 20 + kEndBytes + kTrailerBytes;
   const bool fits = source.size() - end.directory_offset - end.directory_size == kEndRecordsBytes;

@@ -16,15 +16,15 @@ struct ZipIndex {
 
 ZipIndex read_zip_index(const Source& source);
 
-// Each end of a Waypost file says so, and either may be lost.
+// A Waypost file has a mark at each end, and damage may have taken either one.
 bool starts_like_ours(const Source& source);
 bool ends_like_ours(const Source& source);
 
-// The entries of a Waypost file found from its start, up to `most` of them, without the directory.
+// Finds up to `most` entries of a Waypost file from its start, without using the directory.
 // The last may reach past the end of the file.
 std::vector<ZipEntry> walk_own_entries(const Source& source, std::size_t most);
 
-// The contents of an entry from that walk, if they are whole and match their checksum.
+// Returns the contents of an entry from that walk, if they are whole and match their checksum.
 std::optional<std::string> read_own_entry(const Source& source, ZipEntry entry);
 
 }  // namespace waypost
