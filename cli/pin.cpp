@@ -29,7 +29,11 @@ Selector parse_which(const std::string& text) {
 Path run_of(const Path& checkpoint) {
   FileSystem& fs = real_file_system();
   const auto info = fs.stat(checkpoint, Follow::Yes);
+  const Path folder = absolute_path(checkpoint).parent_path();
   if (!info) {
+    if (fs.stat(Folder{fs, folder}.groups() / checkpoint.filename(), Follow::Yes)) {
+      return folder;  // No file has the name of a group.
+    }
     throw IoError(ENOENT, checkpoint, "expected a checkpoint, or a run and a step");
   }
   if (info->type == FileType::Directory && !fs.stat(checkpoint / kManifestName, Follow::Yes)) {
@@ -37,7 +41,6 @@ Path run_of(const Path& checkpoint) {
                      quote_path(checkpoint));
   }
   // A link from elsewhere leads to the run; a run's own link may lead to another disk.
-  const Path folder = absolute_path(checkpoint).parent_path();
   const bool in_a_run = fs.stat(Folder{fs, folder}.state(), Follow::Yes).has_value();
   return in_a_run ? folder : std::filesystem::canonical(checkpoint).parent_path();
 }

@@ -189,7 +189,7 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
   }
   Report report{true, {}};
   // The journal may know the members of a record that cannot be read. It is damage all the same.
-  if (entry.record.members.empty() || entry.integrity.reason() == kUnreadable) {
+  if (!read_manifest(folder.fs, anchor_path(folder, entry.name, entry.shape))) {
     report.problems.emplace_back(kUnreadable);
   }
   for (const Member& member : entry.record.members) {

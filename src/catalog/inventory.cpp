@@ -95,7 +95,17 @@ void Inventory::scan_all(const std::vector<Entry>& earlier) {
       taken.insert(member.name.substr(0, member.name.find('/')));
     }
   }
-  for (const std::string& name : folder_.fs.list(folder_.path)) {
+  const std::vector<std::string> names = folder_.fs.list(folder_.path);
+  for (const std::string& name : names) {
+    if (const Record* group = taken.contains(name) ? nullptr : group_without_manifest(name)) {
+      entries_.push_back(
+          {group->name, Shape::Group, *group, {}, 0, Integrity::damaged("its record is gone")});
+      for (const Member& member : group->members) {
+        taken.insert(member.name);
+      }
+    }
+  }
+  for (const std::string& name : names) {
     if (!taken.contains(name)) {
       scan(name, Shape::File, known);
     }
@@ -191,6 +201,19 @@ std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
   }
   return with_what_is_known(
       {name, shape, {}, info, info.size, Integrity::damaged("its record is gone")});
+}
+
+// Its files would otherwise pass for another program's, which sort as the newest.
+const Record* Inventory::group_without_manifest(const std::string& file) const {
+  const Event* saved = journal_.last_save_with(file);
+  if (saved == nullptr || find(saved->record.name) != nullptr) {
+    return nullptr;
+  }
+  const auto member = std::ranges::find(saved->record.members, file, &Member::name);
+  const bool there = member != saved->record.members.end() &&
+                     folder_.fs.stat(folder_.path / file, Follow::Yes) &&
+                     is_member(folder_.fs, folder_.path / file, *member);
+  return there ? &saved->record : nullptr;
 }
 
 bool Inventory::is_likely_ours(const std::string& name) const {

@@ -76,6 +76,7 @@ class Inventory {
 
   void scan_all(const std::vector<Entry>& earlier);
   void scan(const std::string& name, Shape shape, const Known& known);
+  const Record* group_without_manifest(const std::string& file) const;
   bool is_likely_ours(const std::string& name) const;
   bool is_earlier_link(const std::string& name, const Path& target) const;
   Entry with_what_is_known(Entry unreadable) const;

@@ -83,6 +83,11 @@ void Journal::add(Event event) {
     }
   } else {
     read_.commits_by_name[name] = commit;
+    for (const Member& member : event.record.members) {
+      if (!member.staged.empty() || (member.imported && member.name != name)) {
+        read_.commits_by_member[member.name] = commit;
+      }
+    }
     read_.saves[commit] = std::move(event);
   }
 }
@@ -161,6 +166,11 @@ void Journal::replace(const std::string& text) {
 const Event* Journal::last_save_as(const std::string& name) const {
   const auto found = read_.commits_by_name.find(name);
   return found == read_.commits_by_name.end() ? nullptr : &read_.saves.at(found->second);
+}
+
+const Event* Journal::last_save_with(const std::string& file) const {
+  const auto found = read_.commits_by_member.find(file);
+  return found == read_.commits_by_member.end() ? nullptr : &read_.saves.at(found->second);
 }
 
 const Journal::Finding* Journal::finding_on(const std::string& name) const {

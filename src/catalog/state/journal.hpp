@@ -42,6 +42,8 @@ class Journal {
   const std::map<std::uint64_t, Event>& saves() const { return read_.saves; }
   // Null if there is none.
   const Event* last_save_as(const std::string& name) const;
+  // The last save that had this file as a member beside the folder's other files.
+  const Event* last_save_with(const std::string& file) const;
   const Finding* finding_on(const std::string& name) const;
   std::uint64_t finding_count() const { return finding_count_; }
   // Lays what was reported for this record's checkpoint over `metrics`.
@@ -65,6 +67,7 @@ class Journal {
     std::map<std::uint64_t, std::string> damaged{};
     std::map<std::uint64_t, Event> saves{};
     std::unordered_map<std::string, std::uint64_t> commits_by_name{};
+    std::unordered_map<std::string, std::uint64_t> commits_by_member{};
     std::unordered_map<std::string, Finding> findings{};                 // The last for each name.
     std::map<std::pair<std::uint64_t, std::string>, Metrics> reports{};  // By commit and run id.
   };

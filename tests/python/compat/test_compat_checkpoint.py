@@ -332,3 +332,16 @@ def test_the_remains_of_a_killed_retirement_are_no_checkpoint(folder):
     assert not restarted.load("e001")
     assert restarted.checkpoint("e004") == ["e002"]
     assert names(folder) == ["model_a_e003.pth", "model_a_e004.pth"]
+
+
+def test_a_group_that_lost_its_manifest_does_not_pass_for_the_newest(folder):
+    checkpoint = Checkpoint(folder, 3)
+    checkpoint.add_model("a", torch.nn.Linear(2, 2))
+    for suffix in ("e1", "e2", "e3"):
+        checkpoint.checkpoint(suffix)
+    (folder / ".waypost" / "groups" / "e1").unlink()
+
+    checkpoint.max_n = 2
+    checkpoint.add_checkpoints()
+    assert checkpoint.checkpoint("e4") == ["e2"]
+    assert names(folder) == ["model_a_e1.pth", "model_a_e3.pth", "model_a_e4.pth"]
