@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "catalog/retention/plan.hpp"
+#include "catalog/retention/ranking.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
 #include "ops/listing.hpp"

@@ -1,6 +1,5 @@
-#include "catalog/inventory.hpp"
-#include "catalog/retention/retirer.hpp"
 #include "command.hpp"
+#include "foreign/conventions.hpp"
 #include "json_output.hpp"
 #include "terminal.hpp"
 
@@ -43,8 +42,8 @@ class Prune final : public Command {
   }
 
   Status run(bool json) override {
-    Inventory inventory(existing_folder(real_file_system(), path_));
-    const Pruning pruning = Retirer(inventory).prune(dry_run_);
+    Inventory inventory(existing_folder(real_file_system(), path_), is_governed_by);
+    const Pruning pruning = prune_any_folder(inventory, dry_run_);
     if (inventory.entries().empty() && inventory.settings().run_id.empty()) {
       fail<UsageError>(
           "{} is not the folder of a Waypost run, so nothing was removed; other tools' checkpoints "

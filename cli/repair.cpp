@@ -24,8 +24,7 @@ class Repair final : public Command {
       dropped.push_back(printable(line));
     }
     if (!dropped.empty()) {
-      const auto lock = take_short_lock(inventory.folder());
-      inventory.journal().repair();
+      inventory.journal().repair(MetadataLock(inventory.folder()));
     }
     if (json) {
       print_json({{"path", inventory.folder().path.native()}, {"dropped", dropped}});

@@ -76,6 +76,15 @@ inline nb::object file_name_text(const std::string& name) {
       PyUnicode_DecodeFSDefaultAndSize(name.data(), static_cast<Py_ssize_t>(name.size())));
 }
 
+template <class Keys>
+nb::list file_name_texts(const Keys& keys) {
+  nb::list texts;
+  for (const std::string& key : keys) {
+    texts.append(file_name_text(key));
+  }
+  return texts;
+}
+
 inline nb::bytes bytes_from(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 inline std::byte* to_pointer(std::uintptr_t address) {

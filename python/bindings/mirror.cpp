@@ -10,15 +10,6 @@
 namespace waypost::bindings {
 namespace {
 
-template <class Keys>
-nb::list file_name_texts(const Keys& keys) {
-  nb::list texts;
-  for (const std::string& key : keys) {
-    texts.append(file_name_text(key));
-  }
-  return texts;
-}
-
 nb::list range_rows(const std::vector<ListedFiles::Range>& ranges) {
   nb::list rows;
   for (const auto& range : ranges) {

@@ -15,7 +15,10 @@ void bind_trainers(nb::module_& module) {
 
   nb::class_<TrainerFolder>(module, "TrainerFolder")
       .def_static(
-          "open", [](const Path& path) { return TrainerFolder(real_file_system(), path); },
+          "open",
+          [](const Path& path) {
+            return std::make_shared<TrainerFolder>(real_file_system(), path);
+          },
           WithoutGil())
       .def(
           "seal",

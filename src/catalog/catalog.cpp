@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "catalog/recovery.hpp"
 #include "catalog/state/codec.hpp"
+#include "catalog/state/manifest.hpp"
 #include "io/process.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
 namespace {
 
-// A run's rules would retire checkpoints that were saved under a convention, or be lost to it.
+// A run and a writer with a convention cannot share a folder, since it stores one set of rules.
 void refuse_a_run(const Folder& folder) {
   const auto stored =
       decode_settings(checked_json(read_file(folder.fs, folder.settings()).value_or("")));
@@ -20,53 +22,43 @@ void refuse_a_run(const Folder& folder) {
   }
 }
 
-Folder created(FileSystem& fs, const Path& path, const CatalogOptions& options) {
-  Folder folder{fs, path, std::make_shared<FolderIdentity>()};
-  if (!options.convention.layout.empty()) {
-    refuse_a_run(folder);
-  }
-  make_directories(fs, path);
-  make_directories(fs, folder.state());
-  return folder;
-}
-
 }  // namespace
 
 Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options)
     : options_(options),
       naming_(options.filename),
-      folder_(created(fs, path, options)),
-      lock_(std::in_place, folder_),
-      inventory_(folder_, Settings{random_id(), options.filename, options.best_link,
-                                   options.latest_link, options.rules, options.convention}),
+      folder_{fs, path, std::make_shared<FolderIdentity>()},
+      inventory_(folder_, options.scope,
+                 Settings{random_id(), options.filename, options.best_link, options.latest_link,
+                          options.rules, options.convention}),
       retirer_(inventory_) {
-  retirer_.recover(lock_->is_enforced());
+  become_writer();
   probe();
-  follow_inventory();
+  adopt_scan();
 }
 
 void Catalog::reacquire() {
-  created(folder_.fs, folder_.path, options_);
-  const bool enforced = lock_.emplace(folder_).is_enforced();
   try {
-    retirer_.recover(enforced);
-    follow_inventory();
+    become_writer();
+    adopt_scan();
   } catch (...) {
     release();
     throw;
   }
 }
 
-void Catalog::rescan() {
-  inventory_.rescan();
-  follow_inventory();
-}
-
-void Catalog::follow_inventory() {
-  store_settings();
-  const std::lock_guard lock(mutex_);
-  run_id_ = inventory_.settings().run_id;
-  last_commit_ = std::max(last_commit_, inventory_.next_commit() - 1);
+void Catalog::become_writer() {
+  if (!options_.convention.layout.empty()) {
+    refuse_a_run(folder_);
+  }
+  make_directories(folder_.fs, folder_.path);
+  make_directories(folder_.fs, folder_.state());
+  const bool alone = lock_.emplace(folder_).is_enforced();
+  const MetadataLock lock(folder_);
+  Recovery recovery = recover(lock, inventory_, alone);
+  unfinished_ = std::move(recovery.unfinished);
+  retirer_.destroy_remains(recovery.leftovers);
+  retirer_.update_bookkeeping(lock);
 }
 
 // Finds out now, and not at the first save an hour later, whether a commit can work here.
@@ -86,60 +78,83 @@ void Catalog::probe() const {
   }
 }
 
-void Catalog::store_settings() const {
+void Catalog::rescan() {
+  inventory_.rescan();
+  adopt_scan();
+}
+
+void Catalog::adopt_scan() {
   const std::string line = checksummed_line(encode(inventory_.settings()));
   if (read_file(folder_.fs, folder_.settings()) != line) {
     replace_file(folder_.fs, folder_.settings(), text_producer(line), Scratch::Catalog);
+    if (inventory_.has_damaged_settings()) {
+      warn(compose("{} was damaged, and now holds this writer's rules again",
+                   quote_path(folder_.settings())));
+      inventory_.rescan();
+    }
   }
-  if (inventory_.has_damaged_settings()) {
-    warn(compose("{} was damaged, and now holds this writer's rules again",
-                 quote_path(folder_.settings())));
-  }
+  const Lock lock(mutex_);
+  run_id_ = inventory_.settings().run_id;
+  last_commit_ = std::max(last_commit_, inventory_.next_commit() - 1);
 }
 
-std::string Catalog::choose_name(const Draft& draft) {
-  const std::string plain = draft.name.value_or(naming_.name(draft.step, draft.metrics));
+void Catalog::set_rules(std::vector<KeepRule> rules, std::optional<Best> ranking) {
+  options_.rules = std::move(rules);
+  options_.convention.ranking = std::move(ranking);
+  inventory_.set_rules(options_.rules, options_.convention);
+  adopt_scan();
+}
+
+void Catalog::avoid_names(std::set<std::string> names) {
+  const Lock lock(mutex_);
+  avoided_names_ = std::move(names);
+}
+
+std::string Catalog::choose_name(const Lock& /*lock*/, const Draft& draft, Collision collision) {
+  std::string plain = draft.name.value_or(naming_.name(draft.step, draft.metrics));
   if (plain.empty() || plain.starts_with('.') || plain.find('/') != std::string::npos ||
       plain == options_.best_link || plain == options_.latest_link) {
     fail<UsageError>("{} cannot name a checkpoint: it is hidden, a path, or a link's name",
                      quote(plain));
   }
   std::erase_if(names_in_flight_, [](const auto& each) { return each.second.expired(); });
-  const auto is_taken = [&](const std::string& name) {
-    const Path place = draft.shape == Shape::Group ? folder_.groups() : folder_.path;
-    return names_in_flight_.contains(name) || folder_.fs.stat(place / name, Follow::No);
-  };
-  const Collision collision = draft.collision.value_or(options_.collision);
-  const bool replaces = collision == Collision::Replace && draft.shape != Shape::Directory;
-  std::string name = plain;
-  for (std::size_t nth = 2; !replaces && is_taken(name); ++nth) {
-    if (collision != Collision::Suffix) {
+  if (collision == Collision::Replace && draft.shape != Shape::Directory) {
+    return plain;
+  }
+  const Path place = draft.shape == Shape::Group ? folder_.groups() : folder_.path;
+  return naming_.free_variant(plain, [&](const std::string& name) {
+    const bool taken = names_in_flight_.contains(name) || avoided_names_.contains(name) ||
+                       folder_.fs.stat(place / name, Follow::No);
+    if (taken && collision != Collision::Suffix) {
       throw IoError(EEXIST, folder_.path / name, "would overwrite a checkpoint");
     }
-    name = naming_.with_suffix(plain, nth);
-  }
-  return name;
+    return taken;
+  });
+}
+
+Record Catalog::new_record(const Lock& /*lock*/, std::string name, Draft draft) {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return {run_id_,
+          std::move(name),
+          ++last_commit_,
+          std::move(draft.lineage),
+          draft.step,
+          std::move(draft.metrics),
+          now / std::chrono::microseconds(1),
+          draft.pinned,
+          options_.rules,
+          {}};
 }
 
 std::shared_ptr<Transaction> Catalog::begin(Draft draft) {
-  const std::lock_guard lock(mutex_);
-  Record record;
-  record.run_id = run_id_;
-  record.name = choose_name(draft);
-  record.commit = ++last_commit_;
-  record.lineage = std::move(draft.lineage);
-  record.step = draft.step;
-  record.metrics = std::move(draft.metrics);
-  record.time_us =
-      std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
-  record.pinned = draft.pinned;
-  record.rules = options_.rules;
-  const Overwrite overwrite = draft.collision.value_or(options_.collision) == Collision::Replace
-                                  ? Overwrite::Yes
-                                  : Overwrite::No;
-  auto transaction =
-      std::make_shared<Transaction>(folder_, std::move(record), draft.shape, overwrite);
-  names_in_flight_[transaction->record().name] = transaction;
+  const Lock lock(mutex_);
+  const Shape shape = draft.shape;
+  const Collision collision = draft.collision.value_or(options_.collision);
+  const std::string name = choose_name(lock, draft, collision);
+  auto transaction = std::make_shared<Transaction>(
+      folder_, new_record(lock, name, std::move(draft)), shape,
+      collision == Collision::Replace ? Overwrite::Yes : Overwrite::No);
+  names_in_flight_[name] = transaction;
   return transaction;
 }
 
@@ -147,12 +162,37 @@ Checkpoint Catalog::commit(Transaction& transaction) {
   Entry entry = transaction.publish();
   Checkpoint checkpoint = to_checkpoint(folder_, entry);
   inventory_.add(std::move(entry));
-  retirer_.tidy();
+  if (transaction.dropped_) {
+    retirer_.destroy_remains({&*transaction.dropped_, 1});
+  }
   return checkpoint;
 }
 
+Record Catalog::begin_in_place(Draft draft) {
+  const Lock lock(mutex_);
+  std::string name = draft.name.value();
+  return new_record(lock, std::move(name), std::move(draft));
+}
+
+void Catalog::commit_in_place(Record record, Shape shape, Integrity integrity) {
+  const MetadataLock lock(folder_);
+  if (shape == Shape::Group) {
+    make_directories(folder_.fs, folder_.groups());
+  }
+  if (shape != Shape::File) {
+    replace_file(folder_.fs, anchor_path(folder_, record.name, shape), manifest_producer(record),
+                 Scratch::Catalog);
+  }
+  Entry entry = committed_entry(folder_, std::move(record), shape, std::move(integrity));
+  if (shape == Shape::File) {  // The file has no room for the record, so the journal holds it.
+    inventory_.journal().append(lock, {Event::Type::Saved, entry.record, entry.size});
+    inventory_.journal().sync(lock);
+  }
+  inventory_.add(std::move(entry));
+}
+
 std::uint64_t Catalog::last_commit() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return last_commit_;
 }
 

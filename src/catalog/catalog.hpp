@@ -1,14 +1,17 @@
-// The writer of a folder of checkpoints. Everything that commits or retires stands on this.
+// The writer of a folder of checkpoints. Everything that commits stands on this.
+//
+// To commit a checkpoint is to make it durable and visible, by one rename. Each commit has a
+// number, and "newest" means by that number.
 #pragma once
 
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
+#include <set>
+#include <utility>
 
 #include "catalog/retention/retirer.hpp"
-#include "catalog/state/locks.hpp"
 #include "catalog/transaction.hpp"
 
 namespace waypost {
@@ -23,8 +26,10 @@ struct CatalogOptions {
   Collision collision = Collision::Suffix;
   std::vector<KeepRule> rules{};
   Convention convention{};
+  Scope scope = nullptr;
 };
 
+// What the caller decides about a checkpoint. The catalog makes a Record of it.
 struct Draft {
   std::int64_t step = 0;
   Metrics metrics{};
@@ -35,8 +40,8 @@ struct Draft {
   std::optional<Collision> collision{};  // In place of the catalog's.
 };
 
-// `begin` and `last_commit` may be called while another thread is in any member. The others are
-// for one thread at a time.
+// `begin`, `avoid_names` and `last_commit` may be called while another thread is in any member. The
+// others are for one thread at a time.
 class Catalog {
  public:
   // Creates the folder, becomes its writer, and clears up after the last one. Deletes no
@@ -45,21 +50,19 @@ class Catalog {
 
   // Takes the next commit number and a name. Writes nothing, and never waits for a commit.
   std::shared_ptr<Transaction> begin(Draft draft);
-
-  // Publishes it durably, and then applies the keep rules. Commit in the order of `begin`.
+  // Durable on return. Commit in the order of `begin`, and then call `retirer().apply_retention`.
   Checkpoint commit(Transaction& transaction);
 
-  // Makes files that another program left here a checkpoint, as the newest, without changing them.
-  // The draft has a name: that of the one file for Shape::File. Durable on return, and a crash
-  // leaves them taken in or not. Retires nothing, and leaves the links, since a better one may
-  // follow.
-  void take_in(Draft draft, std::span<const std::string> files);
-  // Commits the folder that the draft names, which another program has just written in place:
-  // syncs and checksums its files, and then writes its manifest, over any earlier one. Durable on
-  // return. Retires nothing.
-  void seal(Draft draft);
-  // Warns if it cannot.
-  void move_links();
+  // Takes the next commit number for files that another program has written under the draft's name.
+  Record begin_in_place(Draft draft);
+  // Commits them, once the caller has synced them and added them to the record as its members.
+  // Changes none of them. Durable on return.
+  void commit_in_place(Record record, Shape shape, Integrity integrity);
+
+  // Later saves get a suffix in place of these names, which are taken elsewhere.
+  void avoid_names(std::set<std::string> names);
+  // These hold for the saves that begin from now on.
+  void set_rules(std::vector<KeepRule> rules, std::optional<Best> ranking);
 
   // Lets other writers have the folder. No transaction may be open, and only `reacquire` may
   // follow.
@@ -70,31 +73,40 @@ class Catalog {
   // Notices checkpoints that were copied here since. No transaction may be open.
   void rescan();
 
+  // The checkpoints that the last writer began and never committed. Each is given once.
+  std::vector<std::string> take_unfinished() { return std::exchange(unfinished_, {}); }
   // The highest number given out.
   std::uint64_t last_commit() const;
 
+  const Folder& folder() const { return folder_; }
   const Naming& naming() const { return naming_; }
   Inventory& inventory() { return inventory_; }
   const Inventory& inventory() const { return inventory_; }
   Retirer& retirer() { return retirer_; }
 
  private:
-  void probe() const;
-  void follow_inventory();
-  void store_settings() const;
-  std::string choose_name(const Draft& draft);
+  using Lock = std::lock_guard<std::mutex>;
 
-  const CatalogOptions options_;
+  void become_writer();
+  void probe() const;
+  // Stores the settings, and takes over the run id and the commit numbers that a scan has found.
+  void adopt_scan();
+  std::string choose_name(const Lock& lock, const Draft& draft, Collision collision);
+  Record new_record(const Lock& lock, std::string name, Draft draft);
+
+  CatalogOptions options_;
   const Naming naming_;
   const Folder folder_;
   std::optional<WriterLock> lock_;
   Inventory inventory_;
   Retirer retirer_;
-  std::string run_id_;
+  std::vector<std::string> unfinished_;
 
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  // For the rest.
+  std::string run_id_;
   std::uint64_t last_commit_ = 0;
   std::map<std::string, std::weak_ptr<void>> names_in_flight_;
+  std::set<std::string> avoided_names_;
 };
 
 }  // namespace waypost

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -65,12 +66,16 @@ struct Entry {
   // What the keep rules make of it may depend on bookkeeping that is damaged.
   bool in_doubt = false;
 
+  // Whether it was committed in this run, under the name that it has, even if it is damaged.
+  bool is_own() const { return record.commit > 0 && status != EntryStatus::Copy; }
   // When any of its files was last written.
   std::int64_t modified_ns() const;
   bool is_usable() const {
     return status == EntryStatus::Current || status == EntryStatus::Abandoned;
   }
 };
+
+using Entries = std::span<const Entry* const>;
 
 // The file or manifest whose rename published it.
 Path anchor_path(const Folder& folder, const std::string& name, Shape shape);

@@ -3,7 +3,7 @@
 namespace waypost {
 
 void Folder::check_identity() const {
-  if (!identity || !identity->locked) {
+  if (!is_locked_by_writer()) {
     return;
   }
   const auto folder = fs.stat(path, Follow::Yes);
@@ -14,6 +14,13 @@ void Folder::check_identity() const {
     throw IoError(folder ? ESTALE : ENOENT, path,
                   "the run's folder was moved, deleted or replaced since it was opened, so nothing "
                   "is changed there; open the run again at the path that it has now");
+  }
+}
+
+void Folder::sync_commits() const {
+  fs.sync_directory(path);
+  if (fs.stat(groups(), Follow::Yes)) {
+    fs.sync_directory(groups());
   }
 }
 

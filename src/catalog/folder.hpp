@@ -1,4 +1,4 @@
-// Where a catalog keeps things.
+// The paths in a folder of checkpoints. The bookkeeping lies under `.waypost`; see docs/format.md.
 #pragma once
 
 #include <atomic>
@@ -21,6 +21,7 @@ struct Folder {
   Path path;                                   // Absolute.
   std::shared_ptr<FolderIdentity> identity{};  // Null for those who are not its writer.
 
+  bool is_locked_by_writer() const { return identity && identity->locked; }
   // Throws IoError if `path` no longer leads to the folder that the writer locked.
   void check_identity() const;
 
@@ -33,6 +34,13 @@ struct Folder {
   Path followers() const { return state() / "followers"; }
   Path groups() const { return state() / "groups"; }
 
+  bool has_name(const std::string& name) const {
+    return fs.stat(path / name, Follow::No).has_value();
+  }
+  // Whether a writer has it open, or was killed while it had.
+  bool has_writer() const { return fs.stat(writer(), Follow::No).has_value(); }
+  // Makes all that is listed durable. A writer may have renamed a checkpoint, and not yet synced.
+  void sync_commits() const;
   // Empty if `directory` is missing.
   std::vector<std::string> list_if_present(const Path& directory) const {
     return fs.stat(directory, Follow::Yes) ? fs.list(directory) : std::vector<std::string>();

@@ -4,9 +4,9 @@
 #include <cerrno>
 #include <unordered_set>
 
-#include "catalog/retention/plan.hpp"
-#include "catalog/retention/removal.hpp"
+#include "catalog/retention/ranking.hpp"
 #include "catalog/state/codec.hpp"
+#include "catalog/state/manifest.hpp"
 #include "catalog/state/pins.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
@@ -36,8 +36,11 @@ bool is_under_own_name(const Entry& entry) {
 
 }  // namespace
 
-Inventory::Inventory(Folder folder, std::optional<Settings> settings)
-    : folder_(std::move(folder)), own_settings_(std::move(settings)), journal_(folder_) {}
+Inventory::Inventory(Folder folder, Scope scope, std::optional<Settings> settings)
+    : folder_(std::move(folder)),
+      scope_(scope),
+      own_settings_(std::move(settings)),
+      journal_(folder_) {}
 
 void Inventory::read_settings() {
   const auto line = read_file(folder_.fs, folder_.settings());
@@ -85,7 +88,7 @@ void Inventory::scan_all(const std::vector<Entry>& earlier) {
     scan(name, Shape::Group, known);
     // Until recovery removes them, a retired group's files must not pass for another program's.
     if (const Path manifest = folder_.groups() / name; is_retired_manifest(folder_, manifest)) {
-      for (const Member& member : members_in(folder_, manifest)) {
+      for (const Member& member : members_in(folder_.fs, manifest)) {
         taken.insert(member.name);
       }
     }
@@ -294,11 +297,10 @@ void Inventory::mark_doubts() {
   const bool ranks = std::ranges::any_of(
       settings_.rules, [](const KeepRule& rule) { return std::holds_alternative<Best>(rule); });
   for (Entry& entry : entries_) {
-    const Record& record = entry.record;
-    const bool imported = !record.members.empty() && record.members.front().imported;
     entry.in_doubt =
         (settings_damaged_ && !own_settings_) ||
-        (damaged_lines > 0 && (imported || (ranks && record.commit <= last_commit_in_doubt_)));
+        (damaged_lines > 0 &&
+         (entry.record.is_imported() || (ranks && entry.record.commit <= last_commit_in_doubt_)));
   }
 }
 
@@ -359,6 +361,17 @@ std::vector<const Entry*> Inventory::current() const {
     }
   }
   return chosen;
+}
+
+bool Inventory::governs(const Entry& entry) const {
+  return settings_.convention.layout.empty() ||
+         (scope_ != nullptr && scope_(settings_.convention, entry));
+}
+
+std::vector<const Entry*> Inventory::governed() const {
+  auto entries = current();
+  std::erase_if(entries, [&](const Entry* entry) { return !governs(*entry); });
+  return entries;
 }
 
 const Entry* Inventory::head() const {
@@ -441,6 +454,11 @@ bool Inventory::is_unchanged(const Entry& entry) const {
   return folder_.fs.stat(anchor_path(folder_, entry.name, entry.shape), Follow::Yes) ==
              entry.info &&
          stat_members(folder_, entry) == entry.member_infos;
+}
+
+void Inventory::set_rules(const std::vector<KeepRule>& rules, const Convention& convention) {
+  settings_.rules = own_settings_.value().rules = rules;
+  settings_.convention = own_settings_.value().convention = convention;
 }
 
 void Inventory::add(Entry entry) {

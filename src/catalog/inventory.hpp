@@ -1,4 +1,7 @@
 // What a folder holds, worked out from its files. Changes nothing, and is for one thread at a time.
+//
+// The head is the run's last commit that is still here. Its lineage says which checkpoints are
+// abandoned. A foreign name is one that belongs to no checkpoint, link or hidden file.
 #pragma once
 
 #include <optional>
@@ -19,14 +22,19 @@ struct BookkeepingDamage {
   std::string text() const;
 };
 
+// Whether the rules and links of a folder with this convention are about a checkpoint. Several
+// programs may save to such a folder, and only the layer above knows how to tell theirs apart.
+using Scope = bool (*)(const Convention&, const Entry&);
+
 class Inventory {
  public:
   // A writer gives its own settings; otherwise they are the folder's. Empty until `rescan`.
-  explicit Inventory(Folder folder, std::optional<Settings> settings = {});
+  // Without a scope, nothing is governed in a folder that has a convention.
+  explicit Inventory(Folder folder, Scope scope = nullptr, std::optional<Settings> settings = {});
 
   // Reads only the records of files that have changed. Throws IoError, and keeps the old list.
   void rescan();
-  // Takes in only what others may change beside a writer: pins and the journal.
+  // Reads only what others may change beside a writer: pins and the journal.
   void refresh();
 
   const Folder& folder() const { return folder_; }
@@ -41,7 +49,7 @@ class Inventory {
 
   // By commit number. Their records include the metrics that were reported later.
   const std::vector<Entry>& entries() const { return entries_; }
-  // Names that belong to no checkpoint, link or hidden file.
+  // Sorted.
   const std::vector<std::string>& foreign() const { return foreign_; }
   // The `best` and `latest` links that this run made under another extension, as when it saved
   // files and now saves folders.
@@ -49,7 +57,10 @@ class Inventory {
   const Entry* find(std::string_view name) const;
   // Those that are ranked, oldest first.
   std::vector<const Entry*> current() const;
-  // The last commit of this run that is still here, even if damaged. It decides what is abandoned.
+  // Those of them that the folder's rules and links are about, which in a run is all.
+  std::vector<const Entry*> governed() const;
+  bool governs(const Entry& entry) const;
+  // It may be damaged.
   const Entry* head() const;
   // The newest that is not known to be damaged.
   const Entry* latest() const;
@@ -67,6 +78,7 @@ class Inventory {
   bool is_unchanged(const Entry& entry) const;
 
   // These bring it up to date with a change that this process made.
+  void set_rules(const std::vector<KeepRule>& rules, const Convention& convention);
   void add(Entry entry);
   void erase(const std::vector<std::string>& names);
   void set_integrity(const std::string& name, Integrity integrity);
@@ -88,7 +100,8 @@ class Inventory {
   void classify();
 
   Folder folder_;
-  const std::optional<Settings> own_settings_;
+  Scope scope_;
+  std::optional<Settings> own_settings_;
   Settings settings_;
   bool settings_damaged_ = false;
   std::optional<Naming> naming_;

@@ -1,6 +1,7 @@
 #include "catalog/lineage.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "value/messages.hpp"
 
@@ -17,10 +18,36 @@ void abandon_from(Lineage& lineage, std::uint64_t first, std::uint64_t last) {
 
 }  // namespace
 
+Lineage lineage_after(const Inventory& inventory,
+                      const std::function<bool(const Entry&)>& leaves_behind) {
+  const Entry* head = inventory.head();
+  if (head == nullptr || !leaves_behind) {
+    return head == nullptr ? Lineage()
+                           : Lineage{head->record.commit, head->record.lineage.abandoned};
+  }
+  Lineage lineage{0, head->record.lineage.abandoned};
+  bool in_a_range = false;
+  for (const Entry& entry : inventory.entries()) {
+    const std::uint64_t commit = entry.record.commit;
+    if (!entry.is_own() || head->record.lineage.abandons(commit)) {
+      continue;
+    }
+    if (!leaves_behind(entry)) {
+      lineage.parent = commit;
+      in_a_range = false;
+    } else if (std::exchange(in_a_range, true)) {
+      lineage.abandoned.back().last = commit;
+    } else {
+      lineage.abandoned.push_back({commit, commit});
+    }
+  }
+  return lineage;
+}
+
 Position::Position(const Inventory& inventory) : folder_(inventory.folder().path) {
   if (const Entry* head = inventory.head()) {
     floor_ = head->record.step;
-    lineage_ = {head->record.commit, head->record.lineage.abandoned};
+    lineage_ = lineage_after(inventory);
     // Later saves that only a mirror has are no ancestors of the next.
     abandon_from(lineage_, lineage_.parent + 1, inventory.next_commit() - 1);
   }

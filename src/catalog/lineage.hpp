@@ -1,12 +1,20 @@
-// Where the training loop stands in the run's history, and which saves may follow from there.
+// Gives each save its Lineage. Saves form a tree: a rewind goes on from an earlier checkpoint, and
+// abandons those after it. They stay in the folder, but the keep rules no longer see them.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "catalog/inventory.hpp"
 
 namespace waypost {
 
+// For a writer that has no Position: the lineage of a save that follows the folder's checkpoints,
+// and abandons those that `leaves_behind` picks.
+Lineage lineage_after(const Inventory& inventory,
+                      const std::function<bool(const Entry&)>& leaves_behind = {});
+
+// Where a training loop stands in the run's history, and which saves may follow from there.
 class Position {
  public:
   // Before any resume: at step 0, after the folder's newest checkpoint.

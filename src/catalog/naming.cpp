@@ -80,9 +80,18 @@ std::string Naming::name(std::int64_t step, const Metrics& metrics) const {
   return name;
 }
 
-std::string Naming::with_suffix(const std::string& name, std::size_t nth) const {
+std::string free_name(const std::string& stem, const std::string& separator,
+                      const std::string& ending, const IsTaken& is_taken) {
+  std::string name = stem + ending;
+  for (std::size_t nth = 2; is_taken(name); ++nth) {
+    name = compose("{}{}{}{}", stem, separator, nth, ending);
+  }
+  return name;
+}
+
+std::string Naming::free_variant(const std::string& name, const IsTaken& is_taken) const {
   const std::string ending = name.ends_with(extension()) ? extension() : "";
-  return compose("{}-{}{}", name.substr(0, name.size() - ending.size()), nth, ending);
+  return free_name(name.substr(0, name.size() - ending.size()), "-", ending, is_taken);
 }
 
 std::string Naming::extension() const {

@@ -1,6 +1,7 @@
 // Names checkpoints from a template such as "step-{step:08d}.pt".
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,12 @@ namespace waypost {
 
 inline constexpr const char* kDefaultFilename = "step-{step:08d}.pt";
 
+using IsTaken = std::function<bool(const std::string&)>;
+
+// The first that is not taken of "<stem><ending>", "<stem><separator>2<ending>", and so on.
+std::string free_name(const std::string& stem, const std::string& separator,
+                      const std::string& ending, const IsTaken& is_taken);
+
 class Naming {
  public:
   // Fields are `step` or a metric, with an optional format as in Python. Throws UsageError.
@@ -19,8 +26,8 @@ class Naming {
 
   // A missing metric is written as "nan": a name is no reason to lose a save.
   std::string name(std::int64_t step, const Metrics& metrics) const;
-  // For the `nth` save under one name, from 2.
-  std::string with_suffix(const std::string& name, std::size_t nth) const;
+  // The name itself, or else with "-2" and so on before its extension.
+  std::string free_variant(const std::string& name, const IsTaken& is_taken) const;
   // With its dot; may be empty.
   std::string extension() const;
   std::vector<std::string> metrics() const;

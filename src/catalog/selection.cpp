@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "catalog/retention/plan.hpp"
+#include "catalog/retention/ranking.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -111,6 +111,16 @@ std::vector<const Entry*> candidates(const Inventory& inventory, const Selector&
     return at_step(inventory, *step);
   }
   return std::get<Which>(selector) == Which::Best ? best_first(inventory) : newest_first(inventory);
+}
+
+const Entry& choose_usable(const Inventory& inventory, const Selector& selector) {
+  const auto entries = candidates(inventory, selector);
+  const auto usable = std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_usable));
+  if (usable == entries.end()) {
+    fail<UsageError>("the run {} has no such checkpoint that is sound",
+                     quote_path(inventory.folder().path));
+  }
+  return **usable;
 }
 
 }  // namespace waypost

@@ -21,4 +21,7 @@ const Entry* entry_for(const Inventory& inventory, const Path& path,
 // "best" in a run with no checkpoints; any other miss is a UsageError.
 std::vector<const Entry*> candidates(const Inventory& inventory, const Selector& selector);
 
+// The first of those that is not known to be damaged. Throws UsageError.
+const Entry& choose_usable(const Inventory& inventory, const Selector& selector);
+
 }  // namespace waypost

@@ -1,8 +1,8 @@
 #include "catalog/transaction.hpp"
 
 #include <cerrno>
+#include <utility>
 
-#include "catalog/retention/removal.hpp"
 #include "catalog/state/manifest.hpp"
 #include "value/messages.hpp"
 
@@ -130,7 +130,7 @@ void Transaction::publish_group() {
   fs.sync_directory(folder_.path);
   const ScratchGuard draft(fs, scratch_path(manifest, Scratch::Catalog));
   write_new_file(fs, draft.path(), manifest_producer(record_));
-  const std::optional<Path> dropped = note_dropped_members(manifest);
+  note_dropped_members(manifest);
   const auto release_members = [&] {
     for (const Member& member : record_.members) {
       staged_.at(member.name).release();
@@ -146,32 +146,38 @@ void Transaction::publish_group() {
   }
   release_members();
   settle_group(folder_, record_);
-  if (dropped) {
-    try {
-      Inventory inventory(folder_);
-      inventory.rescan();
-      destroy(inventory, *dropped);
-    } catch (const Error& error) {
-      warn(compose("freeing space is put off until the folder is next opened: {}", error.what()));
-    }
+}
+
+void Transaction::note_dropped_members(const Path& manifest) {
+  if (overwrite_ == Overwrite::No) {
+    return;
+  }
+  Record dropped = record_;
+  dropped.members = members_in(folder_.fs, manifest);
+  std::erase_if(dropped.members, [&](const Member& old) { return staged_.contains(old.name); });
+  if (!dropped.members.empty()) {
+    // The list is harmless if the commit never comes, since the old group then still uses them.
+    write_new_file(folder_.fs, dropped_.emplace(retired_manifest_path(folder_)),
+                   manifest_producer(dropped));
+    folder_.fs.sync_directory(folder_.groups());
   }
 }
 
-std::optional<Path> Transaction::note_dropped_members(const Path& manifest) const {
-  if (overwrite_ == Overwrite::No) {
-    return std::nullopt;
+void settle_group(const Folder& folder, const Record& record) {
+  bool moved = false;
+  for (const Member& member : record.members) {
+    if (member.staged.empty() || !folder.fs.stat(folder.path / member.staged, Follow::No)) {
+      continue;
+    }
+    if (!std::exchange(moved, true)) {
+      // Otherwise a power cut could undo the commit, after the files that it replaces are gone.
+      folder.fs.sync_directory(folder.groups());
+    }
+    folder.fs.rename(folder.path / member.staged, folder.path / member.name, Overwrite::Yes);
   }
-  Record dropped = record_;
-  dropped.members = members_in(folder_, manifest);
-  std::erase_if(dropped.members, [&](const Member& old) { return staged_.contains(old.name); });
-  if (dropped.members.empty()) {
-    return std::nullopt;
+  if (moved) {
+    folder.fs.sync_directory(folder.path);
   }
-  // Harmless if the commit never comes, since the old group then still uses them.
-  Path note = retired_manifest_path(folder_);
-  write_new_file(folder_.fs, note, manifest_producer(dropped));
-  folder_.fs.sync_directory(folder_.groups());
-  return note;
 }
 
 }  // namespace waypost

@@ -42,8 +42,7 @@ class Transaction {
   void publish_by_rename();
   void take_back();
   void publish_group();
-  // Lists the files of the group being replaced that the new one lacks, for `destroy`.
-  std::optional<Path> note_dropped_members(const Path& manifest) const;
+  void note_dropped_members(const Path& manifest);
   const Path& staged(const std::string& name);
   void enrol(const std::string& member);
 
@@ -52,6 +51,11 @@ class Transaction {
   Shape shape_;
   Overwrite overwrite_;
   std::map<std::string, ScratchGuard> staged_;  // By final name.
+  // Lists the files of the group being replaced that the new one lacks, for `destroy`.
+  std::optional<Path> dropped_;
 };
+
+// Makes a group's commit durable and moves its members to their own names, if that is still to do.
+void settle_group(const Folder& folder, const Record& record);
 
 }  // namespace waypost

@@ -4,15 +4,15 @@
 #include <cerrno>
 #include <set>
 
-#include "catalog/helpers.hpp"
+#include "foreign/conventions.hpp"
 #include "foreign/layouts/scan.hpp"
 #include "foreign/layouts/survey.hpp"
 
 namespace waypost {
 namespace {
 
-HeldFile held_member(const Folder& folder, const Entry& entry, const Member& member) {
-  HeldFile file{member.name, member_path(folder, entry, member), false};
+CheckpointMember checked_member(const Folder& folder, const Entry& entry, const Member& member) {
+  CheckpointMember file{member.name, member_path(folder, entry, member), false};
   try {
     const auto info = folder.fs.stat(file.path, Follow::Yes);
     const bool cheap = member.sealed || member.imported;
@@ -26,53 +26,58 @@ HeldFile held_member(const Folder& folder, const Entry& entry, const Member& mem
   return file;
 }
 
-FolderCheckpoint holding_of(const Folder& folder, const Entry& entry, Members members) {
+FolderCheckpoint checkpoint_of(const Folder& folder, const Entry& entry, Members members) {
   const Record& record = entry.record;
-  FolderCheckpoint holding{
-      entry.name, {}, {}, record.metrics, record.commit, entry.status, entry.integrity.reason()};
+  FolderCheckpoint checkpoint{entry.name, {}, {}, record.metrics, record.commit, entry.status};
   if (record.step != kNoStep) {
-    holding.step = record.step;
+    checkpoint.step = record.step;
   }
-  holding.old = !record.members.empty() && record.members.front().imported;
-  holding.pinned = entry.pinned;
+  checkpoint.old = record.is_imported();
+  checkpoint.pinned = entry.pinned;
   if (entry.shape == Shape::File) {
-    holding.files.push_back({entry.name, folder.path / entry.name, !entry.integrity.is_damaged()});
-    return holding;
+    checkpoint.files.push_back(
+        {entry.name, folder.path / entry.name, !entry.integrity.is_damaged()});
+    return checkpoint;
   }
   for (const Member& member : record.members) {
-    holding.files.push_back(
-        members == Members::Check
-            ? held_member(folder, entry, member)
-            : HeldFile{member.name, folder.path / member.name, !entry.integrity.is_damaged()});
+    checkpoint.files.push_back(members == Members::Check
+                                   ? checked_member(folder, entry, member)
+                                   : CheckpointMember{member.name, folder.path / member.name,
+                                                      !entry.integrity.is_damaged()});
   }
-  return holding;
+  return checkpoint;
 }
 
-FolderCheckpoint holding_of(const Folder& folder, const layouts::Found& found) {
-  FolderCheckpoint holding{found.id, {}, found.step, found.metrics};
-  holding.old = true;
-  holding.was_best = found.was_best;
-  // Only the caller knows which files it needs.
+FolderCheckpoint checkpoint_of(const Folder& folder, const layouts::Found& found) {
+  FolderCheckpoint checkpoint{found.id, {}, found.step, found.metrics};
+  checkpoint.old = true;
+  checkpoint.was_best = found.was_best;
+  // A checkpoint that only lacks some files may do, since only the caller knows which it needs.
   if (!found.is_sound() && !found.partial) {
-    holding.status = EntryStatus::Damaged;
-    holding.problem = found.problem;
+    checkpoint.status = EntryStatus::Damaged;
   }
   for (const std::string& name : found.files) {
-    holding.files.push_back({name, folder.path / name});
+    checkpoint.files.push_back({name, folder.path / name});
   }
-  return holding;
+  return checkpoint;
 }
 
-// Sorted. A writer may have taken in or replaced some since its scan.
-std::vector<std::string> unclaimed_names(const Inventory& inventory,
-                                         const FolderCheckpoints& holdings) {
+// Sorted. A writer may have imported or replaced some since its scan.
+std::vector<std::string> unclaimed_names(const Inventory& inventory, const CompatListing& listing) {
   std::set<std::string> names(inventory.foreign().begin(), inventory.foreign().end());
-  for (const FolderCheckpoint& holding : holdings.checkpoints) {
-    for (const HeldFile& file : holding.files) {
+  for (const FolderCheckpoint& checkpoint : listing.checkpoints) {
+    for (const CheckpointMember& file : checkpoint.files) {
       names.erase(file.name);
     }
   }
   return {names.begin(), names.end()};
+}
+
+// Whether a checkpoint that the convention governs was saved or imported, and is still here.
+bool has_committed(const Inventory& inventory, const Convention& convention) {
+  return std::ranges::any_of(inventory.entries(), [&](const Entry& entry) {
+    return entry.is_own() && is_governed_by(convention, entry);
+  });
 }
 
 // The saves' own rules come first, since a writer replaces the settings as it opens the folder.
@@ -82,7 +87,7 @@ std::optional<Mode> mode_so_far(const Inventory& inventory, const Convention& co
     for (const KeepRule& rule : entry->record.rules) {
       const auto* best = std::get_if<Best>(&rule);
       if (best != nullptr && entry->status == EntryStatus::Current &&
-          is_ruled_by(convention, *entry)) {
+          is_governed_by(convention, *entry)) {
         return best->mode;
       }
     }
@@ -94,8 +99,8 @@ std::optional<Mode> mode_so_far(const Inventory& inventory, const Convention& co
 }
 
 void add_surveyed(const Inventory& inventory, const Convention& convention,
-                  FolderCheckpoints& holdings) {
-  auto unclaimed = unclaimed_names(inventory, holdings);
+                  CompatListing& listing) {
+  auto unclaimed = unclaimed_names(inventory, listing);
   std::erase_if(unclaimed,
                 [&](const std::string& name) { return !may_be_named_by(convention, name); });
   // A survey opens every checkpoint in the folder.
@@ -116,26 +121,35 @@ void add_surveyed(const Inventory& inventory, const Convention& convention,
       if (convention.ranking && score != found.metrics.end()) {
         found.metrics[convention.ranking->metric] = score->second;
       }
-      holdings.checkpoints.push_back(holding_of(inventory.folder(), found));
+      listing.checkpoints.push_back(checkpoint_of(inventory.folder(), found));
     }
   }
   if (!has_committed(inventory, convention)) {
-    holdings.mode = survey.mode;
+    listing.mode = survey.mode;
   }
 }
 
 }  // namespace
 
-FolderCheckpoints list_holdings(const Inventory& inventory, const Convention& convention,
-                                Members members) {
-  FolderCheckpoints holdings{{}, mode_so_far(inventory, convention)};
+CompatListing list_compat_folder(const Inventory& inventory, const Convention& convention,
+                                 Members members) {
+  CompatListing listing{{}, mode_so_far(inventory, convention)};
   for (const Entry& entry : inventory.entries()) {
-    holdings.checkpoints.push_back(holding_of(inventory.folder(), entry, members));
+    listing.checkpoints.push_back(checkpoint_of(inventory.folder(), entry, members));
   }
   if (!convention.layout.empty()) {
-    add_surveyed(inventory, convention, holdings);
+    add_surveyed(inventory, convention, listing);
   }
-  return holdings;
+  return listing;
+}
+
+CompatListing list_compat_folder(FileSystem& fs, const Path& path, const Convention& convention) {
+  if (!fs.stat(path, Follow::Yes)) {
+    return {};
+  }
+  Inventory inventory(existing_folder(fs, path));
+  inventory.rescan();
+  return list_compat_folder(inventory, convention, Members::Check);
 }
 
 }  // namespace waypost

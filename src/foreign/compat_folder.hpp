@@ -1,31 +1,34 @@
-// All the checkpoints in a folder: the catalog's, and another program's that are not taken in yet.
+// All the checkpoints in a compat class's folder: the catalog's, and those that the original helper
+// left there, which are old. The class imports the old ones at its first save.
 #pragma once
 
 #include "catalog/inventory.hpp"
 
 namespace waypost {
 
-struct HeldFile {
+struct CheckpointMember {
   std::string name;
-  Path path;           // Elsewhere than its name, for a moment after a commit.
+  Path path;           // For a moment after a commit, the file has a hidden name.
   bool intact = true;  // It is there, and is that save's, as far as its size and end tell.
 };
 
 struct FolderCheckpoint {
   std::string name;
-  std::vector<HeldFile> files{};
+  std::vector<CheckpointMember> files{};
   std::optional<std::int64_t> step{};
   Metrics metrics{};
-  std::uint64_t commit = 0;  // 0 until it is taken in.
+  std::uint64_t commit = 0;  // 0 until it is imported.
   EntryStatus status = EntryStatus::Current;
-  std::string problem{};
-  bool old = false;       // Another program wrote it.
-  bool was_best = false;  // By that program's word, until it is taken in.
+  bool old = false;
+  bool was_best =
+      false;  // The original helper saved it as a new best. Known only until the import.
   bool pinned = false;
+
+  bool awaits_import() const { return commit == 0 && status == EntryStatus::Current; }
 };
 
-struct FolderCheckpoints {
-  std::vector<FolderCheckpoint> checkpoints;  // Oldest first, which puts those not taken in last.
+struct CompatListing {
+  std::vector<FolderCheckpoint> checkpoints;  // Oldest first, with those that await import last.
   std::optional<Mode> mode;  // In which they were ranked so far, if that can be told.
 };
 
@@ -34,7 +37,9 @@ enum class Members : std::uint8_t { Check, Trust };
 
 // Changes nothing, and takes no lock. The score of an old checkpoint is also given under the name
 // that the convention ranks by. Throws IoError.
-FolderCheckpoints list_holdings(const Inventory& inventory, const Convention& convention,
-                                Members members);
+CompatListing list_compat_folder(const Inventory& inventory, const Convention& convention,
+                                 Members members);
+// Scans the folder, and checks the members. A missing folder is empty.
+CompatListing list_compat_folder(FileSystem& fs, const Path& path, const Convention& convention);
 
 }  // namespace waypost

@@ -1,8 +1,10 @@
 #include "foreign/trainer_folder.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
-#include "catalog/catalog.hpp"
+#include "catalog/lineage.hpp"
+#include "foreign/conventions.hpp"
 #include "foreign/layouts/scan.hpp"
 #include "foreign/unsealed.hpp"
 #include "format/reader.hpp"
@@ -11,11 +13,36 @@
 namespace waypost {
 namespace {
 
-CatalogOptions trainer_options(std::vector<KeepRule> rules, std::optional<Best> ranking) {
-  CatalogOptions options{"checkpoint-{step}"};
-  options.rules = std::move(rules);
-  options.convention = {kTrainerLayout, std::move(ranking)};
-  return options;
+// The folder's rules stay as they are until the next seal.
+CatalogOptions trainer_options(FileSystem& fs, const Path& path) {
+  Inventory inventory(Folder{fs, path});
+  if (fs.stat(path, Follow::Yes)) {
+    inventory.rescan();
+  }
+  const Settings& stored = inventory.settings();
+  return {"checkpoint-{step}", "",           "",
+          Collision::Suffix,   stored.rules, {kTrainerLayout, stored.convention.ranking},
+          is_governed_by};
+}
+
+// Syncs and describes every file under `root / below`. Hidden ones count, since DCP's index is one.
+void add_members(FileSystem& fs, const Path& root, const Path& below, Record& record) {
+  const Path directory = below.empty() ? root : root / below;
+  std::vector<std::string> names = fs.list(directory);
+  std::sort(names.begin(), names.end());
+  for (const std::string& name : names) {
+    const Path path = directory / name;
+    if (is_scratch_name(name, Scratch::Catalog)) {
+      remove_tree(fs, path);  // The manifest of a seal that was cut off.
+    } else if (fs.stat(path, Follow::No).value_or(FileInfo()).type == FileType::Directory) {
+      add_members(fs, root, below / name, record);
+    } else if (const auto info = fs.stat(path, Follow::Yes);
+               info && info->type == FileType::Regular && below / name != kManifestName) {
+      fs.open(path, OpenMode::Read)->sync();
+      record.members.push_back(describe_member(fs, path, below / name));
+    }
+  }
+  fs.sync_directory(directory);
 }
 
 // The Trainer's limit includes the best, so one fewer of the newest stays once that is older.
@@ -39,26 +66,6 @@ std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSav
     rules.emplace_back(*save.ranking);
   }
   return rules;
-}
-
-// A save below other steps is a rewind, or a new run in an old folder. Those are left behind.
-Lineage trainer_lineage(const Inventory& inventory, std::int64_t step) {
-  Lineage lineage;
-  if (const Entry* head = inventory.head()) {
-    lineage.abandoned = head->record.lineage.abandoned;
-  }
-  for (const Entry& entry : inventory.entries()) {
-    const std::uint64_t commit = entry.record.commit;
-    if (commit == 0 || entry.status == EntryStatus::Copy || lineage.abandons(commit)) {
-      continue;
-    }
-    if (entry.record.step > step) {
-      lineage.abandoned.push_back({commit, commit});
-    } else if (entry.record.step < step) {
-      lineage.parent = commit;
-    }
-  }
-  return lineage;
 }
 
 // Empty if it is sound. Only damage is a reason to fall back, so other trouble is thrown.
@@ -108,49 +115,54 @@ bool awaits_first_seal(const Inventory& inventory) {
 }  // namespace
 
 TrainerFolder::TrainerFolder(FileSystem& fs, const Path& path)
-    : fs_(fs), path_(absolute_path(path)) {
-  // The folder's rules stay as they are until the next seal.
-  Inventory inventory(Folder{fs_, path_});
-  if (fs_.stat(path_, Follow::Yes)) {
-    inventory.rescan();
-  }
-  const Settings& settings = inventory.settings();
-  const Catalog catalog(fs_, path_, trainer_options(settings.rules, settings.convention.ranking));
+    : catalog_(fs, absolute_path(path), trainer_options(fs, absolute_path(path))) {
+  catalog_.release();
 }
 
 void TrainerFolder::seal(const TrainerSave& save) {
+  catalog_.reacquire();
+  try {
+    seal_as_writer(save);
+  } catch (...) {
+    catalog_.release();
+    throw;
+  }
+  catalog_.release();
+}
+
+void TrainerFolder::seal_as_writer(const TrainerSave& save) {
   const std::string name = compose("checkpoint-{}", save.step);
-  Inventory before(existing_folder(fs_, path_));
-  before.rescan();
-  Catalog catalog(fs_, path_, trainer_options(trainer_rules(before, save, name), save.ranking));
-  Inventory& inventory = catalog.inventory();
-  for (const Entry& known : verified_) {
-    const Entry* entry = inventory.find(known.name);
-    if (entry != nullptr && !entry->integrity.is_damaged() && inventory.is_unchanged(known)) {
-      inventory.set_integrity(known.name, known.integrity);
-    }
-  }
+  const Inventory& inventory = catalog_.inventory();
+  const Folder& folder = catalog_.folder();
+  catalog_.set_rules(trainer_rules(inventory, save, name), save.ranking);
   const Entry* replaced = inventory.find(name);
-  catalog.seal({save.step, save.metrics, replaced != nullptr && replaced->pinned,
-                trainer_lineage(inventory, save.step), Shape::Directory, name});
-
-  // The Trainer will load its best by name, even where the recorded scores point to another.
-  const Entry* best = inventory.find(save.best);
-  std::set<std::string> judged;
-  for (const Entry* entry : inventory.current()) {
-    judged.insert(entry->name);
+  // A save below other steps is a rewind, or a new run in an old folder.
+  const auto is_later = [&](const Entry& entry) { return entry.record.step > save.step; };
+  Record record =
+      catalog_.begin_in_place({save.step, save.metrics, replaced != nullptr && replaced->pinned,
+                               lineage_after(inventory, is_later), Shape::Directory, name});
+  add_members(folder.fs, folder.path / name, {}, record);
+  if (record.members.empty()) {
+    throw IoError(ENOENT, folder.path / name, "expected a checkpoint's files in this folder");
   }
-  catalog.retirer().confine(std::move(judged));
-  if (best != nullptr) {
-    catalog.retirer().spare(best->name);
-  }
-  catalog.retirer().tidy();
+  folder.fs.sync_directory(folder.path);
+  catalog_.commit_in_place(std::move(record), Shape::Directory, Integrity::sound());
 
-  verified_.clear();
-  for (const Entry& entry : inventory.entries()) {
-    if (entry.integrity.is_sound()) {
-      verified_.push_back(entry);
+  // The rules depend on which checkpoints count, so damage that retiring finds has them chosen
+  // anew.
+  const auto count_damaged = [&] {
+    return std::ranges::count(inventory.entries(), EntryStatus::Damaged, &Entry::status);
+  };
+  for (auto damaged = count_damaged();; damaged = count_damaged()) {
+    // The Trainer will load its best by name, even where the recorded scores point to another.
+    const auto spares = [&](const Entry& entry) {
+      return entry.name == save.best || count_damaged() != damaged;
+    };
+    catalog_.retirer().apply_retention({RetentionOptions::Reach::AnyRules, {}, spares});
+    if (count_damaged() == damaged) {
+      return;
     }
+    catalog_.set_rules(trainer_rules(inventory, save, name), save.ranking);
   }
 }
 

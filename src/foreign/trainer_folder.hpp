@@ -1,13 +1,11 @@
 // The output folder of a Hugging Face Trainer, which writes each "checkpoint-<step>" in place.
+// To seal such a checkpoint is to commit it, by syncing its files and adding a manifest: its seal.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 
-#include "catalog/entry.hpp"
-#include "waypost/checkpoint.hpp"
-#include "waypost/keep.hpp"
+#include "catalog/catalog.hpp"
 
 namespace waypost {
 
@@ -31,9 +29,9 @@ class TrainerFolder {
   void seal(const TrainerSave& save);
 
  private:
-  FileSystem& fs_;
-  Path path_;
-  std::vector<Entry> verified_;  // So that each is read only once.
+  void seal_as_writer(const TrainerSave& save);
+
+  Catalog catalog_;
 };
 
 // The newest folder that passes a check of every byte; nothing in a new run. Warns of those that it

@@ -4,6 +4,8 @@
 #include <unordered_map>
 
 #include "catalog/retention/plan.hpp"
+#include "catalog/retention/ranking.hpp"
+#include "foreign/conventions.hpp"
 #include "foreign/unsealed.hpp"
 #include "value/messages.hpp"
 
@@ -32,7 +34,7 @@ const char* status_text(EntryStatus status) {
 
 // Why a checkpoint stays that no rule asks for; empty if it does not.
 std::string fallback_reason(const Inventory& inventory, const Entry& entry,
-                            const RetentionPlan& verdict, const Entry* latest) {
+                            const RetentionPlan& plan, const Entry* latest) {
   const auto& rules = inventory.settings().rules;
   if (entry.status != EntryStatus::Current) {
     return status_text(entry.status);
@@ -46,8 +48,8 @@ std::string fallback_reason(const Inventory& inventory, const Entry& entry,
   if (rules.empty()) {
     return "all are kept";
   }
-  if (verdict.absent_metric) {
-    return "none has " + *verdict.absent_metric;
+  if (plan.absent_metric) {
+    return "none has " + *plan.absent_metric;
   }
   return are_same_rules(entry.record.rules, rules) ? "" : "saved under other rules";
 }
@@ -92,9 +94,9 @@ Listing list_run(const Inventory& inventory) {
   }
   std::ranges::transform(inventory.ranked(), std::back_inserter(listing.ranked), &Entry::name);
 
-  const RetentionPlan verdict = judge(inventory.current(), rules, convention);
+  const RetentionPlan plan = plan_retention(inventory);
   std::unordered_map<const Entry*, std::vector<std::string>> reasons;
-  for (const Reason& reason : verdict.reasons) {
+  for (const Reason& reason : plan.reasons) {
     reasons[reason.entry].push_back(reason_text(reason));
   }
   for (const Entry& entry : inventory.entries()) {
@@ -117,8 +119,7 @@ Listing list_run(const Inventory& inventory) {
       row.kept_for.emplace_back("pinned");
     }
     if (row.kept_for.empty()) {
-      if (std::string reason = fallback_reason(inventory, entry, verdict, latest);
-          !reason.empty()) {
+      if (std::string reason = fallback_reason(inventory, entry, plan, latest); !reason.empty()) {
         row.kept_for.push_back(std::move(reason));
       }
     }
@@ -191,7 +192,7 @@ bool holds_a_run(const Inventory& inventory) {
 }
 
 Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
-  Inventory inventory(folder);
+  Inventory inventory(folder, is_governed_by);
   inventory.rescan();
   if (!holds_a_run(inventory)) {
     return list_survey(layouts::survey_folder(folder, ranking));

@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "catalog/retention/ranking.hpp"
 #include "catalog/state/codec.hpp"
 #include "value/messages.hpp"
 
@@ -134,9 +136,8 @@ Catalog& Engine::catalog() {
 std::shared_ptr<Transaction> Engine::begin(std::int64_t step, const Metrics& metrics, bool pin,
                                            Shape shape) {
   position_.check(step);
-  Draft draft{step, metrics, pin, position_.lineage_for(step, catalog().last_commit()), shape};
-  draft.name = name_in_place_of(catalog_->naming().name(step, metrics));
-  return catalog_->begin(std::move(draft));
+  return catalog().begin(
+      {step, metrics, pin, position_.lineage_for(step, catalog().last_commit()), shape});
 }
 
 std::shared_ptr<detail::Outcome> Engine::submit(const Record& record, SaveJob job, Feeder* feeder,
@@ -164,6 +165,7 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
               [this, transaction, result](const Producer& produce) {
                 transaction->write(produce);
                 *result = catalog_->commit(*transaction);
+                catalog_->retirer().apply_retention();
               },
               std::move(late)};
   transaction.reset();  // The job's, so that a failed save's files go when it does.
@@ -172,21 +174,9 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
   return {outcome, result};
 }
 
-std::optional<std::string> Engine::name_in_place_of(const std::string& plain) {
-  const Folder& folder = viewer_->folder();
-  std::string name = plain;
-  for (std::size_t nth = 2; !avoided_names_.empty(); ++nth) {
-    if (!avoided_names_.contains(name) && !folder.fs.stat(folder.path / name, Follow::No)) {
-      return name;
-    }
-    name = catalog_->naming().with_suffix(plain, nth);
-  }
-  return std::nullopt;
-}
-
 void Engine::avoid_names(std::set<std::string> names) {
   const auto turn = enter();
-  avoided_names_ = std::move(names);
+  catalog().avoid_names(std::move(names));
 }
 
 void Engine::drain(std::optional<Seconds> timeout) {
@@ -199,7 +189,7 @@ void Engine::tidy() {
   const std::lock_guard turn(turn_);
   if (pid_ == ::getpid() && catalog_ && !unfinished_.empty()) {
     writer_.drain();
-    catalog_->retirer().tidy();
+    catalog_->retirer().apply_retention();
   }
 }
 
@@ -234,13 +224,14 @@ bool Engine::is_best(const Metrics& metrics) {
     if (!rule) {
       throw UsageError("is_best needs a Best rule in keep, to name the metric and its direction");
     }
-    const auto score = score_of(metrics, *rule);
+    const double score = score_of(metrics, *rule);
     const auto stands = [&](std::uint64_t commit, const Metrics& theirs) {
-      const auto other = position_.abandons(commit) ? std::nullopt : score_of(theirs, *rule);
-      return other && !is_better(*score, *other, *rule);
+      const double other = score_of(theirs, *rule);
+      return !position_.abandons(commit) && !std::isnan(other) &&
+             !is_better(score, other, rule->mode);
     };
     const auto& entries = inventory.entries();
-    return score &&
+    return !std::isnan(score) &&
            std::none_of(entries.begin(), entries.end(),
                         [&](const Entry& entry) {
                           return entry.is_usable() &&

@@ -85,7 +85,6 @@ class Engine {
   std::shared_ptr<detail::Outcome> submit(const Record& record, SaveJob job, Feeder* feeder,
                                           bool wait);
   void shut(std::optional<Seconds> timeout);
-  std::optional<std::string> name_in_place_of(const std::string& plain);
   void warn_of_missing_metrics(const Metrics& metrics);
   std::optional<Checkpoint> resume_with(const Selector& source, const Restore* restore,
                                         const Visit& visit);
@@ -106,7 +105,6 @@ class Engine {
   std::atomic<bool> stopping_ = false;
   std::chrono::steady_clock::time_point last_save_ = std::chrono::steady_clock::now();
   std::set<std::string> missing_metrics_;
-  std::set<std::string> avoided_names_;
   struct Unfinished {
     std::uint64_t commit;
     Metrics metrics;

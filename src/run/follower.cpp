@@ -1,23 +1,13 @@
-// FolderCheckpoint checkpoints, and following a run.
+// Following a run: going through its checkpoints as they are committed.
 #include <algorithm>
 #include <thread>
 
-#include "catalog/state/locks.hpp"
-#include "io/durable.hpp"
 #include "run/viewer.hpp"
-#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-std::unique_ptr<FileLock> lock_to_hold(const Folder& folder) {
-  return unless_read_only([&] {
-    make_directories(folder.fs, folder.state());
-    return take_short_lock(folder, LockMode::Shared);
-  });
-}
 
 void sleep_interruptibly(Seconds duration) {
   const auto start = Clock::now();
@@ -28,38 +18,6 @@ void sleep_interruptibly(Seconds duration) {
 }
 
 }  // namespace
-
-Hold detail::Viewer::hold(const Entry& entry, bool locks_work) {
-  auto held = std::make_shared<Held>(
-      Held{entry.record.commit, locks_work ? take_hold(folder(), entry.record.commit) : nullptr});
-  if (!held->lock && !std::exchange(warned_of_locks_, true)) {
-    warn(
-        compose("no file lock can be taken in {}, so a held checkpoint can still be retired; "
-                "pin it instead",
-                quote_path(folder().path)));
-  }
-  std::erase_if(holds_, [](const auto& each) { return each.expired(); });
-  holds_.push_back(held);
-  return {to_checkpoint(folder(), entry), std::move(held)};
-}
-
-bool detail::Viewer::holds(std::uint64_t commit) const {
-  return std::any_of(holds_.begin(), holds_.end(), [&](const auto& each) {
-    const auto held = each.lock();
-    return held && held->commit == commit;
-  });
-}
-
-Hold RunView::hold(const Selector& checkpoint) const {
-  // A folder that is no run gets no state of ours, and the slow first scan no lock.
-  viewer_->look([&](const Inventory& inventory) { choose_sound(inventory, checkpoint); });
-  const auto lock = lock_to_hold(viewer_->folder());
-  return viewer_->look([&](const Inventory& inventory) {
-    return viewer_->hold(choose_sound(inventory, checkpoint), lock != nullptr);
-  });
-}
-
-Follower RunView::follow(std::optional<Seconds> timeout) const { return {viewer_, timeout}; }
 
 struct Follower::State {
   std::shared_ptr<detail::Viewer> viewer;
@@ -85,13 +43,16 @@ struct Follower::State {
     if (shown == reached || !folder.fs.stat(folder.state(), Follow::Yes)) {
       return;
     }
-    // One that cannot write cannot report either, so nothing need wait for it.
-    place = unless_read_only([&] {
-      const auto lock = take_short_lock(folder);
+    try {
+      const MetadataLock lock(folder);
       place.reset();
-      sweep_places(folder);
-      return take_place(folder, reached);
-    });
+      place = take_place(lock, reached);
+    } catch (const IoError& error) {
+      if (!means_read_only(
+              error)) {  // A follower that cannot write cannot report, so none waits for it.
+        throw;
+      }
+    }
     shown = reached;
   }
 
@@ -99,10 +60,10 @@ struct Follower::State {
     if (viewer->look([&](const Inventory& inventory) { return find_next(inventory) != nullptr; })) {
       // A writer takes this lock between two commits, so the second look cannot see one and miss
       // the one before.
-      const auto lock = lock_to_hold(viewer->folder());
+      const MetadataLock lock(viewer->folder(), MetadataLock::Purpose::Hold);
       viewer->look([&](const Inventory& inventory) {
         if (const Entry* entry = find_next(inventory)) {
-          hold = viewer->hold(*entry, lock != nullptr);
+          hold = viewer->hold(lock, to_checkpoint(lock.folder(), *entry));
           run_id = entry->record.run_id;
           reached = entry->record.commit;
         }

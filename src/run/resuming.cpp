@@ -105,7 +105,7 @@ std::optional<Checkpoint> Engine::resume_with(const Selector& source, const Rest
   if (catalog().last_commit() > known) {  // From a mirror. They count even if this resume fails.
     position_ = Position(catalog().inventory());
   }
-  if (const auto names = catalog_->retirer().take_unfinished(); !names.empty()) {
+  if (const auto names = catalog_->take_unfinished(); !names.empty()) {
     warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
                  quote_path(catalog_->inventory().folder().path), quote_some(names)));
   }

@@ -1,13 +1,8 @@
-#include <algorithm>
-#include <cerrno>
-
+// RunView: looking at a run, and the changes that anyone may make beside its writer.
 #include "catalog/retention/retirer.hpp"
 #include "catalog/selection.hpp"
-#include "catalog/state/locks.hpp"
 #include "catalog/state/pins.hpp"
-#include "io/durable.hpp"
 #include "run/viewer.hpp"
-#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -16,30 +11,20 @@ std::optional<Checkpoint> describe(const Inventory& inventory, const Entry* entr
   return entry == nullptr ? std::nullopt : std::optional(to_checkpoint(inventory.folder(), *entry));
 }
 
-void warn_if_ranking_is_in_doubt(const Inventory& inventory) {
-  for (const BookkeepingDamage& damage : inventory.bookkeeping_damage()) {
-    warn(damage.text());
-  }
-}
-
-// The short lock, for a change to the checkpoint that `choose` finds or throws about.
-template <class Choose>
-std::unique_ptr<FileLock> lock_to_change(detail::Viewer& viewer, const Choose& choose) {
-  const Folder& folder = viewer.folder();
-  viewer.look(choose);  // A folder that is no run gets no state of ours, and the slow scan no lock.
-  make_directories(folder.fs, folder.state());
-  return take_short_lock(folder);
+auto chooser_of(const Selector& selector) {
+  return [&](const Inventory& inventory) {
+    return to_checkpoint(inventory.folder(), choose_usable(inventory, selector));
+  };
 }
 
 Checkpoint set_pinned(detail::Viewer& viewer, const Selector& selector, bool pinned) {
-  const auto choose = [&](const Inventory& inventory) {
-    return to_checkpoint(inventory.folder(), choose_sound(inventory, selector));
-  };
-  const auto lock = lock_to_change(viewer, choose);
-  Checkpoint checkpoint = viewer.look(choose);
-  write_pin(viewer.folder(), checkpoint.commit, pinned);
-  checkpoint.pinned = pinned;
-  return checkpoint;
+  return viewer.with_chosen(
+      MetadataLock::Purpose::Change, chooser_of(selector),
+      [&](const MetadataLock& lock, const Inventory& /*inventory*/, Checkpoint chosen) {
+        write_pin(lock, chosen.commit, pinned);
+        chosen.pinned = pinned;
+        return chosen;
+      });
 }
 
 // Unlike the other calls, a report may be about a checkpoint that is only in the history.
@@ -61,20 +46,10 @@ Checkpoint choose_reported(const detail::Viewer& viewer, const Inventory& invent
       }
     }
   }
-  return chosen ? *chosen : to_checkpoint(inventory.folder(), choose_sound(inventory, selector));
+  return chosen ? *chosen : chooser_of(selector)(inventory);
 }
 
 }  // namespace
-
-const Entry& choose_sound(const Inventory& inventory, const Selector& selector) {
-  const auto entries = candidates(inventory, selector);
-  const auto sound = std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_usable));
-  if (sound == entries.end()) {
-    fail<UsageError>("the run {} has no such checkpoint that is sound",
-                     quote_path(inventory.folder().path));
-  }
-  return **sound;
-}
 
 RunView::RunView(std::shared_ptr<detail::Viewer> viewer) : viewer_(std::move(viewer)) {}
 
@@ -102,8 +77,8 @@ std::optional<Checkpoint> RunView::latest() const {
 }
 
 std::optional<Checkpoint> RunView::best() const {
-  return viewer_->look([](const Inventory& inventory) {
-    warn_if_ranking_is_in_doubt(inventory);
+  return viewer_->look([&](const Inventory& inventory) {
+    viewer_->warn_of_damaged_bookkeeping();
     return describe(inventory, inventory.best());
   });
 }
@@ -134,16 +109,33 @@ Checkpoint RunView::report(const Selector& checkpoint, const Metrics& metrics) c
   const auto choose = [&](const Inventory& inventory) {
     return choose_reported(*viewer_, inventory, checkpoint);
   };
-  const auto lock = lock_to_change(*viewer_, choose);
-  return viewer_->look([&](Inventory& inventory) {
-    Checkpoint chosen = choose(inventory);
-    Retirer(inventory).report(chosen.commit, metrics);
-    for (const auto& [name, value] : metrics) {
-      chosen.metrics[name] = value;
-    }
-    return chosen;
-  });
+  return viewer_->with_chosen(
+      MetadataLock::Purpose::Change, choose,
+      [&](const MetadataLock& lock, Inventory& inventory, Checkpoint chosen) {
+        Event event{Event::Type::Reported, {}};
+        event.record.run_id = inventory.settings().run_id;
+        event.record.commit = chosen.commit;
+        event.record.metrics = metrics;
+        inventory.journal().append(lock, event);
+        inventory.journal().sync(lock);
+        inventory.refresh();
+        Retirer(inventory).move_links(lock);
+        for (const auto& [name, value] : metrics) {
+          chosen.metrics[name] = value;
+        }
+        return chosen;
+      });
 }
+
+Hold RunView::hold(const Selector& checkpoint) const {
+  return viewer_->with_chosen(
+      MetadataLock::Purpose::Hold, chooser_of(checkpoint),
+      [&](const MetadataLock& lock, const Inventory& /*inventory*/, Checkpoint chosen) {
+        return viewer_->hold(lock, std::move(chosen));
+      });
+}
+
+Follower RunView::follow(std::optional<Seconds> timeout) const { return {viewer_, timeout}; }
 
 RunView open(const Path& path) {
   return RunView(std::make_shared<detail::Viewer>(existing_folder(real_file_system(), path)));

@@ -1,4 +1,4 @@
-// What stands behind a RunView.
+// What stands behind a RunView, its holds and its followers.
 #pragma once
 
 #include <mutex>
@@ -6,14 +6,8 @@
 
 #include "catalog/inventory.hpp"
 #include "io/interruptible_mutex.hpp"
+#include "value/messages.hpp"
 #include "waypost/run.hpp"
-
-namespace waypost {
-
-// The first sound checkpoint that `selector` means. Throws UsageError.
-const Entry& choose_sound(const Inventory& inventory, const Selector& selector);
-
-}  // namespace waypost
 
 namespace waypost::detail {
 
@@ -24,27 +18,38 @@ struct Held {
 
 class Viewer {
  public:
-  explicit Viewer(Folder folder) : inventory_(std::move(folder)) {}
+  explicit Viewer(Folder folder);
 
   const Folder& folder() const { return inventory_.folder(); }
 
-  // Calls `look` with the folder as it is now.
+  // Calls `look` with the folder as it is now. Calls take turns.
   template <class Look>
   auto look(const Look& look) {
-    const std::lock_guard turn(turn_);
+    const std::lock_guard lock(mutex_);
     inventory_.rescan();
     return look(inventory_);
   }
 
-  // These two are for inside `look`. To hold, take the short lock before looking.
-  Hold hold(const Entry& entry, bool locks_work);
+  // Calls `choose`, which finds a checkpoint or throws, and then `act` with the metadata lock and
+  // what `choose` finds under it. So a folder that is no run gets no state of ours, and the slow
+  // first scan takes no lock.
+  template <class Choose, class Act>
+  auto with_chosen(MetadataLock::Purpose purpose, const Choose& choose, const Act& act) {
+    look(choose);
+    const MetadataLock lock(folder(), purpose);
+    return look([&](Inventory& inventory) { return act(lock, inventory, choose(inventory)); });
+  }
+
+  // These three are for inside `look`.
+  Hold hold(const MetadataLock& lock, Checkpoint checkpoint);
   bool holds(std::uint64_t commit) const;
+  void warn_of_damaged_bookkeeping();
 
  private:
-  InterruptibleMutex turn_;
+  InterruptibleMutex mutex_;
   Inventory inventory_;
   std::vector<std::weak_ptr<Held>> holds_;
-  bool warned_of_locks_ = false;
+  OnceWarner warn_once_;
 };
 
 }  // namespace waypost::detail

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -27,6 +28,19 @@ template <class E, class... Args>
 
 // Passes a message to the warning handler. Safe from any thread.
 void warn(const std::string& message);
+
+// Gives each distinct warning once. For one thread at a time.
+class OnceWarner {
+ public:
+  void operator()(const std::string& message) {
+    if (given_.insert(message).second) {
+      warn(message);
+    }
+  }
+
+ private:
+  std::set<std::string> given_;
+};
 
 // Escapes control characters and invalid UTF-8, so that text from a file is safe on a terminal.
 std::string printable(std::string_view text);

@@ -27,7 +27,9 @@ Checkpoint commit(Catalog& catalog, Draft draft, const std::string& tag) {
     overwrite(transaction->staging_path(name + ".txt"), tag);
     transaction->adopt(name + ".txt");
   }
-  return catalog.commit(*transaction);
+  Checkpoint checkpoint = catalog.commit(*transaction);
+  catalog.retirer().apply_retention();
+  return checkpoint;
 }
 
 // Checks that every checkpoint is whole, and returns their tags.

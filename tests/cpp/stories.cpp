@@ -5,7 +5,7 @@ namespace waypost {
 
 const std::vector<Story>& stories() {
   using act::give_up, act::make_folder, act::open, act::pin, act::prune, act::report, act::save;
-  using act::leave_old_file, act::remove_latest, act::reopen, act::take_in;
+  using act::leave_old_file, act::remove_latest, act::reopen, act::import_files;
   const Setting file{Setting::Kind::File, Shape::File, Collision::Replace};
   const Setting run;
   const Setting replacing{Setting::Kind::Catalog, Shape::File, Collision::Replace, false};
@@ -58,15 +58,15 @@ const std::vector<Story>& stories() {
        {open(1)},
        {open(), save(1, 9, 1), save(2)},
        {{open()}, {prune()}}},
-      {"TakingInFiles",
+      {"ImportingFiles",
        replacing,
        {make_folder(), leave_old_file(true)},
-       {leave_old_file(false), open(2), take_in(), reopen(), save(1)},
-       {{open(), take_in()}}},
-      {"TakingInGroups",
+       {leave_old_file(false), open(2), import_files(), reopen(), save(1)},
+       {{open(), import_files()}}},
+      {"ImportingGroups",
        group,
        {make_folder(), leave_old_file(true)},
-       {leave_old_file(false), open(2), take_in(), save(1, 9, 1)},
+       {leave_old_file(false), open(2), import_files(), save(1, 9, 1)},
        {{open()}}},
   };
   return all;

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <numeric>
 
+#include "catalog/retention/pruner.hpp"
 #include "catalog/state/codec.hpp"
+#include "foreign/import_files.hpp"
 #include "format/safetensors/writer.hpp"
 #include "io/parallel_write.hpp"
 #include "run/files.hpp"
@@ -49,6 +51,7 @@ void commit_to_catalog(Process& process, std::size_t tag, std::int64_t step,
     transaction->adopt(member);
   }
   process.catalog->commit(*transaction);
+  process.catalog->retirer().apply_retention();
 }
 
 // Calls `change` with the chosen checkpoint, if there is one, and its line in the ledger.
@@ -191,8 +194,8 @@ Action act::leave_old_file(bool synced) {
           }};
 }
 
-Action act::take_in() {
-  return {"take in", [](Process& process) {
+Action act::import_files() {
+  return {"import", [](Process& process) {
             become_writer(process);
             const Shape shape = process.setting.shape;
             for (std::size_t tag = 0; tag < process.ledger.attempts.size(); ++tag) {
@@ -201,8 +204,8 @@ Action act::take_in() {
               if (attempt.old_file_whole && !attempt.acknowledged &&
                   process.catalog.value().inventory().find(name) == nullptr) {
                 const Metrics metrics = {{"loss", attempt.loss}, {"tag", static_cast<double>(tag)}};
-                process.catalog.value().take_in({0, metrics, false, {}, shape, name},
-                                                {&attempt.old_file, 1});
+                waypost::import_files(process.catalog.value(), {0, metrics, false, {}, shape, name},
+                                      {&attempt.old_file, 1});
                 attempt.acknowledged = true;
               }
             }
@@ -249,7 +252,7 @@ Action act::remove_latest() {
 Action act::prune() {
   return {"prune", [](Process& process) {
             Inventory inventory({process.fs, process.folder});
-            Retirer(inventory).prune(false);
+            waypost::prune(inventory, false);
           }};
 }
 

@@ -83,9 +83,9 @@ Action report(const Selector& which, double loss);
 Action prune();
 // Retires the last save, whatever the rules say.
 Action remove_latest();
-// Another program writes a checkpoint, which `take_in` makes the catalog's.
+// Another program writes a checkpoint, which `import_files` makes the catalog's.
 Action leave_old_file(bool synced);
-Action take_in();
+Action import_files();
 // Lets go of the folder and takes it again, as the compat classes do between saves.
 Action reopen();
 // As a script would, without a sync.

@@ -12,10 +12,11 @@ from waypost import _core
 from waypost._arguments import PathLike, to_integer, to_path
 from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.safety import allowed_classes
+from waypost._core import CompatWriter, Draft, EntryStatus, FolderCheckpoint, Shape
 from waypost._errors import DamagedError, UsageError, relaying, some, warn
 from waypost._runs.rules import Best, Last
 from waypost._tracking.stateful import state_to_save
-from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing, Writer
+from waypost.compat._catalog import Catalog, transaction, write
 from waypost.compat._states import check_stateful, load_states
 
 _LAYOUT = "multimodel"
@@ -29,8 +30,8 @@ def _file_name(kind: str, name: str, suffix: str) -> str:
     return f"{kind}_{name}_{suffix}.pth"
 
 
-def _suffix_of(holding: Holding) -> str:
-    return holding.name.partition("_")[0]
+def _suffix_of(found: FolderCheckpoint) -> str:
+    return found.name.partition("_")[0]
 
 
 def _check_suffix(suffix: object) -> None:
@@ -81,20 +82,20 @@ class Checkpoint:
         if not self.models:
             raise UsageError("there is nothing to save; call add_model first")
         with self._folder().writing() as writer:
-            held = self._take_in(writer)
-            replaced = [each for each in self._own(held) if _suffix_of(each) == suffix]
-            held = self._split_off_others(writer, replaced, held)
-            name = replaced[0].name if replaced else self._free_name(suffix, held)
-            rivals = [each for each in held if _suffix_of(each) != suffix]
+            listed = self._import_old(writer)
+            replaced = [each for each in self._own(listed) if _suffix_of(each) == suffix]
+            listed = self._split_off_others(writer, replaced, listed)
+            name = replaced[0].name if replaced else self._free_name(suffix, listed)
+            rivals = [each for each in listed if _suffix_of(each) != suffix]
             writer.confine([name, *(each.name for each in self._deletable(rivals))])
             notes = {"save": uuid.uuid4().hex}  # Tells the files apart even without the catalog.
-            with writer.transaction(self._draft(name, suffix)) as save:
+            with transaction(writer, self._draft(name, suffix)):
                 for file, obj in self._parts(suffix):
-                    save.write(state_to_save(obj), file, notes)
-                retired = save.commit()
+                    write(writer, state_to_save(obj), file, notes)
+                retired = writer.commit()
             if replaced[1:]:
-                writer.remove(each.name for each in replaced[1:])
-            self._track(writer.holdings(), [suffix])
+                writer.remove([each.name for each in replaced[1:]])
+            self._track(writer.checkpoints(), [suffix])
         return [each.partition("_")[0] for each in retired]
 
     @relaying
@@ -104,13 +105,13 @@ class Checkpoint:
         """Loads all, or raises and changes nothing. False if there is no such checkpoint."""
         if suffix is None:
             return False
-        held = self._folder().holdings()
-        holding = self._lookup(held, suffix)
-        if holding is None:
+        listed = self._folder().checkpoints()
+        found = self._lookup(listed, suffix)
+        if found is None:
             return False
         parts, saves = {}, set()
         for file, obj in self._parts(suffix):
-            loader = self._open(holding, file)
+            loader = self._open(found, file)
             saves.add(json.loads(loader.notes or "{}").get("save"))
             how = Decoding(allowed_classes(allow), use_torch=has_torch(), map_location=map_location)
             parts[file] = (obj, decode(loader, how))
@@ -118,25 +119,25 @@ class Checkpoint:
         if len(saves) > 1:
             raise DamagedError(f"{where} has files of different saves; load another")
         load_states(where, parts)
-        self._offer(held, suffix, force=False)
+        self._offer(listed, suffix, force=False)
         return True
 
     def find(self, suffix: str, force: bool = False) -> tuple[bool, dict[str, dict[str, str]]]:
         """Whether every model's file exists, and the paths. Tracks it if there is room."""
-        held = self._folder().holdings()
-        found = self._lookup(held, suffix) is not None
-        if found:
-            self._offer(held, suffix, force)
+        listed = self._folder().checkpoints()
+        exists = self._lookup(listed, suffix) is not None
+        if exists:
+            self._offer(listed, suffix, force)
         folder = os.path.expanduser(os.fsdecode(self.path))
-        return found, {
+        return exists, {
             name: {kind: os.path.join(folder, _file_name(kind, name, suffix)) for kind in entry}
             for name, entry in self.models.items()
         }
 
     def add_checkpoints(self, name: str | None = None) -> None:
         """Tracks the newest `max_n` complete checkpoints. As in the original, `name` is unused."""
-        held = self._folder().holdings()
-        self._track(held, [_suffix_of(each) for each in held])
+        listed = self._folder().checkpoints()
+        self._track(listed, [_suffix_of(each) for each in listed])
         if self.max_n > 0:
             del self.checkpoints[: -self.max_n]
 
@@ -145,9 +146,9 @@ class Checkpoint:
         if to_integer(n, "n") <= 0 or not self.checkpoints:
             return []
         with self._folder().writing() as writer:
-            oldest = self._deletable(self._take_in(writer))[:n]
-            removed = writer.remove(each.name for each in oldest)
-            self._track(writer.holdings(), [])
+            oldest = self._deletable(self._import_old(writer))[:n]
+            removed = writer.remove([each.name for each in oldest])
+            self._track(writer.checkpoints(), [])
         return [each.partition("_")[0] for each in removed]
 
     def _folder(self) -> Catalog:
@@ -163,57 +164,57 @@ class Checkpoint:
                 if obj is not None:
                     yield _file_name(kind, name, suffix), obj
 
-    def _own_files(self, holding: Holding) -> list[str]:
-        suffix = _suffix_of(holding)
+    def _own_files(self, found: FolderCheckpoint) -> list[str]:
+        suffix = _suffix_of(found)
         names = (_file_name(k, name, suffix) for name in self.models for k in ("model", "opt"))
-        return [name for name in names if name in holding.files]
+        return [name for name in names if name in found.files]
 
-    def _own(self, held: list[Holding]) -> list[Holding]:
+    def _own(self, listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
         """Another object may keep other models in the same folder, under the same suffixes."""
-        return [each for each in held if each.commit > 0 and self._own_files(each)]
+        return [each for each in listed if each.commit > 0 and self._own_files(each)]
 
-    def _other_files(self, holding: Holding) -> list[str]:
+    def _other_files(self, found: FolderCheckpoint) -> list[str]:
         """Of models that were saved with ours, and are not added to this object."""
-        own = self._own_files(holding)
-        return [file for file in holding.files if file not in own and self._exists(holding, file)]
+        own = self._own_files(found)
+        return [file for file in found.files if file not in own and self._exists(found, file)]
 
     @staticmethod
-    def _free_name(suffix: str, held: list[Holding]) -> str:
-        taken = {each.name for each in held if each.commit > 0}
+    def _free_name(suffix: str, listed: list[FolderCheckpoint]) -> str:
+        taken = {each.name for each in listed if each.commit > 0}
         names = itertools.chain([suffix], (f"{suffix}_{nth}" for nth in itertools.count(2)))
         return next(name for name in names if name not in taken)
 
     def _split_off_others(
-        self, writer: Writer, replaced: list[Holding], held: list[Holding]
-    ) -> list[Holding]:
+        self, writer: CompatWriter, replaced: list[FolderCheckpoint], listed: list[FolderCheckpoint]
+    ) -> list[FolderCheckpoint]:
         """Makes other models' files a checkpoint of their own, or replacing would delete them."""
         for each in replaced:
-            safe = {file for other in held if other.name != each.name for file in other.files}
+            safe = {file for other in listed if other.name != each.name for file in other.files}
             if files := [file for file in self._other_files(each) if file not in safe]:
                 suffix = _suffix_of(each)
-                writer.take_in([(self._draft(self._free_name(suffix, held), suffix), files)])
-                held = writer.holdings()
-        return held
+                writer.import_files([(self._draft(self._free_name(suffix, listed), suffix), files)])
+                listed = writer.checkpoints()
+        return listed
 
-    def _has_models(self, holding: Holding) -> bool:
-        files = (_file_name("model", name, _suffix_of(holding)) for name in self.models)
-        return all(file in holding.files and self._exists(holding, file) for file in files)
+    def _has_models(self, found: FolderCheckpoint) -> bool:
+        files = (_file_name("model", name, _suffix_of(found)) for name in self.models)
+        return all(file in found.files and self._exists(found, file) for file in files)
 
     @staticmethod
-    def _exists(holding: Holding, file: str) -> bool:
-        return holding.files[file].intact or holding.files[file].path.exists()
+    def _exists(found: FolderCheckpoint, file: str) -> bool:
+        return found.files[file].intact or found.files[file].path.exists()
 
-    def _lookup(self, held: list[Holding], suffix: str) -> Holding | None:
+    def _lookup(self, listed: list[FolderCheckpoint], suffix: str) -> FolderCheckpoint | None:
         _check_suffix(suffix)
-        return next((h for h in held if _suffix_of(h) == suffix and self._has_models(h)), None)
+        return next((h for h in listed if _suffix_of(h) == suffix and self._has_models(h)), None)
 
-    def _complete(self, held: list[Holding]) -> list[Holding]:
-        return [h for h in held if h.standing == Standing.CURRENT and self._has_models(h)]
+    def _complete(self, listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
+        return [h for h in listed if h.status == EntryStatus.CURRENT and self._has_models(h)]
 
-    def _deletable(self, held: list[Holding]) -> list[Holding]:
+    def _deletable(self, listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
         """The tracked. It first stops tracking those that would take other models with them."""
         tracked = set(self.checkpoints)
-        own = [each for each in self._own(held) if _suffix_of(each) in tracked]
+        own = [each for each in self._own(listed) if _suffix_of(each) in tracked]
         if shared := [_suffix_of(each) for each in own if self._other_files(each)]:
             warn(
                 f"{some(shared)} in {str(self._catalog.path)!r} also holds models that are not "
@@ -222,54 +223,56 @@ class Checkpoint:
             self.checkpoints[:] = [each for each in self.checkpoints if each not in shared]
         return [each for each in own if _suffix_of(each) not in shared]
 
-    def _track(self, held: list[Holding], suffixes: list[str]) -> None:
+    def _track(self, listed: list[FolderCheckpoint], suffixes: list[str]) -> None:
         """Adds those that are complete, forgets what is gone, and puts all in order of age."""
-        new = {_suffix_of(each) for each in self._complete(held)}.intersection(suffixes)
+        new = {_suffix_of(each) for each in self._complete(listed)}.intersection(suffixes)
         wanted = new.union(self.checkpoints)
         self.checkpoints[:] = dict.fromkeys(
             _suffix_of(each)
-            for each in held
+            for each in listed
             if _suffix_of(each) in wanted
-            and each.standing == Standing.CURRENT
+            and each.status == EntryStatus.CURRENT
             and (self._own_files(each) or not self.models)
         )
 
-    def _offer(self, held: list[Holding], suffix: str, force: bool) -> None:
+    def _offer(self, listed: list[FolderCheckpoint], suffix: str, force: bool) -> None:
         if suffix not in self.checkpoints and (force or not 0 < self.max_n <= len(self)):
-            self._track(held, [suffix])
+            self._track(listed, [suffix])
             if self.max_n > 0:
                 self.max_n = max(self.max_n, len(self))
 
-    def _take_in(self, writer: Writer) -> list[Holding]:
-        """Takes in the untracked too, so that they keep their place in age."""
-        held = writer.holdings()
-        own = {_suffix_of(each) for each in self._own(held)}
+    def _import_old(self, writer: CompatWriter) -> list[FolderCheckpoint]:
+        """Imports the untracked too, so that they keep their place in age."""
+        listed = writer.checkpoints()
+        own = {_suffix_of(each) for each in self._own(listed)}
         old = [
             each
-            for each in held
-            if each.awaits_taking_in
+            for each in listed
+            if each.awaits_import
             and each.name not in own
             and (self._has_models(each) or each.name in self.checkpoints)
             and self._own_files(each)
         ]
-        writer.take_in(
-            (self._draft(self._free_name(each.name, held), each.name), self._own_files(each))
-            for each in old
+        writer.import_files(
+            [
+                (self._draft(self._free_name(each.name, listed), each.name), self._own_files(each))
+                for each in old
+            ]
         )
-        return writer.holdings() if old else held
+        return writer.checkpoints() if old else listed
 
     @staticmethod
     def _draft(name: str, suffix: str) -> Draft:
         step, metrics = _core.describe_name(_LAYOUT, suffix)
-        return Draft(name, Shape.GROUP, step, metrics, collision=Collision.REPLACE)
+        return Draft(name, Shape.GROUP, step, metrics)
 
-    def _open(self, holding: Holding, file: str) -> _core.Loader:
+    def _open(self, found: FolderCheckpoint, file: str) -> _core.Loader:
         path = str(self._catalog.path / file)
-        if file not in holding.files or not self._exists(holding, file):
+        if file not in found.files or not self._exists(found, file):
             problem = (
                 "the checkpoint lacks this file; to load without it, add the model with no opt"
             )
             raise FileNotFoundError(errno.ENOENT, problem, path)
-        if not holding.files[file].intact:
+        if not found.files[file].intact:
             raise DamagedError(f"{path!r} is not the file that was saved; load another checkpoint")
-        return _core.Loader.from_path(holding.files[file].path, True)
+        return _core.Loader.from_path(found.files[file].path, True)

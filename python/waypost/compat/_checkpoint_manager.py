@@ -6,23 +6,24 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from waypost._arguments import PathLike, check_choice, to_integer, to_list, to_metrics, to_path
+from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import DamagedError, UsageError, warn
 from waypost._files import load
 from waypost._runs.rules import Best, Rule
-from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
+from waypost.compat._catalog import Catalog, transaction, write
 from waypost.compat._companions import BlackHole
 
 _NO_LOGGER = BlackHole()
 
 
-def _scored(held: list[Holding]) -> list[Holding]:
-    """In the order in which they are taken in: an old file with no step is not the latest."""
+def _scored(listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
+    """In the order in which they are imported: an old file with no step is not the latest."""
     scored = [
         each
-        for each in held
+        for each in listed
         if each.name.startswith("ckpt_")
         and "score" in each.metrics
-        and each.standing != Standing.DAMAGED
+        and each.status != EntryStatus.DAMAGED
     ]
     return sorted(scored, key=lambda h: 0 if h.commit > 0 else 1 if h.step is None else 2)
 
@@ -64,13 +65,19 @@ class CheckpointManager:
             later_step_wins=True,
         )
         self._catalog.create()
-        held, earlier_mode = self._catalog.survey()
-        if keep is not None and earlier_mode not in (None, mode) and any(h.commit for h in held):
+        listed, earlier_mode = self._catalog.survey()
+        committed = any(each.commit for each in listed)
+        if (
+            keep is not None
+            and earlier_mode is not None
+            and earlier_mode != Mode[mode]
+            and committed
+        ):
             raise UsageError(
-                f"{str(self._catalog.path)!r} was kept with mode={earlier_mode!r}, so {mode!r} "
-                "would delete its best; pass that mode, or choose another folder"
+                f"{str(self._catalog.path)!r} was kept with mode={earlier_mode.name!r}, so "
+                f"{mode!r} would delete its best; pass that mode, or choose another folder"
             )
-        self._list(held)
+        self._list(listed)
 
     def save(
         self, model: Any, args: Any, score: Any, others: Any = None, step: int | None = None
@@ -81,19 +88,18 @@ class CheckpointManager:
         if step is not None and step < 0:
             raise UsageError(f"step cannot be negative, and is {step}")
         with self._catalog.writing() as writer:
-            held = _scored(writer.holdings())
-            writer.take_in(
-                (Draft(old.name, Shape.FILE, old.step, old.metrics), [old.name])
-                for old in held
-                if old.awaits_taking_in
+            listed = _scored(writer.checkpoints())
+            old = [each for each in listed if each.awaits_import]
+            writer.import_files(
+                [(Draft(x.name, Shape.FILE, x.step, x.metrics), [x.name]) for x in old]
             )
-            name = self._name_for(metrics["score"], step, held)
-            writer.confine([name, *(each.name for each in held)])
-            draft = Draft(name, Shape.FILE, step, metrics, collision=Collision.REPLACE)
-            with writer.transaction(draft) as save:
-                save.write({"args": args, "state_dict": model.state_dict(), "others": others})
-                save.commit()
-            self._list(writer.holdings())
+            name = self._name_for(metrics["score"], step, listed)
+            writer.confine([name, *(each.name for each in listed)])
+            draft = Draft(name, Shape.FILE, step, metrics)
+            with transaction(writer, draft):
+                write(writer, {"args": args, "state_dict": model.state_dict(), "others": others})
+                writer.commit()
+            self._list(writer.checkpoints())
         return True
 
     def get_best_ckpt_idx(self) -> int | None:
@@ -126,15 +132,17 @@ class CheckpointManager:
             for rule in to_list(keep)
         ]
 
-    def _list(self, held: list[Holding]) -> None:
+    def _list(self, listed: list[FolderCheckpoint]) -> None:
         self.ckpts[:] = (
             {"score": each.metrics["score"], "file": each.name, "iteration": each.step}
-            for each in _scored(held)
+            for each in _scored(listed)
         )
 
-    def _name_for(self, score: float, step: int | None, held: list[Holding]) -> str:
+    def _name_for(self, score: float, step: int | None, listed: list[FolderCheckpoint]) -> str:
         """Adds decimals for as long as the name is that of a different score, or is pinned."""
-        exact = {each.name: each.metrics["score"] for each in held if not (each.old or each.pinned)}
+        exact = {
+            each.name: each.metrics["score"] for each in listed if not (each.old or each.pinned)
+        }
         decimals = 6
         while True:
             name = f"ckpt_{score:.{decimals}f}_{'' if step is None else step}.pt"
@@ -153,12 +161,12 @@ class CheckpointManager:
     def _load_first(
         self, choose: Callable[[], int | None], map_location: Any, options: dict[str, Any]
     ) -> Any:
-        self._list(self._catalog.holdings())  # Another process may be saving here.
+        self._list(self._catalog.checkpoints())  # Another process may be saving here.
         while (index := choose()) is not None:
             try:
                 return self.load_selected(self.ckpts[index]["file"], map_location, **options)
             except FileNotFoundError:  # That process has just retired it.
-                self._list(self._catalog.holdings())
+                self._list(self._catalog.checkpoints())
             except DamagedError as error:
                 del self.ckpts[index]
                 if not self.ckpts:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from waypost._arguments import PathLike, to_integer, to_path
+from waypost._core import CompatWriter, Draft, Shape
 from waypost._errors import UsageError, some
-from waypost.compat._catalog import Catalog, Collision, Draft, Shape, Transaction, Writer
+from waypost.compat._catalog import Catalog, transaction, write
 
 
 class _Word(str):
@@ -83,7 +84,7 @@ class ModelSaver:
         self.path = to_path(folder_path, "folder_path").resolve()
         self._catalog = Catalog(self.path, "qucumber")
         self._catalog.create()
-        self._taken_in: Path | None = None  # The folder whose old files are recorded.
+        self._imported: Path | None = None  # The folder whose old files are recorded.
 
     def on_train_start(self, state: Any) -> None:
         """Saves "initial", as epoch 0, if `save_initial` and that file is not there yet."""
@@ -129,36 +130,35 @@ class ModelSaver:
         self._catalog.layout = "qucumber" if self._path_for(_INITIAL).exists() else "plain"
         self._catalog.path = path.parent
         # A group of one, since a file that `state.save` writes has no room for the record.
-        draft = Draft(
-            path.name, Shape.GROUP, to_integer(epoch, "epoch"), metrics, False, Collision.REPLACE
-        )
+        draft = Draft(path.name, Shape.GROUP, to_integer(epoch, "epoch"), metrics)
         with self._catalog.writing() as writer:
-            if self._taken_in != path.parent:
-                self._take_in(writer)
-                self._taken_in = path.parent
-            with writer.transaction(draft) as save:
-                self._write(save, path.name, state, metadata)
-                save.commit()
+            if self._imported != path.parent:
+                self._import_old(writer)
+                self._imported = path.parent
+            with transaction(writer, draft):
+                self._write(writer, path.name, state, metadata)
+                writer.commit()
 
-    def _take_in(self, writer: Writer) -> None:
+    def _import_old(self, writer: CompatWriter) -> None:
         """Only its own files: another helper would retire one that is recorded with no score."""
         pieces = self._path_for(_Word("\0")).name.split("\0")
         own = re.compile(r" *(\d+|initial) *".join(map(re.escape, pieces)))
-        writer.take_in(
-            (Draft(old.name, Shape.FILE, old.step, old.metrics), [old.name])
-            for old in writer.holdings()
-            if old.awaits_taking_in and list(old.files) == [old.name] and own.fullmatch(old.name)
-        )
+        old = [
+            each
+            for each in writer.checkpoints()
+            if each.awaits_import and list(each.files) == [each.name] and own.fullmatch(each.name)
+        ]
+        writer.import_files([(Draft(x.name, Shape.FILE, x.step, x.metrics), [x.name]) for x in old])
 
-    def _write(self, save: Transaction, name: str, state: Any, metadata: dict[str, Any]) -> None:
+    def _write(self, writer: CompatWriter, name: str, state: Any, metadata: dict[str, Any]) -> None:
         if self.metadata_only:
-            save.write(metadata, name)
+            write(writer, metadata, name)
         elif callable(getattr(state, "save", None)):
-            with save.adopting(name) as staged:
-                state.save(str(staged), metadata)
+            state.save(str(writer.staging_path(name)), metadata)
+            writer.adopt(name)
         else:
             contents = copy.copy(state.state_dict())
             if both := contents.keys() & metadata.keys():
                 raise UsageError(f"the metadata and the model both have {some(both)}; rename it")
             contents.update(metadata)
-            save.write(contents, name)
+            write(writer, contents, name)

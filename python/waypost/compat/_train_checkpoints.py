@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from waypost._arguments import PathLike, to_integer, to_metrics, to_path
+from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import MismatchError, UsageError, some, warn
 from waypost._files import load
 from waypost._runs.rules import Best
 from waypost._tracking.stateful import state_to_save
-from waypost.compat._catalog import Catalog, Collision, Draft, Holding, Shape, Standing
+from waypost.compat._catalog import Catalog, transaction, write
 from waypost.compat._states import load_states, unwrapped_state
 
 _NAME = re.compile(r"\d+(-\d+)?\.ckpt")
@@ -21,12 +22,12 @@ _NAME = re.compile(r"\d+(-\d+)?\.ckpt")
 _NEW_BEST = "new_best"
 
 
-def _ranked(held: list[Holding]) -> list[Holding]:
-    return [h for h in held if h.standing == Standing.CURRENT and _NAME.fullmatch(h.name)]
+def _ranked(listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
+    return [h for h in listed if h.status == EntryStatus.CURRENT and _NAME.fullmatch(h.name)]
 
 
-def _score_of(holding: Holding) -> float:
-    return holding.metrics.get("score", math.nan)
+def _score_of(found: FolderCheckpoint) -> float:
+    return found.metrics.get("score", math.nan)
 
 
 def _metrics(score: float, new_best: bool) -> dict[str, float]:
@@ -77,11 +78,11 @@ class TrainCheckpoints:
             latest_link="latest.ckpt",
         )
         self._catalog.create()
-        held, earlier_mode = self._catalog.survey()
-        self._known = [each.name for each in _ranked(held)]
-        self.best_ckpt_score, self.best_ckpt_iteration = self._best_of(_ranked(held))
+        listed, earlier_mode = self._catalog.survey()
+        self._known = [each.name for each in _ranked(listed)]
+        self.best_ckpt_score, self.best_ckpt_iteration = self._best_of(_ranked(listed))
         self._afresh = False  # The next save leaves the earlier ones out of the ranking.
-        if earlier_mode not in (None, mode):
+        if earlier_mode not in (None, Mode[mode]):
             warn(
                 f"the checkpoints in {str(self._catalog.path)!r} were ranked the other way than "
                 f"minimize_metric={minimize_metric}. They stay, and the next save starts a new "
@@ -111,18 +112,19 @@ class TrainCheckpoints:
         best = (self.best_ckpt_score, self.best_ckpt_iteration)
         best = (score, steps) if self.is_best(score) else best
         with self._catalog.writing() as writer:
-            held = writer.holdings()
-            self._warn_of_vanished(held)
-            writer.take_in(self._old_drafts(_ranked(held)))
-            name, replaces = self._name_for(steps, score, held)
-            rivals = [] if self._afresh else [h for h in _ranked(held) if h.name != name]
+            listed = writer.checkpoints()
+            self._warn_of_vanished(listed)
+            writer.import_files(list(self._old_drafts(_ranked(listed))))
+            name, replaces = self._name_for(steps, score, listed)
+            rivals = [] if self._afresh else [h for h in _ranked(listed) if h.name != name]
             new_best = self._beats(score, self._best_of(rivals)[0])
             metrics = _metrics(score, new_best)
             writer.confine([name, *(each.name for each in rivals)])
             if self._save_latest or new_best or replaces or writer.would_keep(metrics, steps):
-                draft = Draft(name, Shape.FILE, steps, metrics, collision=Collision.REPLACE)
-                with writer.transaction(draft, self._afresh) as save:
-                    save.write(
+                draft = Draft(name, Shape.FILE, steps, metrics)
+                with transaction(writer, draft, self._afresh):
+                    write(
+                        writer,
                         {
                             "steps": steps,
                             "total_tokens": total_tokens,
@@ -133,12 +135,12 @@ class TrainCheckpoints:
                             "scheduler_state": _state_of(scheduler),
                             "amp_state": _state_of(amp),
                             "train_iter_state": _state_of(train_iter),
-                        }
+                        },
                     )
-                    save.commit()
+                    writer.commit()
                 self._afresh = False
             self.best_ckpt_score, self.best_ckpt_iteration = best
-            self._known = [each.name for each in _ranked(writer.holdings())]
+            self._known = [each.name for each in _ranked(writer.checkpoints())]
         return self._catalog.path / "best.ckpt"
 
     def restore(
@@ -198,9 +200,9 @@ class TrainCheckpoints:
     def _beats(self, score: float, other: float) -> bool:
         return score < other if self._minimize else score > other
 
-    def _best_of(self, held: list[Holding]) -> tuple[float, int]:
+    def _best_of(self, listed: list[FolderCheckpoint]) -> tuple[float, int]:
         best = (math.inf if self._minimize else -math.inf, 0)
-        for each in held:
+        for each in listed:
             if self._beats(_score_of(each), best[0]):
                 best = (_score_of(each), each.step or 0)
         return best
@@ -209,17 +211,19 @@ class TrainCheckpoints:
         self.best_ckpt_score, self.best_ckpt_iteration = self._best_of([])
         self._afresh = True
 
-    def _old_drafts(self, ranked: list[Holding]) -> Iterator[tuple[Draft, list[str]]]:
+    def _old_drafts(self, ranked: list[FolderCheckpoint]) -> Iterator[tuple[Draft, list[str]]]:
         for index, old in enumerate(ranked):
-            if old.awaits_taking_in:
+            if old.awaits_import:
                 score, told = _score_of(old), "score" in old.metrics
                 was_best = old.was_best or self._beats(score, self._best_of(ranked[:index])[0])
                 metrics = _metrics(score, was_best) if told else {}
                 yield Draft(old.name, Shape.FILE, old.step, metrics, pinned=not told), [old.name]
 
-    def _name_for(self, steps: int, score: float, held: list[Holding]) -> tuple[str, bool]:
+    def _name_for(
+        self, steps: int, score: float, listed: list[FolderCheckpoint]
+    ) -> tuple[str, bool]:
         """A step's file is replaced, unless pinned or maybe the better. Also says if it is."""
-        by_name = {each.name: each for each in held}
+        by_name = {each.name: each for each in listed}
         name, nth = f"{steps}.ckpt", 1
         while os.path.lexists(self._catalog.path / name):
             if (there := by_name.get(name)) is not None and self._gives_way(there, score):
@@ -228,18 +232,18 @@ class TrainCheckpoints:
             name = f"{steps}-{nth}.ckpt"
         return name, False
 
-    def _gives_way(self, there: Holding, score: float) -> bool:
+    def _gives_way(self, there: FolderCheckpoint, score: float) -> bool:
         if there.pinned:
             return False
-        if there.standing == Standing.DAMAGED:
+        if there.status == EntryStatus.DAMAGED:
             return True
-        if self._afresh or there.standing != Standing.CURRENT or "score" not in there.metrics:
+        if self._afresh or there.status != EntryStatus.CURRENT or "score" not in there.metrics:
             return False
         other = _score_of(there)
         return math.isnan(other) or score == other or self._beats(score, other)
 
-    def _warn_of_vanished(self, held: list[Holding]) -> None:
-        gone = sorted(set(self._known).difference(each.name for each in held))
+    def _warn_of_vanished(self, listed: list[FolderCheckpoint]) -> None:
+        gone = sorted(set(self._known).difference(each.name for each in listed))
         self._known = [name for name in self._known if name not in gone]
         if gone:
             warn(f"{some(gone)} is already gone from {str(self._catalog.path)!r}")

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "catalog/helpers.hpp"
-#include "catalog/retention/plan.hpp"
+#include "catalog/retention/ranking.hpp"
 #include "io/durable.hpp"
 #include "io/memory.hpp"
 #include "value/messages.hpp"
@@ -50,7 +49,7 @@ bool is_spare_copy(const Record& copied, const Entry* original) {
          original->record.commit >= copied.commit;
 }
 
-// Null unless the file is a copy of a checkpoint that was taken in.
+// Null unless the file is a copy of a checkpoint that was imported.
 const Entry* old_original_of(const Inventory& inventory, const Path& file, std::uint64_t size) {
   for (const Entry& entry : inventory.entries()) {
     const auto& members = entry.record.members;
@@ -63,10 +62,8 @@ const Entry* old_original_of(const Inventory& inventory, const Path& file, std::
 }
 
 void set_old_link_aside(const Folder& folder, const std::string& name) {
-  Path aside = folder.path / ("old-" + name);
-  for (int nth = 2; folder.fs.stat(aside, Follow::No); ++nth) {
-    aside = folder.path / compose("old{}-{}", nth, name);
-  }
+  const Path aside =
+      folder.path / free_name("old", "", "-" + name, std::bind_front(&Folder::has_name, &folder));
   folder.fs.rename(folder.path / name, aside, Overwrite::No);
   folder.fs.sync_directory(folder.path);
   warn(compose("{} was a file of its own, so it is now {}, and the name is kept up to date",
@@ -80,7 +77,7 @@ Occupant settle_old_link(const Inventory& inventory, const std::string& name, st
                          const Entry* target, bool may_copy) {
   const Folder& folder = inventory.folder();
   if (may_copy && target == nullptr) {
-    return Occupant::Foreign;  // It is the only word on which is best.
+    return Occupant::Foreign;  // Nothing else says which checkpoint is best.
   }
   const Entry* original = old_original_of(inventory, folder.path / name, size);
   if (may_copy && original == target) {
@@ -149,21 +146,24 @@ bool update_link(const Inventory& inventory, const std::string& name, const Entr
 
 }  // namespace
 
-std::vector<std::string> update_links(const Inventory& inventory,
-                                      std::span<const Entry* const> leaving) {
+std::vector<std::string> update_links(const MetadataLock& /*lock*/, const Inventory& inventory,
+                                      Entries leaving) {
   const Settings& settings = inventory.settings();
-  if (!settings.convention.layout.empty() && !has_committed(inventory, settings.convention)) {
-    return {};  // They are still the other program's.
+  const auto is_ours = [&](const Entry& entry) {
+    return entry.is_own() && inventory.governs(entry);
+  };
+  if (!settings.convention.layout.empty() && std::ranges::none_of(inventory.entries(), is_ours)) {
+    return {};  // The links are still the other program's.
   }
   const auto stays = [&](const Entry* entry) {
-    return std::find(leaving.begin(), leaving.end(), entry) == leaving.end();
+    return !std::ranges::binary_search(leaving, entry);
   };
-  auto entries = ruled_entries(inventory);
+  auto entries = inventory.governed();
   std::erase_if(entries, std::not_fn(stays));
   const auto rule = inventory.ranking_rule();
   const auto ranked = rule ? rank(entries, *rule, settings.convention) : decltype(entries)();
   const Entry* latest = entries.empty() ? inventory.latest() : entries.back();
-  if (latest != nullptr && !(stays(latest) && is_ruled_by(settings.convention, *latest))) {
+  if (latest != nullptr && !(stays(latest) && inventory.governs(*latest))) {
     latest = nullptr;
   }
 

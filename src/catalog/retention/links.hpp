@@ -1,19 +1,17 @@
 // The `best` and `latest` links. They are for people and other tools; nothing here reads them.
 #pragma once
 
-#include <span>
-
 #include "catalog/inventory.hpp"
 
 namespace waypost {
 
-// Points each link at its checkpoint, atomically, as if those that are `leaving` were gone. Where
+// Points each link at its checkpoint, atomically, as if `leaving`, oldest first, were gone. Where
 // symbolic links are refused, `best` is a copy and `latest` is left out.
 //
 // A foreign file under a link's name stays in a run. In a folder that another program began, it is
 // removed if it is a copy of a sound checkpoint, and otherwise gets a new name.
 // Returns a warning for each name that stays taken. Throws IoError.
-std::vector<std::string> update_links(const Inventory& inventory,
-                                      std::span<const Entry* const> leaving = {});
+std::vector<std::string> update_links(const MetadataLock& lock, const Inventory& inventory,
+                                      Entries leaving = {});
 
 }  // namespace waypost

@@ -1,60 +1,49 @@
-// Decides what the keep rules keep. Touches no file.
+// Decides which checkpoints go. The writer, `prune` and the mirror all go by this. Touches no file.
+//
+// A checkpoint is unwanted if no rule keeps it, and it is not the newest, pinned or in doubt.
+// Its successors are the survivors in whose favour it would go. None goes until all are Sound.
 #pragma once
 
-#include <optional>
-#include <span>
-#include <string>
-#include <vector>
+#include <functional>
 
-#include "catalog/entry.hpp"
+#include "catalog/inventory.hpp"
+#include "catalog/retention/rules.hpp"
 
 namespace waypost {
 
-// The metric, unless it is missing or NaN.
-std::optional<double> score_of(const Metrics& metrics, const Best& rule);
+using EntryFilter = std::function<bool(const Entry&)>;
 
-inline bool is_better(double score, double other, const Best& rule) {
-  return rule.mode == Mode::Min ? score < other : score > other;
-}
+struct RetentionOptions {
+  // What may go. Each takes in those before it.
+  enum class Reach : std::uint8_t {
+    SameRules,  // What was saved under the folder's present rules.
+    AnyRules,
+    Abandoned,  // What a rewind left behind.
+  };
 
-// Best first, without those that have no score. Ties go as the convention says.
-std::vector<const Entry*> rank(std::span<const Entry* const> oldest_first, const Best& rule,
-                               const Convention& convention = {});
-
-struct Reason {
-  const Entry* entry;
-  const KeepRule* rule;  // The rule that keeps it.
-  std::size_t place;     // From 1, for Last and Best.
+  Reach reach = Reach::SameRules;
+  EntryFilter considers{};  // If set, the rules see only the checkpoints that it picks.
+  EntryFilter spares{};     // If set, it is asked about each unwanted checkpoint.
 };
 
+// Points into the inventory. Its lists are oldest first.
 struct RetentionPlan {
-  std::vector<Reason> reasons;
-  std::vector<const Entry*> unwanted;  // No rule keeps them, and they are not pinned or newest.
-  // The survivors in whose favour those would go, which must therefore be sound.
-  std::vector<const Entry*> successors;
-  std::optional<std::string> absent_metric;  // Of a Best rule. Nothing is unwanted then.
+  std::vector<const Entry*> considered{};
+  std::vector<Reason> reasons{};
+  std::vector<const Entry*> unwanted{};
+  std::vector<const Entry*> spared{};
+  std::vector<const Entry*> successors{};
+  std::optional<std::string> absent_metric{};  // Of a Best rule. Nothing is unwanted then.
+
+  // A successor to verify, after which the plan must be made anew. Null if there is none.
+  const Entry* unverified() const;
+  // What may be retired now: the unwanted, or nothing while a successor is unverified.
+  Entries retirable() const { return unverified() == nullptr ? Entries(unwanted) : Entries(); }
 };
 
-// The verdict points into both arguments. No rules keep all.
-RetentionPlan judge(std::span<const Entry* const> oldest_first, std::span<const KeepRule> rules,
-                    const Convention& convention = {});
+RetentionPlan plan_retention(const Inventory& inventory, const RetentionOptions& options = {});
 
-// The survivors in whose favour `verdict.unwanted` would go.
-std::vector<const Entry*> find_successors(const RetentionPlan& verdict, const Entry* newest);
-
-// The successors whose files are looked at before a retirement: all, except that the older ones
-// of a long Last rule take turns, so that a save costs about the same in a large run.
-std::vector<const Entry*> spot_checks(const RetentionPlan& verdict, std::uint64_t turn);
-
-// Whether a Best rule could still come to want it, by a metric that is reported later.
-bool lacks_a_score(const Entry& entry, std::span<const KeepRule> rules);
-
-// Whether they keep the same, in any order.
-bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b);
-
-inline const char* mode_text(Mode mode) { return mode == Mode::Min ? "min" : "max"; }
-
-// As in "Best(3, val_loss, min)".
-std::string rule_text(const KeepRule& rule);
+// Whether a rule would keep a checkpoint with this record, if it were saved now.
+bool would_keep(const Inventory& inventory, const RetentionOptions& options, Record record);
 
 }  // namespace waypost

@@ -1,194 +1,138 @@
 #include "catalog/retention/retirer.hpp"
 
 #include <algorithm>
+#include <array>
 
-#include "catalog/naming.hpp"
 #include "catalog/retention/links.hpp"
 #include "catalog/retention/removal.hpp"
-#include "catalog/state/locks.hpp"
-#include "value/messages.hpp"
 
 namespace waypost {
 
-void Retirer::warn_once(const std::string& message) {
-  if (warned_.insert(message).second) {
-    warn(message);
-  }
-}
-
-void Retirer::warn_of_damaged_bookkeeping() {
-  for (const BookkeepingDamage& damage : inventory_.bookkeeping_damage()) {
-    warn_once(damage.text());
-  }
-}
-
-void Retirer::or_warn(const char* what, const std::function<void()>& work) {
+bool Retirer::or_warn(const char* what, const std::function<void()>& work) {
   try {
     work();
+    return true;
   } catch (const Error& error) {
-    warn_once(compose("{} {}: {}", what, pruning_ ? "failed" : "is put off until the next save",
-                      error.what()));
+    warn_once_(compose("{} {}: {}", what,
+                       role_ == Role::Writer ? "is put off until the next save" : "failed",
+                       error.what()));
+    return false;
   }
 }
 
-void Retirer::recover(bool alone) {
-  const Folder& folder = inventory_.folder();
-  const auto lock = take_short_lock(folder);
-  inventory_.rescan();
-  warn_of_damaged_bookkeeping();
-  // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour.
-  folder.fs.sync_directory(folder.path);
-  for (const Entry& entry : inventory_.entries()) {
-    if (entry.shape == Shape::Group) {
-      settle_group(folder, entry.record);
+std::vector<std::string> Retirer::retire(const Planner& make_plan) {
+  using Purpose = MetadataLock::Purpose;
+  std::vector<std::string> retired;
+  const Entry* unverified = nullptr;
+  do {
+    if (unverified != nullptr) {
+      verify(*unverified);
     }
-  }
-  remains_ = find_leftovers(folder, alone);
-  for (const Path& leftover : remains_) {
-    const std::string name = leftover.stem().stem().native().substr(1);  // ".<name>.<id>.<kind>"
-    // One that was being retired is in the journal.
-    if (Naming(inventory_.settings().filename).match(name) &&
-        inventory_.journal().last_save_as(name) == nullptr) {
-      unfinished_.push_back(name);
+    const MetadataLock lock(inventory_.folder(),
+                            role_ == Role::DryRun ? Purpose::DryRun : Purpose::Change);
+    const RetentionPlan made = make_plan(lock);
+    unverified = made.unverified();
+    if (update_bookkeeping(lock, made.retirable())) {
+      retired = withdraw_all(lock, made.retirable());
     }
-  }
+  } while (unverified != nullptr);
   destroy_remains();
-  or_warn("recording the history", [&] { record_history(); });
-  move_links();
+  return retired;
 }
 
-void Retirer::tidy() {
-  or_warn("retiring old checkpoints", [&] {
-    // Verifying takes long, so it is done without the short lock, and the verdict is made anew.
-    while (const Entry* doubted = retire_or_doubt()) {
-      verify(*doubted);
+std::vector<std::string> Retirer::apply_retention(const RetentionOptions& options) {
+  const auto make_plan = [&](const MetadataLock& lock) {
+    inventory_.refresh();
+    RetentionPlan made = plan(lock, options);
+    if (!rests_on_unchanged_files(made)) {
+      inventory_.rescan();
+      made = plan(lock, options);
     }
+    // With a follower at work, the metric is probably on its way.
+    if (made.absent_metric && !last_place(lock)) {
+      warn_once_(compose(
+          "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
+          "pass it to save or report, or correct the rule",
+          quote_path(inventory_.folder().path), quote(*made.absent_metric)));
+    }
+    return made;
+  };
+  std::vector<std::string> retired;
+  or_warn("retiring old checkpoints", [&] { retired = retire(make_plan); });
+  return retired;
+}
+
+std::vector<std::string> Retirer::remove(const std::set<std::string>& names) {
+  return retire([&](const MetadataLock& lock) {
+    inventory_.rescan();
+    RetentionPlan made;
+    for (const Entry& entry : inventory_.entries()) {
+      if (names.contains(entry.name) && !entry.pinned && !is_held(lock, entry.record.commit)) {
+        made.unwanted.push_back(&entry);
+      }
+    }
+    return made;
   });
-  destroy_remains();
 }
 
-void Retirer::verify(const Entry& doubted) {
-  const Path anchor = anchor_path(inventory_.folder(), doubted.name, doubted.shape);
-  const auto is_gone = [&] { return !inventory_.folder().fs.stat(anchor, Follow::Yes); };
-  std::optional<Report> found;
+RetentionPlan Retirer::plan(const MetadataLock& lock, RetentionOptions options) const {
+  const auto place = lock.is_enforced() ? last_place(lock) : std::nullopt;
+  options.spares = [&, also = std::move(options.spares)](const Entry& entry) {
+    const bool awaited = place && entry.record.commit > *place &&
+                         entry.status == EntryStatus::Current &&
+                         find_absent_metric(std::array{&entry}, inventory_.settings().rules);
+    return awaited || is_held(lock, entry.record.commit) || (also && also(entry));
+  };
+  return plan_retention(inventory_, options);
+}
+
+// A save must cost about the same in a large run, so a writer does not rescan. It looks at the
+// files that the plan rests on, and the older survivors of a long Last rule take turns at that.
+bool Retirer::rests_on_unchanged_files(const RetentionPlan& plan) {
+  constexpr std::size_t kShare = 32;
+  std::vector<const Entry*> watched = plan.unwanted;
+  if (const Entry* best = inventory_.best()) {
+    watched.push_back(best);
+  }
+  ++round_;
+  if (plan.successors.size() <= 3 * kShare) {
+    watched.insert(watched.end(), plan.successors.begin(), plan.successors.end());
+  } else {
+    const std::size_t rounds = plan.reasons.size() / kShare;
+    for (const Reason& reason : plan.reasons) {
+      const bool waits = std::holds_alternative<Last>(*reason.rule) && reason.place > kShare &&
+                         reason.entry->record.commit % rounds != round_ % rounds;
+      if (!waits && std::ranges::binary_search(plan.successors, reason.entry)) {
+        watched.push_back(reason.entry);
+      }
+    }
+  }
+  return std::ranges::all_of(watched,
+                             [&](const Entry* entry) { return inventory_.is_unchanged(*entry); });
+}
+
+void Retirer::verify(const Entry& entry) {
+  const Folder& folder = inventory_.folder();
+  const auto is_gone = [&] {
+    return !folder.fs.stat(anchor_path(folder, entry.name, entry.shape), Follow::Yes);
+  };
+  Integrity found;
   try {
-    found = verify_entry(inventory_.folder(), doubted);
+    found = Integrity::from(verify_entry(folder, entry));
   } catch (const IoError&) {
     if (!is_gone()) {
       throw;
     }
   }
-  if (!found || is_gone()) {
+  if (is_gone()) {
     inventory_.rescan();  // Another process retired it meanwhile, which is no damage.
     return;
   }
-  const Report& report = *found;
-  if (!report.ok()) {
+  if (found.is_damaged()) {
     warn(compose("{} is damaged: {}. It stays in the folder, and no longer counts",
-                 quote_path(inventory_.folder().path / doubted.name), report.problems.front()));
+                 quote_path(folder.path / entry.name), found.reason()));
   }
-  record_integrity(doubted.name, Integrity::from(report));
-}
-
-const Entry* Retirer::first_unverified(std::span<const Entry* const> entries) {
-  const auto found = std::find_if(entries.begin(), entries.end(),
-                                  [](const Entry* entry) { return !entry->integrity.is_sound(); });
-  return found == entries.end() ? nullptr : *found;
-}
-
-std::vector<const Entry*> Retirer::spare_held(std::vector<const Entry*>& unwanted) const {
-  const Folder& folder = inventory_.folder();
-  const auto place = unwanted.empty() ? std::nullopt : last_place(folder);
-  std::vector<const Entry*> held;
-  std::erase_if(unwanted, [&](const Entry* entry) {
-    const bool awaited = place && entry->record.commit > *place &&
-                         entry->status == EntryStatus::Current &&
-                         lacks_a_score(*entry, inventory_.settings().rules);
-    if (!awaited && !is_held(folder, entry->record.commit)) {
-      return false;
-    }
-    held.push_back(entry);
-    return true;
-  });
-  return held;
-}
-
-std::vector<const Entry*> Retirer::candidates() const {
-  auto entries = inventory_.current();
-  std::erase_if(entries,
-                [&](const Entry* entry) { return scope_ && !scope_->contains(entry->name); });
-  return entries;
-}
-
-bool Retirer::would_keep(const Metrics& metrics, std::int64_t step) const {
-  Entry next;
-  next.record.metrics = metrics;
-  next.record.step = step;
-  auto entries = candidates();
-  entries.push_back(&next);
-  const Settings& settings = inventory_.settings();
-  const RetentionPlan verdict = judge(entries, settings.rules, settings.convention);
-  return settings.rules.empty() ||
-         std::any_of(verdict.reasons.begin(), verdict.reasons.end(),
-                     [&](const Reason& reason) { return reason.entry == &next; });
-}
-
-const Entry* Retirer::retire_or_doubt() {
-  const auto lock = take_short_lock(inventory_.folder());
-  inventory_.refresh();
-  const auto decide = [&] {
-    const auto& rules = inventory_.settings().rules;
-    RetentionPlan verdict = judge(candidates(), rules, inventory_.settings().convention);
-    std::erase_if(verdict.unwanted, [&](const Entry* entry) {
-      return entry->name == spared_ || (!scope_ && !are_same_rules(entry->record.rules, rules));
-    });
-    spare_held(verdict.unwanted);
-    if (verdict.unwanted.empty()) {
-      verdict.successors.clear();
-    }
-    return verdict;
-  };
-  const auto are_unchanged = [&](std::span<const Entry* const> entries) {
-    return std::all_of(entries.begin(), entries.end(),
-                       [&](const Entry* entry) { return inventory_.is_unchanged(*entry); });
-  };
-  // Only the files that this decision rests on are looked at, so a save costs the same in a large
-  // run.
-  RetentionPlan verdict = decide();
-  const Entry* best = inventory_.best();
-  if (!are_unchanged(verdict.unwanted) || !are_unchanged(spot_checks(verdict, ++turn_)) ||
-      (best != nullptr && !inventory_.is_unchanged(*best))) {
-    inventory_.rescan();
-    verdict = decide();
-  }
-  or_warn("recording the history", [&] { record_history(); });
-  warn_of_damaged_bookkeeping();
-  const bool links_moved = move_links();
-  // With a follower at work, the metric is probably on its way.
-  if (verdict.absent_metric && !last_place(inventory_.folder())) {
-    warn_once(compose(
-        "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
-        "pass it to save or report, or correct the rule",
-        quote_path(inventory_.folder().path), quote(*verdict.absent_metric)));
-  }
-  if (const Entry* doubted = first_unverified(verdict.successors)) {
-    return doubted;
-  }
-  if (links_moved) {  // Otherwise one could be left pointing at nothing.
-    retire(verdict.unwanted);
-  }
-  return nullptr;
-}
-
-void Retirer::report(std::uint64_t commit, const Metrics& metrics) {
-  Event event{Event::Type::Reported, {}};
-  event.record.run_id = inventory_.settings().run_id;
-  event.record.commit = commit;
-  event.record.metrics = metrics;
-  inventory_.journal().append(event);
-  inventory_.journal().sync();
-  inventory_.refresh();
-  move_links();
+  record_integrity(entry.name, found);
 }
 
 void Retirer::record_integrity(const std::string& name, const Integrity& integrity) {
@@ -200,19 +144,42 @@ void Retirer::record_integrity(const std::string& name, const Integrity& integri
   event.record.name = name;
   const bool news = integrity.reason() != entry->integrity.reason();
   inventory_.set_integrity(name, integrity);
-  if (news && !dry_run_) {
+  if (news && role_ != Role::DryRun) {
     or_warn("recording damage", [&] {
-      const auto lock = take_short_lock(inventory_.folder());
-      inventory_.journal().append(event);
-      if (!pruning_) {  // A prune's inventory may be behind the writer's; it moves them later.
+      const MetadataLock lock(inventory_.folder());
+      inventory_.journal().append(lock, event);
+      if (role_ == Role::Writer) {  // A pruner's inventory may be behind, until its next plan.
         inventory_.refresh();
-        move_links();
+        update_bookkeeping(lock);
       }
     });
   }
 }
 
-void Retirer::record_history() {
+bool Retirer::update_bookkeeping(const MetadataLock& lock, Entries leaving) {
+  for (const BookkeepingDamage& damage : inventory_.bookkeeping_damage()) {
+    warn_once_(damage.text());
+  }
+  if (role_ == Role::DryRun) {
+    return false;
+  }
+  or_warn("recording the history", [&] { record_history(lock); });
+  return move_links(lock, leaving);
+}
+
+bool Retirer::move_links(const MetadataLock& lock, Entries leaving) {
+  return or_warn("moving the links", [&] {
+    for (const std::string& warning : update_links(lock, inventory_, leaving)) {
+      warn_once_(warning);
+    }
+  });
+}
+
+void Retirer::record_history(const MetadataLock& lock) {
+  // A writer may yet take its newest save back, so nobody else records that for it.
+  if (role_ != Role::Writer && inventory_.folder().has_writer()) {
+    return;
+  }
   const auto& entries = inventory_.entries();
   auto entry = std::partition_point(entries.begin(), entries.end(), [&](const Entry& each) {
     return each.record.commit <= recorded_through_;
@@ -220,64 +187,46 @@ void Retirer::record_history() {
   std::vector<Event> saves;
   std::uint64_t through = recorded_through_;
   for (; entry != entries.end(); ++entry) {
-    if (!entry->is_usable()) {
-      continue;
-    }
-    through = entry->record.commit;
-    if (!inventory_.journal().saves().contains(through)) {
-      saves.push_back({Event::Type::Saved, entry->record, entry->size});
+    if (entry->is_usable()) {
+      through = entry->record.commit;
+      if (!inventory_.journal().saves().contains(through)) {
+        saves.push_back({Event::Type::Saved, entry->record, entry->size});
+      }
     }
   }
-  inventory_.journal().append(saves);
+  inventory_.journal().append(lock, saves);
   recorded_through_ = through;
 }
 
-bool Retirer::move_links(std::span<const Entry* const> leaving) {
-  bool moved = false;
-  or_warn("moving the links", [&] {
-    for (const std::string& warning : update_links(inventory_, leaving)) {
-      warn_once(warning);
-    }
-    moved = true;
-  });
-  return moved;
-}
-
-void Retirer::retire(std::span<const Entry* const> entries) {
+std::vector<std::string> Retirer::withdraw_all(const MetadataLock& lock, Entries entries) {
+  std::vector<std::string> names;
   if (entries.empty()) {
-    return;
+    return names;
   }
   // The journal is about to be the only trace of them.
-  or_warn("syncing the history", [&] { inventory_.journal().sync(); });
-  std::vector<std::string> names;
+  or_warn("syncing the history", [&] { inventory_.journal().sync(lock); });
   for (const Entry* entry : entries) {
     or_warn("retiring a checkpoint", [&] {
-      remains_.push_back(withdraw(inventory_.folder(), *entry));
+      remains_.push_back(withdraw(lock, *entry));
       names.push_back(entry->name);
-      withdrawals_unsynced_ = withdrawals_unsynced_ || entry->shape == Shape::File;
+      remains_unsynced_ = remains_unsynced_ || entry->shape == Shape::File;
     });
   }
   inventory_.erase(names);
+  return names;
 }
 
-void Retirer::destroy_remains() {
-  if (withdrawals_unsynced_) {
-    // Freed blocks can be reused at once, so a name that a power cut brought back would be damaged.
-    or_warn("freeing space", [&] {
-      inventory_.folder().fs.sync_directory(inventory_.folder().path);
-      withdrawals_unsynced_ = false;
-    });
-    if (withdrawals_unsynced_) {
-      return;
-    }
+void Retirer::destroy_remains(std::span<const Path> more) {
+  remains_.insert(remains_.end(), more.begin(), more.end());
+  const Folder& folder = inventory_.folder();
+  // Freed blocks can be reused at once, so a name that a power cut brought back would be damaged.
+  if (remains_unsynced_ &&
+      !or_warn("freeing space", [&] { folder.fs.sync_directory(folder.path); })) {
+    return;
   }
+  remains_unsynced_ = false;
   std::erase_if(remains_, [&](const Path& remains) {
-    bool gone = false;
-    or_warn("freeing space", [&] {
-      destroy(inventory_, remains);
-      gone = true;
-    });
-    return gone;
+    return or_warn("freeing space", [&] { destroy(inventory_, remains); });
   });
 }
 

@@ -1,6 +1,10 @@
-#include "value/messages.hpp"
-#include "waypost/keep.hpp"
+#include "catalog/retention/rules.hpp"
 
+#include <algorithm>
+#include <unordered_set>
+
+#include "catalog/retention/ranking.hpp"
+#include "value/messages.hpp"
 namespace waypost {
 namespace {
 
@@ -10,6 +14,33 @@ std::int64_t checked_count(const char* rule, std::int64_t count) {
                      count);
   }
   return count;
+}
+
+std::vector<const Entry*> first_of(std::vector<const Entry*> entries, std::int64_t count) {
+  entries.resize(std::min(entries.size(), static_cast<std::size_t>(count)));
+  return entries;
+}
+
+std::vector<const Entry*> kept_by(const Last& rule, Entries oldest_first,
+                                  const Convention& /*convention*/) {
+  return first_of({oldest_first.rbegin(), oldest_first.rend()}, rule.n);
+}
+
+std::vector<const Entry*> kept_by(const Best& rule, Entries oldest_first,
+                                  const Convention& convention) {
+  return first_of(rank(oldest_first, rule, convention), rule.n);
+}
+
+std::vector<const Entry*> kept_by(const Every& rule, Entries oldest_first,
+                                  const Convention& /*convention*/) {
+  std::vector<const Entry*> kept;
+  std::unordered_set<std::int64_t> filled;
+  for (const Entry* entry : oldest_first) {
+    if (filled.insert(interval_of(*entry, rule)).second) {
+      kept.push_back(entry);
+    }
+  }
+  return kept;
 }
 
 }  // namespace
@@ -33,6 +64,57 @@ Every::Every(Seconds duration) : time(duration) {
   if (!(time.count() >= 1e-6 && time.count() < 1e12)) {
     fail<UsageError>("an interval of time must be positive, not {} s", time.count());
   }
+}
+
+std::vector<Reason> reasons_to_keep(Entries oldest_first, const Settings& settings) {
+  std::vector<Reason> reasons;
+  const auto kept = [&](const auto& rule) {
+    return kept_by(rule, oldest_first, settings.convention);
+  };
+  for (const KeepRule& rule : settings.rules) {
+    std::size_t place = 0;
+    for (const Entry* entry : std::visit(kept, rule)) {
+      reasons.push_back({entry, &rule, ++place});
+    }
+  }
+  return reasons;
+}
+
+std::int64_t interval_of(const Entry& entry, const Every& rule) {
+  if (rule.steps > 0) {
+    return entry.record.step / rule.steps;
+  }
+  // Intervals are counted from the epoch, so that they do not move when checkpoints go.
+  return static_cast<std::int64_t>(static_cast<double>(entry.record.time_us) /
+                                   (rule.time.count() * 1e6));
+}
+
+std::optional<std::string> find_absent_metric(Entries entries, std::span<const KeepRule> rules) {
+  for (const KeepRule& rule : rules) {
+    const auto* best = std::get_if<Best>(&rule);
+    if (best != nullptr && std::none_of(entries.begin(), entries.end(), [&](const Entry* entry) {
+          return entry->record.metrics.contains(best->metric);
+        })) {
+      return best->metric;
+    }
+  }
+  return std::nullopt;
+}
+
+bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b) {
+  return std::is_permutation(a.begin(), a.end(), b.begin(), b.end());
+}
+
+std::string rule_text(const KeepRule& rule) {
+  if (const auto* last = std::get_if<Last>(&rule)) {
+    return compose("Last({})", last->n);
+  }
+  if (const auto* best = std::get_if<Best>(&rule)) {
+    return compose("Best({}, {}, {})", best->n, printable(best->metric), mode_text(best->mode));
+  }
+  const auto& every = std::get<Every>(rule);
+  return every.steps > 0 ? compose("Every({})", every.steps)
+                         : compose("Every({} s)", every.time.count());
 }
 
 }  // namespace waypost

@@ -5,7 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "catalog/retention/plan.hpp"
+#include "catalog/retention/ranking.hpp"
 #include "format/version.hpp"
 #include "io/crc32.hpp"
 #include "io/source.hpp"

@@ -92,7 +92,7 @@ void Journal::add(Event event) {
   }
 }
 
-void Journal::append(std::span<const Event> events) {
+void Journal::append(const MetadataLock& /*lock*/, std::span<const Event> events) {
   std::string lines;
   for (const Event& event : events) {
     lines += checksummed_line(encode(event));
@@ -113,7 +113,7 @@ void Journal::append(std::span<const Event> events) {
   refresh();
 }
 
-void Journal::sync() {
+void Journal::sync(const MetadataLock& /*lock*/) {
   refresh();
   sync_contents(*folder_.fs.open(folder_.journal(), OpenMode::Update));
   if (!read_.name_synced) {
@@ -135,12 +135,12 @@ void Journal::sync_contents(File& file) {
   read_.synced_bytes = read_.settled_bytes;
 }
 
-void Journal::add_damaged_line() {
+void Journal::add_damaged_line(const MetadataLock& /*lock*/) {
   refresh();
   replace(untorn_text() + "a line was damaged in the mirror\n");
 }
 
-void Journal::repair() {
+void Journal::repair(const MetadataLock& /*lock*/) {
   refresh();
   std::string text = untorn_text();
   for (auto each = read_.damaged.rbegin(); each != read_.damaged.rend(); ++each) {

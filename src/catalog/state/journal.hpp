@@ -10,7 +10,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "catalog/folder.hpp"
+#include "catalog/state/locks.hpp"
 #include "catalog/state/record.hpp"
 
 namespace waypost {
@@ -28,15 +28,14 @@ class Journal {
   // Reads the lines added since the last call.
   void refresh();
 
-  // For these four, the caller holds the short lock.
-  void append(std::span<const Event> events);
-  void append(const Event& event) { append({&event, 1}); }
+  void append(const MetadataLock& lock, std::span<const Event> events);
+  void append(const MetadataLock& lock, const Event& event) { append(lock, {&event, 1}); }
   // Makes what was appended durable.
-  void sync();
+  void sync(const MetadataLock& lock);
   // Durably adds a damaged line, for one that a copy of this journal has.
-  void add_damaged_line();
+  void add_damaged_line(const MetadataLock& lock);
   // Durably drops the damaged lines.
-  void repair();
+  void repair(const MetadataLock& lock);
 
   // By commit number.
   const std::map<std::uint64_t, Event>& saves() const { return read_.saves; }

@@ -16,7 +16,7 @@ namespace waypost {
 namespace {
 
 constexpr std::uint64_t kWriterSlot = 0;
-constexpr std::uint64_t kShortSlot = 1;
+constexpr std::uint64_t kMetadataSlot = 1;
 constexpr std::uint64_t kHoldSlots = 2;  // Plus the commit number.
 
 // Nothing if the file system has no locks; null if the slot is taken.
@@ -42,7 +42,7 @@ bool is_taken(FileSystem& fs, const Path& file, std::uint64_t slot) {
   return lock && !*lock;
 }
 
-// Another user's file cannot be tried. Were that an error, it would stop all retiring for good.
+// This process may not lock another user's file. Were that an error, it would stop all retiring.
 bool is_place_taken(const Folder& folder, const std::string& name) {
   try {
     return is_taken(folder.fs, folder.followers() / name, 0);
@@ -76,6 +76,23 @@ Holder read_holder(const Folder& folder) {
       quote_path(folder.path), who);
 }
 
+std::unique_ptr<FileLock> await_metadata_slot(const Folder& folder, LockMode mode) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 30s;
+  while (auto lock = try_slot(folder, kMetadataSlot, mode)) {
+    if (*lock) {
+      return std::move(*lock);
+    }
+    if (std::chrono::steady_clock::now() > deadline) {
+      fail<BusyError>("another process has been changing {} for 30 s; is it suspended?",
+                      quote_path(folder.path));
+    }
+    std::this_thread::sleep_for(2ms);
+    poll_interrupt();
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
@@ -98,15 +115,15 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
   lock_file_ = folder_.fs.open(folder_.locks(), OpenMode::Update);
   folder_.identity->folder = folder_.fs.stat(folder_.path, Follow::Yes).value_or(FileInfo());
   folder_.identity->locks = folder_.fs.stat(folder_.locks(), Follow::Yes).value_or(FileInfo());
-  // The last writer may have been killed before it synced its rules, which this one takes as
-  // stored.
+  // The last writer may have been killed before it synced its settings, and this one does not
+  // write them again if they are the same.
   folder_.fs.sync_directory(folder_.state());
   try {
     const std::string line = compose("{} {} {}\n", self.pid, host_name(), self.machine);
     folder_.fs.remove(folder_.writer());
     write_all(*folder_.fs.open(folder_.writer(), OpenMode::Update), 0, bytes_of(line), Cache::Use);
   } catch (const IoError&) {
-    // It only improves a message. On a full disk the run must still open, to resume.
+    // The holder's name only improves a message. On a full disk the run must still open, to resume.
   }
   folder_.identity->locked = true;
 }
@@ -121,44 +138,55 @@ WriterLock::~WriterLock() {
   folder_.identity->locked = false;
 }
 
-std::unique_ptr<FileLock> take_short_lock(const Folder& folder, LockMode mode) {
-  using namespace std::chrono_literals;
+MetadataLock::MetadataLock(const Folder& folder, Purpose purpose) : folder_(folder) {
   folder.check_identity();
-  const auto deadline = std::chrono::steady_clock::now() + 30s;
-  while (auto lock = try_slot(folder, kShortSlot, mode)) {
-    if (*lock) {
-      return std::move(*lock);
+  try {
+    if (purpose == Purpose::DryRun) {
+      if (!folder.fs.stat(folder.locks(), Follow::Yes)) {
+        return;  // Then nobody holds anything.
+      }
+    } else if (!folder.is_locked_by_writer()) {  // A writer must keep to the lock file that it has.
+      make_directories(folder.fs, folder.state());
     }
-    if (std::chrono::steady_clock::now() > deadline) {
-      fail<BusyError>("another process has been changing {} for 30 s; is it suspended?",
-                      quote_path(folder.path));
+    lock_ = await_metadata_slot(folder,
+                                purpose == Purpose::Hold ? LockMode::Shared : LockMode::Exclusive);
+  } catch (const IoError& error) {
+    if (purpose == Purpose::Change || !means_read_only(error)) {
+      throw;
     }
-    std::this_thread::sleep_for(2ms);
-    poll_interrupt();
   }
-  return nullptr;
 }
 
 bool means_read_only(const IoError& error) {
   return error.code() == EROFS || error.code() == EACCES;
 }
 
-std::unique_ptr<FileLock> take_hold(const Folder& folder, std::uint64_t commit) {
-  return try_slot(folder, kHoldSlots + commit, LockMode::Shared).value_or(nullptr);
+std::unique_ptr<FileLock> take_hold(const MetadataLock& lock, std::uint64_t commit) {
+  return lock.is_enforced()
+             ? try_slot(lock.folder(), kHoldSlots + commit, LockMode::Shared).value_or(nullptr)
+             : nullptr;
 }
 
-bool is_held(const Folder& folder, std::uint64_t commit) {
-  return is_taken(folder.fs, folder.locks(), kHoldSlots + commit);
+bool is_held(const MetadataLock& lock, std::uint64_t commit) {
+  return lock.is_enforced() &&
+         is_taken(lock.folder().fs, lock.folder().locks(), kHoldSlots + commit);
 }
 
-// A file for each place, because slots cannot be listed.
-std::unique_ptr<FileLock> take_place(const Folder& folder, std::uint64_t commit) {
+// Each place is a file, because the slots of one file cannot be listed.
+std::unique_ptr<FileLock> take_place(const MetadataLock& lock, std::uint64_t commit) {
+  const Folder& folder = lock.folder();
   make_directories(folder.fs, folder.followers());
+  for (const std::string& name : folder.fs.list(folder.followers())) {
+    if (!is_place_taken(folder, name)) {
+      folder.fs.remove(folder.followers() / name);
+    }
+  }
   return try_slot(folder.fs, folder.followers() / std::to_string(commit), 0, LockMode::Shared)
       .value_or(nullptr);
 }
 
-std::optional<std::uint64_t> last_place(const Folder& folder) {
+std::optional<std::uint64_t> last_place(const MetadataLock& lock) {
+  const Folder& folder = lock.folder();
   std::optional<std::uint64_t> last;
   for (const std::string& name : folder.list_if_present(folder.followers())) {
     std::uint64_t commit = 0;
@@ -168,14 +196,6 @@ std::optional<std::uint64_t> last_place(const Folder& folder) {
     }
   }
   return last;
-}
-
-void sweep_places(const Folder& folder) {
-  for (const std::string& name : folder.list_if_present(folder.followers())) {
-    if (!is_place_taken(folder, name)) {
-      folder.fs.remove(folder.followers() / name);
-    }
-  }
 }
 
 }  // namespace waypost

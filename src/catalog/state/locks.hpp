@@ -1,4 +1,10 @@
 // The locks of a folder. All die with their process.
+//
+//   The writer's lock  belongs to the one process that may commit.
+//   The metadata lock  orders what may happen beside the writer: pinning, holding, reporting,
+//                      moving the links and retiring. It is held for milliseconds.
+//   A hold             keeps one checkpoint from being retired while somebody reads it.
+//   A place            shows how far a follower has got, so that what lies ahead waits for it.
 #pragma once
 
 #include <memory>
@@ -27,39 +33,37 @@ class WriterLock {
   std::unique_ptr<File> lock_file_;  // While it is open, no other file gets its inode's number.
 };
 
-// Orders pinning, holding, reporting and retiring between processes, and is held for milliseconds.
-// Shared, it keeps out those who change the folder, and needs no right to write.
-// Null where locks do not work. Throws BusyError after a long wait.
-[[nodiscard]] std::unique_ptr<FileLock> take_short_lock(const Folder& folder,
-                                                        LockMode mode = LockMode::Exclusive);
+// A function that takes one as a parameter must be called with it held. Where locks do not work, it
+// holds nothing. The folder must outlive it.
+class MetadataLock {
+ public:
+  enum class Purpose : std::uint8_t {
+    Change,
+    Hold,    // Shared with others who hold. Without the right to write, it holds nothing.
+    DryRun,  // Creates no file. Without the right to write, it holds nothing.
+  };
+
+  // Throws BusyError after a long wait.
+  explicit MetadataLock(const Folder& folder, Purpose purpose = Purpose::Change);
+
+  const Folder& folder() const { return folder_; }
+  bool is_enforced() const { return lock_ != nullptr; }
+
+ private:
+  const Folder& folder_;
+  std::unique_ptr<FileLock> lock_;
+};
 
 // Whether taking a lock failed because this process may not write to the folder.
 bool means_read_only(const IoError& error);
 
-// Null if the folder is read-only to this process.
-template <class Take>
-std::unique_ptr<FileLock> unless_read_only(const Take& take) {
-  try {
-    return take();
-  } catch (const IoError& error) {
-    if (means_read_only(error)) {
-      return nullptr;
-    }
-    throw;
-  }
-}
+// Null unless the metadata lock is enforced.
+[[nodiscard]] std::unique_ptr<FileLock> take_hold(const MetadataLock& lock, std::uint64_t commit);
+bool is_held(const MetadataLock& lock, std::uint64_t commit);
 
-// For the rest, the caller holds the short lock: exclusive, but for `take_hold`.
-
-// Keeps a checkpoint from being retired. Null where locks do not work.
-[[nodiscard]] std::unique_ptr<FileLock> take_hold(const Folder& folder, std::uint64_t commit);
-bool is_held(const Folder& folder, std::uint64_t commit);
-
-// Shows that a follower has got as far as `commit`, which is 0 at its start.
-[[nodiscard]] std::unique_ptr<FileLock> take_place(const Folder& folder, std::uint64_t commit);
+// `commit` is 0 for a follower at its start. Also removes the places that nobody has any more.
+[[nodiscard]] std::unique_ptr<FileLock> take_place(const MetadataLock& lock, std::uint64_t commit);
 // The place of the living follower that is furthest behind, if there is one.
-std::optional<std::uint64_t> last_place(const Folder& folder);
-// Removes the places that nobody has any more.
-void sweep_places(const Folder& folder);
+std::optional<std::uint64_t> last_place(const MetadataLock& lock);
 
 }  // namespace waypost

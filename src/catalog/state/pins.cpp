@@ -2,7 +2,6 @@
 
 #include <charconv>
 
-#include "catalog/retention/removal.hpp"
 #include "io/durable.hpp"
 
 namespace waypost {
@@ -28,8 +27,9 @@ std::map<std::uint64_t, bool> read_pins(const Folder& folder) {
   return pins;
 }
 
-void write_pin(const Folder& folder, std::uint64_t commit, bool pinned) {
-  sync_commits(folder);
+void write_pin(const MetadataLock& lock, std::uint64_t commit, bool pinned) {
+  const Folder& folder = lock.folder();
+  folder.sync_commits();
   make_directories(folder.fs, folder.pins());
   folder.fs.open(marker(folder, commit, pinned), OpenMode::Update);
   folder.fs.remove(marker(folder, commit, !pinned));

@@ -3,14 +3,14 @@
 
 #include <map>
 
-#include "catalog/folder.hpp"
+#include "catalog/state/locks.hpp"
 
 namespace waypost {
 
 // By commit number. A checkpoint that is absent is as its record says.
 std::map<std::uint64_t, bool> read_pins(const Folder& folder);
 
-// Durable on return, and so is the checkpoint. The caller holds the short lock.
-void write_pin(const Folder& folder, std::uint64_t commit, bool pinned);
+// Durable on return, and so is the checkpoint.
+void write_pin(const MetadataLock& lock, std::uint64_t commit, bool pinned);
 
 }  // namespace waypost

@@ -57,6 +57,8 @@ struct Record {
   bool pinned = false;       // When saved.
   std::vector<KeepRule> rules;
   std::vector<Member> members;  // Empty if the record lies in the checkpoint's only file.
+
+  bool is_imported() const { return !members.empty() && members.front().imported; }
 };
 
 // How a folder that keeps another program's file names differs from a run.

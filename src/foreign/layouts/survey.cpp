@@ -4,7 +4,7 @@
 #include <array>
 #include <unordered_set>
 
-#include "catalog/retention/plan.hpp"
+#include "catalog/retention/ranking.hpp"
 #include "foreign/layouts/layout.hpp"
 #include "foreign/layouts/names.hpp"
 #include "format/dcp/metadata.hpp"
@@ -27,17 +27,16 @@ void sort_by_step(std::vector<Found>& checkpoints) {
 }
 
 std::vector<std::string> rank_ids(const Survey& survey, const Best& rule, bool later_wins_ties) {
-  std::vector<std::pair<double, std::string>> scored;
+  std::vector<Scored> scored;
+  scored.reserve(survey.checkpoints.size());
   for (const Found& found : survey.checkpoints) {
-    if (const auto score = found.is_sound() ? score_of(found.metrics, rule) : std::nullopt) {
-      scored.emplace(later_wins_ties && found.step ? scored.begin() : scored.end(), *score,
-                     found.id);
-    }
+    scored.push_back({score_of(found.is_sound() ? found.metrics : Metrics(), rule),
+                      found.step.value_or(kNoStep)});
   }
-  std::stable_sort(scored.begin(), scored.end(),
-                   [&](const auto& a, const auto& b) { return is_better(a.first, b.first, rule); });
   std::vector<std::string> ids;
-  std::ranges::transform(scored, std::back_inserter(ids), [](auto& each) { return each.second; });
+  for (const std::size_t at : rank(scored, rule.mode, later_wins_ties)) {
+    ids.push_back(survey.checkpoints[at].id);
+  }
   return ids;
 }
 

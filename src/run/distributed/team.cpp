@@ -36,6 +36,7 @@ Pending<Checkpoint> Engine::save_share(std::string_view ticket, const RankShare&
       if (transaction) {
         part->assemble(*transaction, produce);
         *result = catalog().commit(*transaction);
+        catalog().retirer().apply_retention();
         part->announce(result->size);
       } else {
         const std::uint64_t size_bytes = part->deliver(produce);

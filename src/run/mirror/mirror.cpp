@@ -14,16 +14,6 @@ namespace {
 
 Path markers_in(const Folder& folder) { return folder.state() / "unsettled"; }
 
-// As a writer judges its folder: what was saved under other rules stays.
-RetentionPlan judge_as_a_writer(const Inventory& inventory) {
-  const auto& rules = inventory.settings().rules;
-  RetentionPlan verdict = judge(inventory.current(), rules, inventory.settings().convention);
-  std::erase_if(verdict.unwanted, [&](const Entry* entry) {
-    return entry->shape == Shape::Group || !are_same_rules(entry->record.rules, rules);
-  });
-  return verdict;
-}
-
 }  // namespace
 
 Mirror::Mirror(FileSystem& fs, const Path& folder, const std::string& label)
@@ -68,7 +58,7 @@ void Mirror::scan_folder() {
 
 std::vector<ListedFiles::Range> Mirror::scan(std::uint64_t margin_bytes) {
   scan_folder();
-  auto remote = std::make_unique<Inventory>(remote_->folder(), local_.settings());
+  auto remote = std::make_unique<Inventory>(remote_->folder(), nullptr, local_.settings());
   remote->rescan();
   auto leftovers = find_leftovers(*remote);
   auto wanted = files_.take_wanted(margin_bytes);
@@ -169,7 +159,7 @@ std::vector<Transfer> Mirror::missing() {
     return {};
   }
   const Inventory both = merged();
-  const auto unwanted = judge_as_a_writer(both).unwanted;
+  const auto unwanted = plan_retention(both).unwanted;
   std::vector<Transfer> transfers;
   for (auto entry = local_.entries().rbegin(); entry != local_.entries().rend(); ++entry) {
     const Entry* judged = both.find(entry->name);
@@ -226,7 +216,7 @@ bool Mirror::is_fit_to_send(const Transfer& transfer) {
 
 bool Mirror::confirm(const Transfer& transfer) {
   found_there_.erase(transfer.name);  // It may have been a repair.
-  remote_ = std::make_unique<Inventory>(remote_->folder(), local_.settings());
+  remote_ = std::make_unique<Inventory>(remote_->folder(), nullptr, local_.settings());
   remote_->rescan();
   apply(found_there_, *remote_);
   const Entry* theirs = remote_->find(transfer.name);
@@ -241,15 +231,12 @@ Retirement Mirror::retirement() const {
   if (local_.has_damaged_settings()) {
     return {};
   }
-  const RetentionPlan verdict = judge_as_a_writer(*remote_);
+  const RetentionPlan plan = plan_retention(*remote_);
   Retirement retirement;
-  for (const Entry* successor : verdict.successors) {
-    if (!successor->integrity.is_sound() && !verdict.unwanted.empty()) {
-      retirement.doubted = transfer_of(*successor);
-      return retirement;
-    }
+  if (const Entry* entry = plan.unverified()) {
+    retirement.doubted = transfer_of(*entry);
   }
-  for (const Entry* entry : verdict.unwanted) {
+  for (const Entry* entry : plan.retirable()) {
     retirement.unwanted.push_back(transfer_of(*entry));
   }
   return retirement;

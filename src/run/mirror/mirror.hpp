@@ -88,7 +88,7 @@ class Mirror {
   void scan_folder();
   bool is_ahead() const;
   bool conflicts() const;
-  void merge_pins(bool ahead);
+  void merge_pins(const MetadataLock& lock, bool ahead);
   Inventory merged() const;
   bool verify_here(const Entry& entry);
   Transfer transfer_of(const Entry& entry) const;

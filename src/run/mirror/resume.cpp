@@ -86,19 +86,19 @@ bool Mirror::reconcile(bool resuming) {
   if (remote_->head() == nullptr || (ahead && !resuming)) {
     return !ahead;
   }
-  const auto lock = take_short_lock(folder);
+  const MetadataLock lock(folder);
   local_.refresh();
   const auto news = news_for(local_.journal(), *remote_, ahead);
   // The folder's journal is about to replace the mirror's, and must not hide that it lost a line.
   if (ahead && !remote_->journal().damaged_lines().empty() &&
       local_.journal().damaged_lines().empty()) {
-    local_.journal().add_damaged_line();
+    local_.journal().add_damaged_line(lock);
   }
-  local_.journal().append(news);
+  local_.journal().append(lock, news);
   if (!news.empty()) {
-    local_.journal().sync();
+    local_.journal().sync(lock);
   }
-  merge_pins(ahead);
+  merge_pins(lock, ahead);
   local_.refresh();
   for (const BookkeepingDamage& damage : local_.bookkeeping_damage()) {
     warn_once(damage.text());
@@ -108,7 +108,7 @@ bool Mirror::reconcile(bool resuming) {
 
 // An unpin that the mirror once had is noted in the folder, since a pin found there afterwards is
 // the newer of the two.
-void Mirror::merge_pins(bool ahead) {
+void Mirror::merge_pins(const MetadataLock& lock, bool ahead) {
   const Folder& folder = local_.folder();
   const Path notes = folder.state() / "unpins-sent";
   const auto pins = read_pins(folder);
@@ -117,7 +117,7 @@ void Mirror::merge_pins(bool ahead) {
     const bool noted = folder.fs.stat(note, Follow::No).has_value();
     const auto own = pins.find(commit);
     if (own == pins.end() || (own->second != pinned && (ahead || (pinned && noted)))) {
-      write_pin(folder, commit, pinned);
+      write_pin(lock, commit, pinned);
     }
     if (!pinned && !noted) {
       make_directories(folder.fs, notes);
@@ -205,7 +205,7 @@ void Mirror::adopt(const Transfer& transfer, const Path& staging) {
   }
   fs.sync_directory((staging / transfer.keys.back()).parent_path());
   const Path target = folder.path / transfer.name;
-  const auto lock = take_short_lock(folder);
+  const MetadataLock lock(folder);
   if (fs.stat(target, Follow::No)) {
     Path aside = target.native() + ".replaced";
     for (int nth = 2; fs.stat(aside, Follow::No); ++nth) {

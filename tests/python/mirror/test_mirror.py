@@ -239,14 +239,15 @@ def commit(folder, step, shape):
             save(run, step)
         return
     convention = _core.Convention("", None, False)
-    catalog = _core.Catalog.open(folder, "step-{step:08d}.pt", "", "", [_core.Last(1)], convention)
-    draft = _core.Draft(None, _core.Shape.DIRECTORY, step, {}, False, _core.Collision.SUFFIX)
-    transaction = catalog.begin(draft, False)
+    writer = _core.CompatWriter.open(
+        folder, "step-{step:08d}.pt", "", "", [_core.Last(1)], convention
+    )
+    writer.begin(_core.Draft(file(step), _core.Shape.DIRECTORY, step, {}), False)
     for member in ("rank-0", "rank-1"):
-        transaction.staging_path(member).write_bytes(b"\7" * 5000)
-        transaction.adopt(member)
-    catalog.commit(transaction)
-    catalog.release()
+        writer.staging_path(member).write_bytes(b"\7" * 5000)
+        writer.adopt(member)
+    writer.commit()
+    writer.release()
 
 
 def upload(place):

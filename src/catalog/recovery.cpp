@@ -1,0 +1,47 @@
+#include "catalog/recovery.hpp"
+
+#include "catalog/transaction.hpp"
+#include "io/durable.hpp"
+
+namespace waypost {
+namespace {
+
+std::vector<Path> find_leftovers(const Folder& folder, bool alone) {
+  std::vector<Path> leftovers;
+  for (const Path& directory : {folder.path, folder.state(), folder.groups()}) {
+    for (const std::string& name : folder.list_if_present(directory)) {
+      const bool ours = is_scratch_name(name, Scratch::Catalog);
+      if ((ours && alone) || ((ours || is_scratch_name(name, Scratch::File)) &&
+                              is_orphaned(folder.fs, directory / name))) {
+        leftovers.push_back(directory / name);
+      }
+    }
+  }
+  return leftovers;
+}
+
+}  // namespace
+
+Recovery recover(const MetadataLock& lock, Inventory& inventory, bool alone) {
+  const Folder& folder = lock.folder();
+  inventory.rescan();
+  // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour.
+  folder.fs.sync_directory(folder.path);
+  for (const Entry& entry : inventory.entries()) {
+    if (entry.shape == Shape::Group) {
+      settle_group(folder, entry.record);
+    }
+  }
+  Recovery recovery{find_leftovers(folder, alone), {}};
+  for (const Path& leftover : recovery.leftovers) {
+    const std::string name = leftover.stem().stem().native().substr(1);  // ".<name>.<id>.<kind>"
+    // A checkpoint that was being retired has the same kind of name, but is in the journal.
+    if (Naming(inventory.settings().filename).match(name) &&
+        inventory.journal().last_save_as(name) == nullptr) {
+      recovery.unfinished.push_back(name);
+    }
+  }
+  return recovery;
+}
+
+}  // namespace waypost

@@ -1,0 +1,17 @@
+// What a new writer does about the crash of the last one.
+#pragma once
+
+#include "catalog/inventory.hpp"
+
+namespace waypost {
+
+struct Recovery {
+  std::vector<Path> leftovers;          // Hidden files and folders, for `destroy`.
+  std::vector<std::string> unfinished;  // The checkpoints that were begun and never committed.
+};
+
+// Rescans, and finishes the commits that were cut off after their rename. Deletes nothing. Unless
+// `alone`, another writer may be at work, and what that could still be using is no leftover.
+Recovery recover(const MetadataLock& lock, Inventory& inventory, bool alone);
+
+}  // namespace waypost

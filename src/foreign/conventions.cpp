@@ -1,0 +1,67 @@
+#include "foreign/conventions.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "value/messages.hpp"
+
+namespace waypost {
+namespace {
+
+constexpr std::string_view kSeveralModels = "multimodel";
+
+std::set<std::string_view> models_in(const Entry& entry) {
+  std::set<std::string_view> models;
+  for (const Member& member : entry.record.members) {
+    if (const std::string_view name = member.name; name.starts_with("model_")) {
+      models.insert(name.substr(0, name.rfind('_')));
+    }
+  }
+  return models;
+}
+
+}  // namespace
+
+bool may_be_named_by(const Convention& convention, std::string_view file) {
+  if (convention.layout == kSeveralModels) {
+    return file.starts_with("model_") || file.starts_with("opt_");
+  }
+  if (convention.layout == "scored") {
+    return file.starts_with("ckpt_");
+  }
+  if (convention.layout == "joeynmt") {
+    return file.ends_with(".ckpt") && file.front() >= '0' && file.front() <= '9';
+  }
+  return true;
+}
+
+bool is_governed_by(const Convention& convention, const Entry& entry) {
+  const std::string& layout = convention.layout;
+  if (layout == kSeveralModels) {
+    // A ModelSaver's group is named after its one file.
+    const auto& members = entry.record.members;
+    return entry.shape == Shape::Group && !members.empty() && members.front().name != entry.name;
+  }
+  if (layout == "scored" || layout == "joeynmt") {
+    return entry.shape == Shape::File && may_be_named_by(convention, entry.name);
+  }
+  return layout != "qucumber" && layout != "plain";  // A ModelSaver has neither rules nor links.
+}
+
+Pruning prune_any_folder(Inventory& inventory, bool dry_run) {
+  return prune(inventory, dry_run, [&](const RetentionPlan& plan) {
+    const auto differs = [&](const Entry* entry) {
+      return models_in(*entry) != models_in(*plan.considered.front());
+    };
+    if (inventory.settings().convention.layout == kSeveralModels &&
+        !(plan.unwanted.empty() && plan.spared.empty()) &&
+        std::ranges::any_of(plan.considered, differs)) {
+      fail<UsageError>(
+          "the checkpoints in {} hold different models, so one limit may not be meant for all, and "
+          "nothing was removed; use clean() of each Checkpoint object",
+          quote_path(inventory.folder().path));
+    }
+  });
+}
+
+}  // namespace waypost

@@ -1,0 +1,19 @@
+// Tells apart the checkpoints of the compat classes, since several may save to one folder. Each
+// class stores a Convention that names its layout.
+#pragma once
+
+#include "catalog/retention/pruner.hpp"
+
+namespace waypost {
+
+// False if the convention's class never gives a file this name.
+bool may_be_named_by(const Convention& convention, std::string_view file);
+
+// The Scope of every folder that has a convention.
+bool is_governed_by(const Convention& convention, const Entry& entry);
+
+// `prune`, which throws UsageError if the checkpoints seem to be those of several `Checkpoint`
+// objects, since the folder has the limit of only the last.
+Pruning prune_any_folder(Inventory& inventory, bool dry_run);
+
+}  // namespace waypost

@@ -1,0 +1,37 @@
+#include "run/viewer.hpp"
+
+#include <algorithm>
+
+#include "foreign/conventions.hpp"
+
+namespace waypost::detail {
+
+Viewer::Viewer(Folder folder) : inventory_(std::move(folder), is_governed_by) {}
+
+Hold Viewer::hold(const MetadataLock& lock, Checkpoint checkpoint) {
+  auto held = std::make_shared<Held>(Held{checkpoint.commit, take_hold(lock, checkpoint.commit)});
+  if (!held->lock) {
+    warn_once_(
+        compose("no file lock can be taken in {}, so a held checkpoint can still be retired; "
+                "pin it instead",
+                quote_path(folder().path)));
+  }
+  std::erase_if(holds_, [](const auto& each) { return each.expired(); });
+  holds_.push_back(held);
+  return {std::move(checkpoint), std::move(held)};
+}
+
+bool Viewer::holds(std::uint64_t commit) const {
+  return std::any_of(holds_.begin(), holds_.end(), [&](const auto& each) {
+    const auto held = each.lock();
+    return held && held->commit == commit;
+  });
+}
+
+void Viewer::warn_of_damaged_bookkeeping() {
+  for (const BookkeepingDamage& damage : inventory_.bookkeeping_damage()) {
+    warn_once_(damage.text());
+  }
+}
+
+}  // namespace waypost::detail
