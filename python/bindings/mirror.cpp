@@ -1,8 +1,9 @@
 // What the Python side of a mirror asks of the core. Keys cross as the file system's names do.
-#include "run/mirror/mirror.hpp"
-
 #include "loading.hpp"
 #include "run/engine.hpp"
+#include "run/mirror/fetching.hpp"
+#include "run/mirror/history.hpp"
+#include "run/mirror/sending.hpp"
 #include "run/save/outcome.hpp"
 #include "run/viewer.hpp"
 #include "value/messages.hpp"
@@ -58,7 +59,7 @@ void bind_parcel(nb::module_& module) {
 }
 
 nb::tuple chore_rows(Mirror& mirror) {
-  const Chores chores = without_gil([&] { return mirror.chores(); });
+  const Chores chores = without_gil([&] { return waypost::chores(mirror); });
   nb::list writes;
   for (const auto& [key, bytes] : chores.writes) {
     writes.append(nb::make_tuple(file_name_text(key), bytes_from(bytes)));
@@ -88,29 +89,23 @@ void bind_mirror(nb::module_& module) {
            [](Mirror& mirror, std::uint64_t margin_bytes) {
              return range_rows(without_gil([&] { return mirror.scan(margin_bytes); }));
            })
-      .def("reconcile", &Mirror::reconcile, "resuming"_a, WithoutGil())
+      .def("reconcile", reconcile, "resuming"_a, WithoutGil())
       .def("chores", chore_rows)
-      .def("missing", &Mirror::missing, WithoutGil())
-      .def("unreported", &Mirror::unreported)
-      .def("is_fit_to_send", &Mirror::is_fit_to_send, WithoutGil())
-      .def("confirm", &Mirror::confirm, WithoutGil())
-      .def(
-          "retirement",
-          [](const Mirror& mirror) {
-            Retirement retirement = mirror.retirement();
-            return std::pair(std::move(retirement.unwanted), std::move(retirement.doubted));
-          },
-          WithoutGil())
-      .def("to_fetch", &Mirror::to_fetch, WithoutGil())
-      .def("new_staging", &Mirror::new_staging)
+      .def("missing", missing, WithoutGil())
+      .def("unreported", unreported)
+      .def("is_fit_to_send", is_fit_to_send, WithoutGil())
+      .def("confirm", confirm, WithoutGil())
+      .def("retirement", retirement, WithoutGil())
+      .def("to_fetch", to_fetch, WithoutGil())
+      .def("new_download_folder", new_download_folder)
       .def("check",
-           [](Mirror& mirror, const Transfer& transfer, const Path& staging) {
-             const auto problem = without_gil([&] { return mirror.check(transfer, staging); });
+           [](Mirror& mirror, const Transfer& transfer, const Path& download) {
+             const auto problem = without_gil([&] { return check(mirror, transfer, download); });
              return problem ? nb::object(to_text(*problem)) : nb::none();
            })
-      .def("adopt", &Mirror::adopt, WithoutGil())
+      .def("adopt", adopt, WithoutGil())
       .def("names", [](const Mirror& mirror) { return file_name_texts(mirror.names()); })
-      .def("has_best", &Mirror::has_best);
+      .def("has_best", [](Mirror& mirror) { return mirror.remote().best() != nullptr; });
   module.def("open_download", open_download);
   module.def("queue_warning", [](const std::string& message) { warn(message); });
   module.def("fail_at_exit", [] {

@@ -99,9 +99,10 @@ void Catalog::adopt_scan() {
 }
 
 void Catalog::set_rules(std::vector<KeepRule> rules, std::optional<Best> ranking) {
-  options_.rules = std::move(rules);
-  options_.convention.ranking = std::move(ranking);
-  inventory_.set_rules(options_.rules, options_.convention);
+  Settings settings = inventory_.settings();
+  settings.rules = options_.rules = std::move(rules);
+  settings.convention.ranking = std::move(ranking);
+  inventory_.set_own_settings(settings);
   adopt_scan();
 }
 

@@ -1,19 +1,14 @@
 #include "catalog/entry.hpp"
 
+#include <algorithm>
+
 #include "catalog/state/codec.hpp"
 #include "catalog/state/manifest.hpp"
-#include "format/reader.hpp"
 #include "format/zip/reader.hpp"
-#include "io/crc32.hpp"
-#include "io/durable.hpp"
-#include "io/parallel_read.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
 namespace {
-
-constexpr const char* kUnreadable = "its record is unreadable";
-constexpr std::uint64_t kOldFileTailBytes = 256U << 10U;
 
 // Empty for a file that was saved outside any catalog.
 std::optional<std::string> record_text(const Source& source) {
@@ -41,7 +36,7 @@ bool read_file_entry(FileSystem& fs, const Path& path, Entry& entry) {
       entry.integrity = Integrity::damaged("it is cut short, or its last record was altered");
     }
   } else {
-    entry.integrity = Integrity::damaged(kUnreadable);
+    entry.integrity = Integrity::damaged(kUnreadableRecord);
   }
   return true;
 }
@@ -49,7 +44,7 @@ bool read_file_entry(FileSystem& fs, const Path& path, Entry& entry) {
 void read_manifest_entry(const Folder& folder, const Path& manifest, Entry& entry) {
   auto record = read_manifest(folder.fs, manifest);
   if (!record) {
-    entry.integrity = Integrity::damaged(kUnreadable);
+    entry.integrity = Integrity::damaged(kUnreadableRecord);
     return;
   }
   entry.record = std::move(*record);
@@ -144,72 +139,6 @@ std::optional<Record> record_at(FileSystem& fs, const Path& path) {
   }
   const bool file = info && info->type == FileType::Regular;
   return file ? embedded_record(*open_source(fs, path)) : std::nullopt;
-}
-
-Member describe_member(FileSystem& fs, const Path& path, std::string name) {
-  const auto source = open_source(fs, path);
-  Member member{std::move(name), source->size(), {}, ends_like_ours(*source)};
-  const Extent whole{0, source->size()};
-  member.checksum = member.sealed
-                        ? source->read_string(source->size() - kCrcTextBytes, kCrcTextBytes)
-                        : crc_text(read_extents(*source, {&whole, 1}, Checksums::Compute).front());
-  return member;
-}
-
-Member describe_old_file(FileSystem& fs, const Path& path, std::string name) {
-  const auto source = open_source(fs, path);
-  const std::uint64_t size = std::min(source->size(), kOldFileTailBytes);
-  const std::string tail = source->read_string(source->size() - size, size);
-  return {std::move(name), source->size(), crc_text(crc32(bytes_of(tail))), false, {}, true};
-}
-
-bool is_member(FileSystem& fs, const Path& path, const Member& member) {
-  const Member found = (member.imported ? describe_old_file : describe_member)(fs, path, {});
-  return found.size == member.size && found.checksum == member.checksum;
-}
-
-std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path) {
-  const auto record = record_at(fs, path);
-  if (!record) {
-    return kUnreadable;
-  }
-  for (const Member& member : record->members) {
-    const bool present = fs.stat(path / member.name, Follow::Yes).has_value();
-    if (!present || !is_member(fs, path / member.name, member)) {
-      return compose("its member {} {}", quote(member.name),
-                     present ? "does not match its checksum" : "is missing");
-    }
-  }
-  return std::nullopt;
-}
-
-Report verify_entry(const Folder& folder, const Entry& entry) {
-  if (entry.shape == Shape::File) {
-    return verify_file(folder.fs, folder.path / entry.name);
-  }
-  Report report{true, {}};
-  // The journal may know the members of a record that cannot be read. It is damage all the same.
-  if (!read_manifest(folder.fs, anchor_path(folder, entry.name, entry.shape))) {
-    report.problems.emplace_back(kUnreadable);
-  }
-  for (const Member& member : entry.record.members) {
-    const Path path = member_path(folder, entry, member);
-    const std::string label = "member " + quote(member.name);
-    if (!folder.fs.stat(path, Follow::Yes)) {
-      report.problems.push_back(label + " is missing");
-      continue;
-    }
-    if (!is_member(folder.fs, path, member)) {
-      report.problems.push_back(label + " does not match its checksum");
-    } else if (member.sealed || member.imported) {
-      const Report own = verify_file(folder.fs, path);
-      report.checksummed = report.checksummed && (own.checksummed || !own.ok());
-      for (const std::string& problem : own.problems) {
-        report.problems.push_back(compose("{}: {}", label, problem));
-      }
-    }
-  }
-  return report;
 }
 
 Checkpoint to_checkpoint(const Path& path, const Record& record, std::uint64_t size, bool pinned) {

@@ -1,4 +1,5 @@
-// One checkpoint as it was found in a folder.
+// One checkpoint as it was found in a folder. A checkpoint of several files calls them its members,
+// and lists them in a manifest. Its anchor is the file or manifest whose rename committed it.
 #pragma once
 
 #include <optional>
@@ -6,16 +7,13 @@
 #include <string>
 #include <vector>
 
-#include "catalog/folder.hpp"
-#include "catalog/state/record.hpp"
+#include "catalog/integrity.hpp"
 #include "io/source.hpp"
-#include "waypost/files.hpp"
 
 namespace waypost {
 
-// Each is published by one rename.
 enum class Shape : std::uint8_t {
-  File,       // The record lies inside it; or, if it was taken in, in the journal.
+  File,       // The record lies inside it; or, if it was imported, in the journal.
   Directory,  // Members and a manifest in a folder of their own.
   Group,      // Members side by side with other files, and a manifest under `.waypost`.
 };
@@ -27,36 +25,11 @@ enum class EntryStatus : std::uint8_t {
   Copy,  // Renamed, or from another run.
 };
 
-// What this process knows of a checkpoint's bytes. A rescan keeps it while the files are unchanged.
-// Only a Sound checkpoint may be the reason to retire another.
-class Integrity {
- public:
-  static Integrity sound() { return {State::Sound, {}}; }
-  static Integrity damaged(std::string reason) { return {State::Damaged, std::move(reason)}; }
-  static Integrity from(const Report& report) {
-    return report.ok() ? sound() : damaged(report.problems.front());
-  }
-  Integrity() = default;  // Unchecked.
-
-  bool is_sound() const { return state_ == State::Sound; }
-  bool is_damaged() const { return state_ == State::Damaged; }
-  // Empty unless it is damaged.
-  const std::string& reason() const { return reason_; }
-
- private:
-  enum class State : std::uint8_t { Unchecked, Sound, Damaged };
-
-  Integrity(State state, std::string reason) : state_(state), reason_(std::move(reason)) {}
-
-  State state_ = State::Unchecked;
-  std::string reason_;
-};
-
 struct Entry {
   std::string name;
   Shape shape = Shape::File;
   Record record;  // With commit 0 if it is unreadable and the journal does not know it either.
-  FileInfo info;  // Of the file or manifest, to notice a change.
+  FileInfo info;  // Of the anchor, to notice a change.
   std::uint64_t size = 0;
   Integrity integrity{};
   std::vector<FileInfo> member_infos{};  // Likewise. A missing member has an empty one.
@@ -77,7 +50,6 @@ struct Entry {
 
 using Entries = std::span<const Entry* const>;
 
-// The file or manifest whose rename published it.
 Path anchor_path(const Folder& folder, const std::string& name, Shape shape);
 Path member_path(const Folder& folder, const Entry& entry, const Member& member);
 
@@ -98,21 +70,6 @@ std::optional<Record> embedded_record(const Source& source);
 
 // The same for a file, or for a folder with a manifest.
 std::optional<Record> record_at(FileSystem& fs, const Path& path);
-
-// The size and checksum by which a manifest knows a file.
-Member describe_member(FileSystem& fs, const Path& path, std::string name);
-
-// The same for a file that is taken in. Reads only its end, which in a zip lists every checksum.
-Member describe_old_file(FileSystem& fs, const Path& path, std::string name);
-// Whether that is the file which the member describes. Reads all of it only if it must.
-bool is_member(FileSystem& fs, const Path& path, const Member& member);
-
-// What is wrong with the manifest in a checkpoint's own folder, or which member is not the one that
-// it describes. Reads only the end of a sealed member.
-std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path);
-
-// Reads every byte of every member.
-Report verify_entry(const Folder& folder, const Entry& entry);
 
 Checkpoint to_checkpoint(const Path& path, const Record& record, std::uint64_t size, bool pinned);
 inline Checkpoint to_checkpoint(const Folder& folder, const Entry& entry) {

@@ -456,11 +456,6 @@ bool Inventory::is_unchanged(const Entry& entry) const {
          stat_members(folder_, entry) == entry.member_infos;
 }
 
-void Inventory::set_rules(const std::vector<KeepRule>& rules, const Convention& convention) {
-  settings_.rules = own_settings_.value().rules = rules;
-  settings_.convention = own_settings_.value().convention = convention;
-}
-
 void Inventory::add(Entry entry) {
   if (const Entry* replaced = find(entry.name)) {
     entries_.erase(entries_.begin() + (replaced - entries_.data()));

@@ -78,7 +78,7 @@ class Inventory {
   bool is_unchanged(const Entry& entry) const;
 
   // These bring it up to date with a change that this process made.
-  void set_rules(const std::vector<KeepRule>& rules, const Convention& convention);
+  void set_own_settings(const Settings& settings) { own_settings_ = settings_ = settings; }
   void add(Entry entry);
   void erase(const std::vector<std::string>& names);
   void set_integrity(const std::string& name, Integrity integrity);

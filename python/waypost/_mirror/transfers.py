@@ -100,7 +100,9 @@ class Transfers:
         except UsageError:
             return False  # Retired meanwhile.
         try:
-            if hold.checkpoint().commit != transfer.commit or not self._plan.is_fit_to_send(transfer):
+            if hold.checkpoint().commit != transfer.commit or not self._plan.is_fit_to_send(
+                transfer
+            ):
                 return False
             with self._marked(transfer):
                 for key in transfer.keys:
@@ -126,15 +128,15 @@ class Transfers:
         if not self._plan.reconcile(resuming=False):
             return
         self._do_chores()  # Pins and late metrics may have come during the upload.
-        unwanted, doubted = self._plan.retirement()
-        while doubted is not None:
-            with self._downloaded(doubted) as staging:
-                if problem := self._plan.check(doubted, staging):
+        unwanted, unverified = self._plan.retirement()
+        while unverified is not None:
+            with self._downloaded(unverified) as download:
+                if problem := self._plan.check(unverified, download):
                     _core.queue_warning(
-                        f"{doubted.name!r} in the mirror {self._bucket.url!r} is damaged: "
+                        f"{unverified.name!r} in the mirror {self._bucket.url!r} is damaged: "
                         f"{problem}. It no longer counts"
                     )
-            unwanted, doubted = self._plan.retirement()
+            unwanted, unverified = self._plan.retirement()
         for transfer in unwanted:
             with self._marked(transfer):
                 for key in reversed(transfer.keys):
@@ -144,16 +146,16 @@ class Transfers:
 
     @contextlib.contextmanager
     def _downloaded(self, transfer: _core.Transfer) -> Iterator[Path]:
-        staging = self._plan.new_staging()
+        download = self._plan.new_download_folder()
         try:
             for key in transfer.keys:
-                (staging / key).parent.mkdir(parents=True, exist_ok=True)
+                (download / key).parent.mkdir(parents=True, exist_ok=True)
                 # A member that is gone is damage, for `check` to name.
                 if key in self._listing:
-                    self._bucket.get(key, staging / key)
-            yield staging
+                    self._bucket.get(key, download / key)
+            yield download
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            shutil.rmtree(download, ignore_errors=True)
 
     def fetch(self, source: "_core.Which | int | Path") -> None:
         """Sees to it that the folder has the first sound checkpoint that `source` means."""
@@ -178,8 +180,8 @@ class Transfers:
     def _fetch(self, source: "_core.Which | int | Path") -> bool:
         fetched = False
         while (transfer := self._plan.to_fetch(source)) is not None:
-            with self._downloaded(transfer) as staging:
-                if self._plan.check(transfer, staging) is None:
-                    self._plan.adopt(transfer, staging)
+            with self._downloaded(transfer) as download:
+                if self._plan.check(transfer, download) is None:
+                    self._plan.adopt(transfer, download)
                     fetched = True
         return fetched

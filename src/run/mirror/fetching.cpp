@@ -1,0 +1,104 @@
+#include "run/mirror/fetching.hpp"
+
+#include <algorithm>
+#include <functional>
+
+#include "catalog/selection.hpp"
+#include "io/durable.hpp"
+
+namespace waypost {
+
+std::optional<Transfer> to_fetch(Mirror& mirror, const Selector& source) {
+  if (named_path(source)) {
+    return std::nullopt;
+  }
+  mirror.local().rescan();
+  while (true) {
+    const Inventory both = mirror.merged();
+    const auto entries = candidates(both, source);
+    const auto chosen =
+        std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_usable));
+    std::string passed_over;
+    for (auto entry = entries.begin(); entry != chosen; ++entry) {
+      if (mirror.local().find((*entry)->name) ==
+          nullptr) {  // The folder's own are for `resume` to report.
+        passed_over +=
+            compose("\n  {}: {}", printable((*entry)->name), (*entry)->integrity.reason());
+      }
+    }
+    if (chosen == entries.end() && !passed_over.empty()) {
+      fail<DamagedError>(
+          "cannot resume from the mirror {}, because every checkpoint that could serve is "
+          "damaged:{}\nRestore a copy of one, or choose an empty mirror to start over",
+          quote_path(mirror.files().root()), passed_over);
+    }
+    if (!passed_over.empty()) {
+      mirror.warn_once(compose("passing over damaged checkpoints in the mirror {}:{}",
+                               quote_path(mirror.files().root()), passed_over));
+    }
+    if (const auto& saves = mirror.remote().journal().saves();
+        both.entries().empty() && !saves.empty()) {
+      mirror.warn_once(compose(
+          "starting a new run, although the mirror {} has the history of one up to step {}: all "
+          "its checkpoints are gone. Does a lifecycle rule expire them?",
+          quote_path(mirror.files().root()), saves.rbegin()->second.record.step));
+    } else if (entries.empty() &&
+               !(mirror.remote().foreign().empty() && mirror.remote().entries().empty())) {
+      mirror.warn_once(compose("starting a new run, although the mirror {} holds other files",
+                               quote_path(mirror.files().root())));
+    }
+    if (chosen == entries.end()) {
+      return std::nullopt;
+    }
+    const Entry* own = mirror.local().find((*chosen)->name);
+    if (own == nullptr || !own->is_usable() || !is_same_save(own->record, (*chosen)->record)) {
+      return mirror.transfer_of(**chosen);
+    }
+    if (mirror.verify_here(*own)) {
+      return std::nullopt;
+    }
+  }
+}
+
+Path new_download_folder(Mirror& mirror) {
+  return scratch_path(mirror.local().folder().path / "mirror", Scratch::Catalog);
+}
+
+std::optional<std::string> check(Mirror& mirror, const Transfer& transfer, const Path& download) {
+  const Entry* theirs = mirror.remote().find(transfer.name);
+  if (theirs == nullptr) {
+    return "it is gone";
+  }
+  const Folder folder{mirror.local().folder().fs, download};
+  const auto copy = read_entry(folder, theirs->name, theirs->shape, {});
+  Report report = verify_entry(folder, *theirs);
+  if (!copy || !is_same_save(copy->record, theirs->record)) {
+    report.problems.emplace_back("its record is not the one that was listed");
+  }
+  mirror.remote().set_integrity(transfer.name, Integrity::from(report));
+  return report.ok() ? std::nullopt : std::optional(report.problems.front());
+}
+
+void adopt(Mirror& mirror, const Transfer& transfer, const Path& download) {
+  const Folder& folder = mirror.local().folder();
+  FileSystem& fs = folder.fs;
+  for (const std::string& key : transfer.keys) {
+    fs.open(download / key, OpenMode::Read)->sync();
+  }
+  fs.sync_directory((download / transfer.keys.back()).parent_path());
+  const Path target = folder.path / transfer.name;
+  const MetadataLock lock(folder);
+  if (fs.stat(target, Follow::No)) {
+    const Path aside = folder.path / free_name(transfer.name + ".replaced", "-", "",
+                                               std::bind_front(&Folder::has_name, &folder));
+    fs.rename(target, aside, Overwrite::No);
+    warn(compose("{} was damaged or out of date, and the mirror's takes its place; it is now {}",
+                 quote_path(target), quote_path(aside)));
+  }
+  fs.rename(download / transfer.name, target, Overwrite::No);
+  fs.sync_directory(folder.path);
+  mirror.local().rescan();
+  mirror.local().set_integrity(transfer.name, Integrity::sound());
+}
+
+}  // namespace waypost
