@@ -131,12 +131,41 @@ void bind_writer(nb::module_& module) {
       });
 }
 
+// The rules that the core has for a run, for lists that a compat class keeps in Python.
+void bind_policies(nb::module_& module) {
+  module.def("is_better", is_better);
+  module.def("rank", [](const std::vector<std::pair<double, std::optional<std::int64_t>>>& rows,
+                        Mode mode, bool later_step_wins) {
+    std::vector<Scored> scored;
+    scored.reserve(rows.size());
+    for (const auto& [score, step] : rows) {
+      scored.push_back({score, step.value_or(kNoStep)});
+    }
+    return rank(scored, mode, later_step_wins);
+  });
+  module.def("free_name", [](const Path& stem, const std::string& separator,
+                             const std::string& ending, const nb::callable& is_taken) {
+    return file_name_text(free_name(stem, separator, ending, [&](const std::string& name) {
+      return nb::cast<bool>(is_taken(file_name_text(name)));
+    }));
+  });
+  nb::class_<Fallback>(module, "Fallback")
+      .def("__init__",
+           [](Fallback* self, const std::vector<Path>& names, const Fallback::Attempt& attempt) {
+             new (self) Fallback(std::vector<std::string>(names.begin(), names.end()), attempt);
+           })
+      .def_prop_ro("passed_over", &Fallback::passed_over)
+      .def("require_sound", [](const Fallback& self, const std::string& action,
+                               const std::string& remedy) { self.require_sound(action, remedy); });
+}
+
 }  // namespace
 
 void bind_catalogs(nb::module_& module) {
   bind_drafts(module);
   bind_listing(module);
   bind_writer(module);
+  bind_policies(module);
   module.def(
       "make_directories",
       [](const Path& path) { make_directories(real_file_system(), absolute_path(path)); },

@@ -12,7 +12,7 @@ namespace {
 std::vector<const Entry*> own_entries(const Inventory& inventory) {
   std::vector<const Entry*> entries;
   for (const Entry& entry : inventory.entries()) {
-    // With no record and no telling name, it could be anybody's copy.
+    // A file whose record and name both say nothing could be a copy of anything.
     if (entry.status != EntryStatus::Copy && entry.record.name == entry.name) {
       entries.push_back(&entry);
     }
@@ -121,6 +121,31 @@ const Entry& choose_usable(const Inventory& inventory, const Selector& selector)
                      quote_path(inventory.folder().path));
   }
   return **usable;
+}
+
+Fallback::Fallback(std::span<const std::string> names, const Attempt& attempt) {
+  for (std::size_t at = 0; at < names.size() && !chosen_; ++at) {
+    if (const std::string problem = attempt(at); problem.empty()) {
+      chosen_ = at;
+    } else {
+      passed_over_ += compose("\n  {}: {}", printable(names[at]), problem);
+    }
+  }
+}
+
+void Fallback::require_sound(std::string_view action, std::string_view remedy) const {
+  if (!chosen_ && !passed_over_.empty()) {
+    fail<DamagedError>("cannot {}, because every checkpoint that could serve is damaged:{}\n{}",
+                       action, passed_over_, remedy);
+  }
+}
+
+std::vector<std::string> names_of(Entries entries) {
+  std::vector<std::string> names;
+  for (const Entry* entry : entries) {
+    names.push_back(entry->name);
+  }
+  return names;
 }
 
 }  // namespace waypost

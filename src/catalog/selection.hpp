@@ -1,6 +1,7 @@
-// Works out which checkpoints a Selector means.
+// Works out which checkpoints a Selector means, and falls back from one to the next past damage.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "catalog/inventory.hpp"
@@ -23,5 +24,28 @@ std::vector<const Entry*> candidates(const Inventory& inventory, const Selector&
 
 // The first of those that is not known to be damaged. Throws UsageError.
 const Entry& choose_usable(const Inventory& inventory, const Selector& selector);
+
+// Every resume goes by this, whatever the shape of its checkpoints and wherever they lie.
+class Fallback {
+ public:
+  // Tries a candidate by its position. It returns why that one is damaged, or an empty string to
+  // take it. Only damage is a reason to fall back, so other trouble is thrown.
+  using Attempt = std::function<std::string(std::size_t)>;
+
+  // Tries the candidates in order, until one is taken.
+  Fallback(std::span<const std::string> names, const Attempt& attempt);
+
+  const std::optional<std::size_t>& chosen() const { return chosen_; }
+  // A line for each candidate that was passed over. The caller must pass that on, in a warning.
+  const std::string& passed_over() const { return passed_over_; }
+  // Throws DamagedError if there were candidates, and none was taken.
+  void require_sound(std::string_view action, std::string_view remedy) const;
+
+ private:
+  std::optional<std::size_t> chosen_;
+  std::string passed_over_;
+};
+
+std::vector<std::string> names_of(Entries entries);
 
 }  // namespace waypost

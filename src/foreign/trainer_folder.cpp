@@ -4,6 +4,7 @@
 #include <cerrno>
 
 #include "catalog/lineage.hpp"
+#include "catalog/selection.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/layouts/scan.hpp"
 #include "foreign/unsealed.hpp"
@@ -68,11 +69,10 @@ std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSav
   return rules;
 }
 
-// Empty if it is sound. Only damage is a reason to fall back, so other trouble is thrown.
+// Empty if it is sound.
 std::string problem_of(const Folder& folder, const TrainerCandidate& candidate) {
   if (candidate.entry != nullptr) {
-    const Report report = verify_entry(folder, *candidate.entry);
-    return report.ok() ? "" : report.problems.front();
+    return Integrity::from(verify_entry(folder, *candidate.entry)).reason();
   }
   const layouts::Found& found = *candidate.unsealed;
   if (found.unreadable) {
@@ -180,33 +180,28 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
   }
   const auto unsealed = find_unsealed(inventory);
   const auto candidates = trainer_candidates(inventory, unsealed);
-  if (candidates.empty()) {
-    if (fs.stat(folder.path / "trainer_state.json", Follow::Yes) &&
-        folder.path.filename().native().starts_with("checkpoint-")) {
-      fail<UsageError>("{} is one checkpoint; pass the output_dir that holds it",
-                       quote_path(folder.path));
-    }
-    return std::nullopt;
+  if (candidates.empty() && fs.stat(folder.path / "trainer_state.json", Follow::Yes) &&
+      folder.path.filename().native().starts_with("checkpoint-")) {
+    fail<UsageError>("{} is one checkpoint; pass the output_dir that holds it",
+                     quote_path(folder.path));
   }
-  std::string passed_over;
-  for (const TrainerCandidate& candidate : candidates) {
-    if (const std::string problem = problem_of(folder, candidate); !problem.empty()) {
-      passed_over += compose("\n  {}: {}", printable(candidate.name), problem);
-      continue;
-    }
-    warn_of_choice(folder.path / candidate.name, candidate, candidates, passed_over);
-    return folder.path / candidate.name;
+  std::vector<std::string> names(candidates.size());
+  std::ranges::transform(candidates, names.begin(), &TrainerCandidate::name);
+  const Fallback fallback(names,
+                          [&](std::size_t at) { return problem_of(folder, candidates[at]); });
+  if (const auto at = fallback.chosen()) {
+    warn_of_choice(folder.path / names[*at], candidates[*at], candidates, fallback.passed_over());
+    return folder.path / names[*at];
   }
   if (candidates.size() == 1 && awaits_first_seal(inventory)) {
     warn(compose("starting from the beginning, because the first save in {} did not finish:{}",
-                 quote_path(folder.path), passed_over));
-    return std::nullopt;
+                 quote_path(folder.path), fallback.passed_over()));
+  } else {
+    fallback.require_sound("resume " + quote_path(folder.path),
+                           "Restore a copy of one, pass its path to the Trainer if you trust it, "
+                           "or move them away to start over");
   }
-  fail<DamagedError>(
-      "cannot resume {}, because no checkpoint there is sound:{}\n"
-      "Restore a copy of one, pass its path to the Trainer if you trust it, or move them away to "
-      "start over",
-      quote_path(folder.path), passed_over);
+  return std::nullopt;
 }
 
 void check_loaded_best(FileSystem& fs, const Path& path) {

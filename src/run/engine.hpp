@@ -89,6 +89,7 @@ class Engine {
   std::optional<Checkpoint> resume_with(const Selector& source, const Restore* restore,
                                         const Visit& visit);
   std::optional<Checkpoint> resume_own(const Selector& source, const Visit& visit);
+  std::string attempt(const Entry& entry, const Visit& visit);
   Checkpoint resume_file(const Path& path, const Restore& restore);
   Checkpoint resume_named(const Path& link, const Visit& visit);
 

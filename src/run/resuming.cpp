@@ -169,47 +169,50 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit
     warn_of_strangers(inventory);
     return std::nullopt;
   }
-  std::string passed_over;
-  for (const Entry* entry : entries) {
-    const Checkpoint checkpoint = to_checkpoint(folder, *entry);
-    try {
-      // Even one that was found damaged before gets a new chance: a read can go wrong too.
-      if (entry->record.commit == 0) {
-        throw DamagedFile(Reader(folder.fs, checkpoint.path, Check::WholeFile).name(),
-                          entry->integrity.reason());
-      }
-      if (entry->shape == Shape::Directory) {
-        if (const auto problem = manifest_problem(folder.fs, checkpoint.path)) {
-          throw DamagedFile(quote_path(checkpoint.path), *problem);
-        }
-      }
-      visit(checkpoint.path);
-    } catch (const DamagedFile& damage) {
-      passed_over += compose("\n  {}: {}", printable(entry->name), damage.problem());
-      catalog_->retirer().record_integrity(entry->name, Integrity::damaged(damage.problem()));
-      continue;
-    }
-    // The ranks read only what they need of a folder, which proves nothing of the rest.
-    if (entry->shape == Shape::File ||
-        (entry->integrity.is_damaged() && verify_entry(folder, *entry).ok())) {
-      catalog_->retirer().record_integrity(entry->name, Integrity::sound());
-    }
-    position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
-    if (const auto* which = std::get_if<Which>(&source);
-        which != nullptr && *which == Which::Latest) {
-      warn_of_rewritten(inventory, checkpoint.commit);
-      warn_of_renamed(inventory, checkpoint.commit);
-    }
-    if (!passed_over.empty()) {
-      warn(compose("resumed from step {} in {}, passing over damaged checkpoints:{}",
-                   checkpoint.step, quote_path(checkpoint.path), passed_over));
-    }
-    return checkpoint;
+  const Fallback fallback(names_of(entries),
+                          [&](std::size_t at) { return attempt(*entries[at], visit); });
+  fallback.require_sound(
+      "resume " + quote_path(folder.path),
+      "Restore a copy of one, name another step, or move them away to start over");
+  const Entry* entry = entries[fallback.chosen().value()];
+  const Checkpoint checkpoint = to_checkpoint(folder, *entry);
+  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  if (const auto* which = std::get_if<Which>(&source);
+      which != nullptr && *which == Which::Latest) {
+    warn_of_rewritten(inventory, checkpoint.commit);
+    warn_of_renamed(inventory, checkpoint.commit);
   }
-  fail<DamagedError>(
-      "cannot resume {}, because every checkpoint that could serve is damaged:{}\n"
-      "Restore a copy of one, name another step, or move them away to start over",
-      quote_path(folder.path), passed_over);
+  if (!fallback.passed_over().empty()) {
+    warn(compose("resumed from step {} in {}, passing over damaged checkpoints:{}", checkpoint.step,
+                 quote_path(checkpoint.path), fallback.passed_over()));
+  }
+  return checkpoint;
+}
+
+// Even a checkpoint that was found damaged before gets a new chance, since a read can go wrong too.
+std::string Engine::attempt(const Entry& entry, const Visit& visit) {
+  const Folder& folder = catalog_->folder();
+  const Path path = folder.path / entry.name;
+  try {
+    if (entry.record.commit == 0) {  // Opening it may give a better reason than the scan had.
+      throw DamagedFile(Reader(folder.fs, path, Check::WholeFile).name(), entry.integrity.reason());
+    }
+    if (entry.shape == Shape::Directory) {
+      if (const auto problem = manifest_problem(folder.fs, path)) {
+        throw DamagedFile(quote_path(path), *problem);
+      }
+    }
+    visit(path);
+  } catch (const DamagedFile& damage) {
+    catalog_->retirer().record_integrity(entry.name, Integrity::damaged(damage.problem()));
+    return damage.problem();
+  }
+  // The ranks read only what they need of a folder, which proves nothing of the rest.
+  if (entry.shape == Shape::File ||
+      (entry.integrity.is_damaged() && verify_entry(folder, entry).ok())) {
+    catalog_->retirer().record_integrity(entry.name, Integrity::sound());
+  }
+  return "";
 }
 
 }  // namespace waypost

@@ -1,7 +1,6 @@
 """Several models and their optimizers in each checkpoint, a file for each."""
 
 import errno
-import itertools
 import json
 import os
 import uuid
@@ -181,8 +180,7 @@ class Checkpoint:
     @staticmethod
     def _free_name(suffix: str, listed: list[FolderCheckpoint]) -> str:
         taken = {each.name for each in listed if each.commit > 0}
-        names = itertools.chain([suffix], (f"{suffix}_{nth}" for nth in itertools.count(2)))
-        return next(name for name in names if name not in taken)
+        return _core.free_name(suffix, "_", "", taken.__contains__)
 
     def _split_off_others(
         self, writer: CompatWriter, replaced: list[FolderCheckpoint], listed: list[FolderCheckpoint]

@@ -1,10 +1,12 @@
 """Checkpoints that are named and ranked by a score."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+from waypost import _core
 from waypost._arguments import PathLike, check_choice, to_integer, to_list, to_metrics, to_path
 from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import DamagedError, UsageError, warn
@@ -26,10 +28,6 @@ def _scored(listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
         and each.status != EntryStatus.DAMAGED
     ]
     return sorted(scored, key=lambda h: 0 if h.commit > 0 else 1 if h.step is None else 2)
-
-
-def _step_key(ckpt: dict[str, Any]) -> int:
-    return -1 if ckpt["iteration"] is None else int(ckpt["iteration"])
 
 
 class CheckpointManager:
@@ -104,23 +102,24 @@ class CheckpointManager:
 
     def get_best_ckpt_idx(self) -> int | None:
         """An index into `ckpts`, or None. Ties go to the later step, and NaN is worst."""
-        return self._highest(lambda ckpt: (*self._merit(ckpt), _step_key(ckpt)))
+        return next(iter(self._best_first()), None)
 
     def get_worst_ckpt_idx(self) -> int | None:
         """Like `get_best_ckpt_idx`, for the worst score."""
-        return self._highest(lambda ckpt: (*(-x for x in self._merit(ckpt)), _step_key(ckpt)))
+        opposite = Mode.max if self._mode == "min" else Mode.min
+        return next(iter(self._unscored() + self._ranked(opposite)), None)
 
     def get_latest_ckpt_idx(self) -> int | None:
         """Like `get_best_ckpt_idx`, for the highest step."""
-        return self._highest(_step_key)
+        return next(iter(self._latest_first()), None)
 
     def load_best(self, map_location: Any = None, **options: Any) -> Any:
         """Takes the arguments of `waypost.load`. Passes over a damaged file, with a warning."""
-        return self._load_first(self.get_best_ckpt_idx, map_location, options)
+        return self._load_first(self._best_first, map_location, options)
 
     def load_latest(self, map_location: Any = None, **options: Any) -> Any:
         """Like `load_best`, by the highest step."""
-        return self._load_first(self.get_latest_ckpt_idx, map_location, options)
+        return self._load_first(self._latest_first, map_location, options)
 
     def load_selected(self, file: PathLike, map_location: Any = None, **options: Any) -> Any:
         """Loads one file of the folder. Takes the arguments of `waypost.load`."""
@@ -151,25 +150,42 @@ class CheckpointManager:
                 return name
             decimals += 1
 
-    def _merit(self, ckpt: dict[str, Any]) -> tuple[int, float]:
-        score = ckpt["score"]
-        return (0, 0.0) if math.isnan(score) else (1, -score if self._mode == "min" else score)
+    def _ranked(self, mode: Mode) -> list[int]:
+        return _core.rank([(each["score"], each["iteration"]) for each in self.ckpts], mode, True)
 
-    def _highest(self, key: Callable[[dict[str, Any]], Any]) -> int | None:
-        return max(range(len(self.ckpts)), key=lambda i: (key(self.ckpts[i]), i), default=None)
+    def _latest_first(self) -> list[int]:
+        """With equal scores, the rule for ties orders them by step."""
+        return _core.rank([(0, each["iteration"]) for each in self.ckpts], Mode.max, True)
+
+    def _unscored(self) -> list[int]:
+        return [index for index in self._latest_first() if math.isnan(self.ckpts[index]["score"])]
+
+    def _best_first(self) -> list[int]:
+        return self._ranked(Mode[self._mode]) + self._unscored()
 
     def _load_first(
-        self, choose: Callable[[], int | None], map_location: Any, options: dict[str, Any]
+        self, order: Callable[[], list[int]], map_location: Any, options: dict[str, Any]
     ) -> Any:
-        self._list(self._catalog.checkpoints())  # Another process may be saving here.
-        while (index := choose()) is not None:
+        files: list[str] = []
+        loaded = []
+
+        def attempt(index: int) -> str:
             try:
-                return self.load_selected(self.ckpts[index]["file"], map_location, **options)
-            except FileNotFoundError:  # That process has just retired it.
-                self._list(self._catalog.checkpoints())
+                loaded.append(self.load_selected(files[index], map_location, **options))
             except DamagedError as error:
-                del self.ckpts[index]
-                if not self.ckpts:
-                    raise
-                warn(f"{error}. The next in line is loaded instead")
-        raise OSError("No checkpoints found.")
+                self.ckpts[:] = [each for each in self.ckpts if each["file"] != files[index]]
+                return str(error)
+            return ""
+
+        while not loaded:
+            self._list(self._catalog.checkpoints())  # Another process may be saving here.
+            if not (files := [self.ckpts[index]["file"] for index in order()]):
+                raise OSError("No checkpoints found.")
+            with contextlib.suppress(FileNotFoundError):  # That process has just retired it.
+                fallback = _core.Fallback(files, attempt)
+                fallback.require_sound(
+                    f"load from {str(self._catalog.path)!r}", "Restore a copy of one"
+                )
+        if fallback.passed_over:
+            warn(f"the next in line is loaded, passing over damaged files:{fallback.passed_over}")
+        return loaded[0]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from waypost import _core
 from waypost._arguments import PathLike, to_integer, to_metrics, to_path
 from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import MismatchError, UsageError, some, warn
@@ -198,14 +199,13 @@ class TrainCheckpoints:
         }
 
     def _beats(self, score: float, other: float) -> bool:
-        return score < other if self._minimize else score > other
+        return _core.is_better(score, other, Mode.min if self._minimize else Mode.max)
 
     def _best_of(self, listed: list[FolderCheckpoint]) -> tuple[float, int]:
-        best = (math.inf if self._minimize else -math.inf, 0)
-        for each in listed:
-            if self._beats(_score_of(each), best[0]):
-                best = (_score_of(each), each.step or 0)
-        return best
+        scored = [(_score_of(each), each.step or 0) for each in listed]
+        # What there is to beat at first comes first, and so wins a tie.
+        scored.insert(0, (math.inf if self._minimize else -math.inf, 0))
+        return scored[_core.rank(scored, Mode.min if self._minimize else Mode.max, False)[0]]
 
     def _reset_best(self) -> None:
         self.best_ckpt_score, self.best_ckpt_iteration = self._best_of([])
@@ -224,13 +224,14 @@ class TrainCheckpoints:
     ) -> tuple[str, bool]:
         """A step's file is replaced, unless pinned or maybe the better. Also says if it is."""
         by_name = {each.name: each for each in listed}
-        name, nth = f"{steps}.ckpt", 1
-        while os.path.lexists(self._catalog.path / name):
-            if (there := by_name.get(name)) is not None and self._gives_way(there, score):
-                return name, True
-            nth += 1
-            name = f"{steps}-{nth}.ckpt"
-        return name, False
+
+        def is_taken(name: str) -> bool:
+            there = by_name.get(name)
+            exists = os.path.lexists(self._catalog.path / name)
+            return exists and (there is None or not self._gives_way(there, score))
+
+        name = _core.free_name(str(steps), "-", ".ckpt", is_taken)
+        return name, os.path.lexists(self._catalog.path / name)
 
     def _gives_way(self, there: FolderCheckpoint, score: float) -> bool:
         if there.pinned:

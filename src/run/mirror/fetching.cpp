@@ -13,46 +13,41 @@ std::optional<Transfer> to_fetch(Mirror& mirror, const Selector& source) {
     return std::nullopt;
   }
   mirror.local().rescan();
+  const std::string place = quote_path(mirror.files().root());
   while (true) {
     const Inventory both = mirror.merged();
-    const auto entries = candidates(both, source);
-    const auto chosen =
-        std::find_if(entries.begin(), entries.end(), std::mem_fn(&Entry::is_usable));
-    std::string passed_over;
-    for (auto entry = entries.begin(); entry != chosen; ++entry) {
-      if (mirror.local().find((*entry)->name) ==
-          nullptr) {  // The folder's own are for `resume` to report.
-        passed_over +=
-            compose("\n  {}: {}", printable((*entry)->name), (*entry)->integrity.reason());
-      }
-    }
-    if (chosen == entries.end() && !passed_over.empty()) {
-      fail<DamagedError>(
-          "cannot resume from the mirror {}, because every checkpoint that could serve is "
-          "damaged:{}\nRestore a copy of one, or choose an empty mirror to start over",
-          quote_path(mirror.files().root()), passed_over);
-    }
-    if (!passed_over.empty()) {
-      mirror.warn_once(compose("passing over damaged checkpoints in the mirror {}:{}",
-                               quote_path(mirror.files().root()), passed_over));
+    auto entries = candidates(both, source);
+    const bool none_at_all = entries.empty();
+    // The resume that follows will report the damage of those that the folder has.
+    std::erase_if(entries, [&](const Entry* entry) {
+      return !entry->is_usable() && mirror.local().find(entry->name) != nullptr;
+    });
+    const Fallback fallback(names_of(entries),
+                            [&](std::size_t at) { return entries[at]->integrity.reason(); });
+    fallback.require_sound("resume from the mirror " + place,
+                           "Restore a copy of one, or choose an empty mirror to start over");
+    if (!fallback.passed_over().empty()) {
+      mirror.warn_once(compose("passing over damaged checkpoints in the mirror {}:{}", place,
+                               fallback.passed_over()));
     }
     if (const auto& saves = mirror.remote().journal().saves();
         both.entries().empty() && !saves.empty()) {
       mirror.warn_once(compose(
           "starting a new run, although the mirror {} has the history of one up to step {}: all "
           "its checkpoints are gone. Does a lifecycle rule expire them?",
-          quote_path(mirror.files().root()), saves.rbegin()->second.record.step));
-    } else if (entries.empty() &&
+          place, saves.rbegin()->second.record.step));
+    } else if (none_at_all &&
                !(mirror.remote().foreign().empty() && mirror.remote().entries().empty())) {
-      mirror.warn_once(compose("starting a new run, although the mirror {} holds other files",
-                               quote_path(mirror.files().root())));
+      mirror.warn_once(
+          compose("starting a new run, although the mirror {} holds other files", place));
     }
-    if (chosen == entries.end()) {
+    if (!fallback.chosen()) {
       return std::nullopt;
     }
-    const Entry* own = mirror.local().find((*chosen)->name);
-    if (own == nullptr || !own->is_usable() || !is_same_save(own->record, (*chosen)->record)) {
-      return mirror.transfer_of(**chosen);
+    const Entry& chosen = *entries[*fallback.chosen()];
+    const Entry* own = mirror.local().find(chosen.name);
+    if (own == nullptr || !own->is_usable() || !is_same_save(own->record, chosen.record)) {
+      return mirror.transfer_of(chosen);
     }
     if (mirror.verify_here(*own)) {
       return std::nullopt;
