@@ -1,7 +1,7 @@
 // What `waypost.distributed` needs beside an Engine. Messages between ranks are bytes.
 #include "format/dcp/reader.hpp"
 #include "loading.hpp"
-#include "run/engine.hpp"
+#include "run/distributed/rank.hpp"
 #include "snapshot.hpp"
 #include "value/messages.hpp"
 
@@ -35,8 +35,7 @@ std::shared_ptr<Loader> loader_for(const DcpFolder& folder, std::int64_t rank,
 }
 
 // `visit` returns what is damaged, or None.
-std::optional<Checkpoint> resume_together(Engine& engine, const Selector& source,
-                                          nb::handle visit) {
+std::optional<Checkpoint> resume_by_path(Engine& engine, const Selector& source, nb::handle visit) {
   return engine.resume_by_path(source, [&](const Path& path) {
     const nb::gil_scoped_acquire gil;
     const nb::object problem = visit(path);
@@ -67,27 +66,31 @@ void bind_ranks(nb::module_& module) {
            })
       .def("loader", loader_for, WithoutGil());
 
-  nb::borrow<nb::class_<Engine>>(module.attr("Engine"))
-      .def("invite", &Engine::invite, WithoutGil())
-      .def("join", &Engine::join, WithoutGil())
-      .def("begin_together",
-           [](Engine& engine, std::int64_t step, const Metrics& metrics, bool pin) {
-             return bytes_from(
-                 without_gil([&] { return engine.begin_together(step, metrics, pin); }));
+  module.def("resume_by_path", resume_by_path, WithoutGil());
+  nb::class_<Rank>(module, "Rank")
+      .def(
+          "__init__",
+          [](Rank* self, Engine& engine, std::int64_t rank, std::int64_t size, double timeout_s) {
+            new (self) Rank(engine, {rank, size, Seconds(timeout_s)});
+          },
+          nb::keep_alive<1, 2>())
+      .def("invite", &Rank::invite, WithoutGil())
+      .def("join", &Rank::join, WithoutGil())
+      .def("begin",
+           [](Rank& rank, std::int64_t step, const Metrics& metrics, bool pin) {
+             return bytes_from(without_gil([&] { return rank.begin(step, metrics, pin); }));
            })
-      .def("save_share",
-           [](Engine& engine, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
+      .def("save",
+           [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
               bool wait) {
              const std::string_view text(ticket.c_str(), ticket.size());
              const auto& parts = snapshot.root().at("").as<Tuple>().items;
              const Unlocked unlocked;
-             return engine.save_share(text, {parts.at(0), parts.at(1), notes}, &snapshot, wait);
+             return rank.save(text, {parts.at(0), parts.at(1), notes}, &snapshot, wait);
            })
-      .def("resume_together", resume_together, WithoutGil())
-      .def("standing", &Engine::standing, WithoutGil())
-      .def(
-          "follow", [](Engine& engine, const std::string& standing) { engine.follow(standing); },
-          WithoutGil());
+      .def("abandon", &Rank::abandon, WithoutGil())
+      .def("export_position", &Rank::export_position, WithoutGil())
+      .def("import_position", &Rank::import_position, WithoutGil());
 }
 
 }  // namespace waypost::bindings

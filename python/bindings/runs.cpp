@@ -12,7 +12,7 @@ std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
                                     std::vector<Every> every, const nb::bytes& filename,
                                     std::vector<int> stop_on,
                                     std::optional<std::uint64_t> max_staging_bytes,
-                                    std::int64_t rank, std::int64_t world_size, double timeout_s) {
+                                    bool is_writer) {
   RunOptions options{{},
                      std::move(every),
                      {filename.c_str(), filename.size()},
@@ -20,8 +20,7 @@ std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
                      max_staging_bytes};
   options.keep = to_rules(keep);
   const Unlocked unlocked;
-  return destroyed_without_gil(
-      Engine::open(real_file_system(), path, options, {rank, world_size, Seconds(timeout_s)}));
+  return destroyed_without_gil(Engine::open(real_file_system(), path, options, is_writer));
 }
 
 std::optional<Checkpoint> resume(Engine& engine, const Selector& source, nb::handle restore) {
@@ -80,8 +79,7 @@ void bind_runs(nb::module_& module) {
   module.def("check_entry_name", check_entry_name);
   nb::class_<Engine>(module, "Engine")
       .def_static("open", open_engine, "path"_a, "keep"_a, "every"_a, "filename"_a, "stop_on"_a,
-                  "max_staging_bytes"_a.none(), "rank"_a = 0, "world_size"_a = 1,
-                  "timeout_s"_a = 0.0)
+                  "max_staging_bytes"_a.none(), "is_writer"_a)
       .def("view", &Engine::view)
       .def("check_save", &Engine::check_save, WithoutGil())
       .def(
@@ -104,7 +102,7 @@ void bind_runs(nb::module_& module) {
             engine.drain(to_seconds(timeout_s));
           },
           "timeout_s"_a = nb::none(), WithoutGil())
-      .def("tidy", &Engine::tidy, WithoutGil())
+      .def("apply_retention", &Engine::apply_retention, WithoutGil())
       .def(
           "avoid_names",
           [](Engine& engine, const std::vector<Path>& names) {

@@ -82,7 +82,7 @@ void Position::saved(const Record& record) {
   ancestors_.clear();
 }
 
-void Position::follow(std::int64_t step, Lineage lineage) {
+void Position::move_to(std::int64_t step, Lineage lineage) {
   step_ = step;
   floor_ = 0;
   lineage_ = std::move(lineage);

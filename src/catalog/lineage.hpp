@@ -33,7 +33,7 @@ class Position {
   void resumed(const Inventory& inventory, const Entry* entry, std::int64_t step,
                std::uint64_t last_commit);
   // Goes where another rank has resumed.
-  void follow(std::int64_t step, Lineage lineage);
+  void move_to(std::int64_t step, Lineage lineage);
 
  private:
   Path folder_;

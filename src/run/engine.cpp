@@ -49,8 +49,8 @@ void check_entry_name(const std::string& name, const std::set<std::string>& take
 }
 
 std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const RunOptions& options,
-                                     const Team& team) {
-  // Before anything is created or closed.
+                                     bool is_writer) {
+  // The options are checked before anything is created or closed.
   catalog_options(options);
   StopSignals::check(options.stop_on);
   const Path folder = absolute_path(path);
@@ -64,7 +64,7 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   const auto info = fs.stat(folder, Follow::Yes);
   for (const auto& each : others) {
     const auto other = each.lock();
-    if (!info || !other || other->pid_ != ::getpid() || &other->viewer_->folder().fs != &fs) {
+    if (!info || !other || other->pid_ != ::getpid() || &other->folder().fs != &fs) {
       continue;
     }
     const Folder& theirs = other->folder();  // It may have been moved here since it was opened.
@@ -75,7 +75,7 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   }
 
   // A forked child has the object without its threads or memory, so it must leave it alone.
-  std::shared_ptr<Engine> engine(new Engine(fs, folder, options, team), [](Engine* ending) {
+  std::shared_ptr<Engine> engine(new Engine(fs, folder, options, is_writer), [](Engine* ending) {
     if (ending->pid_ == ::getpid()) {
       delete ending;
     }
@@ -92,36 +92,32 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
           }};
 }
 
-Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, const Team& team)
+Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, bool is_writer)
     : pid_(::getpid()),
-      options_(options),
-      team_(team),
-      catalog_(team.rank == 0
-                   ? std::optional<Catalog>(std::in_place, fs, path, catalog_options(options))
-                   : std::optional<Catalog>()),
-      viewer_(std::make_shared<detail::Viewer>(catalog_ ? catalog_->inventory().folder()
-                                                        : Folder{fs, path})),
-      signals_(std::in_place, options.stop_on),
-      position_(catalog_ ? Position(catalog_->inventory())
-                         : Position(Inventory(viewer_->folder()))),
+      filename_(options.filename),
+      catalog_(is_writer ? std::optional<Catalog>(std::in_place, fs, path, catalog_options(options))
+                         : std::optional<Catalog>()),
+      viewer_(std::make_shared<detail::Viewer>(catalog_ ? catalog_->folder() : Folder{fs, path})),
+      schedule_(options),
+      position_(catalog_ ? Position(catalog_->inventory()) : Position(Inventory(folder()))),
       writer_(options.max_staging_bytes) {}
 
-std::unique_lock<InterruptibleMutex> Engine::enter() {
-  const Path& path = viewer_->folder().path;
+Engine::Lock Engine::enter() {
+  const Path& path = folder().path;
   if (pid_ != ::getpid()) {
     fail<UsageError>("the run {} belongs to process {}, and a forked child cannot use it",
                      quote_path(path), pid_);
   }
-  std::unique_lock turn(turn_);
-  if (!signals_) {
+  std::unique_lock lock(mutex_);
+  if (closed_) {
     fail<UsageError>("this handle of the run {} is closed, or the run was opened again since",
                      quote_path(path));
   }
-  return turn;
+  return lock;
 }
 
 void Engine::check_save(std::int64_t step) {
-  const auto turn = enter();
+  const auto lock = enter();
   writer_.throw_failure();
   position_.check(step);
 }
@@ -133,30 +129,51 @@ Catalog& Engine::catalog() {
   return *catalog_;
 }
 
-std::shared_ptr<Transaction> Engine::begin(std::int64_t step, const Metrics& metrics, bool pin,
-                                           Shape shape) {
+std::shared_ptr<Transaction> Engine::begin(const Lock& /*lock*/, std::int64_t step,
+                                           const Metrics& metrics, bool pin, Shape shape) {
   position_.check(step);
+  for (const std::string& name : catalog().naming().metrics()) {
+    if (!metrics.contains(name)) {
+      warn_once_(
+          compose("the filename {} names the metric {}, which this save lacks; it shows as 'nan'",
+                  quote(filename_), quote(name)));
+    }
+  }
   return catalog().begin(
       {step, metrics, pin, position_.lineage_for(step, catalog().last_commit()), shape});
 }
 
-std::shared_ptr<detail::Outcome> Engine::submit(const Record& record, SaveJob job, Feeder* feeder,
-                                                bool wait) {
+std::shared_ptr<detail::Outcome> Engine::submit(const Lock& lock, const Record& record, SaveJob job,
+                                                Feeder* feeder, bool wait) {
   auto outcome = writer_.submit(std::move(job), feeder, wait);
-
   position_.saved(record);
-  step_ = record.step;
-  last_save_ = std::chrono::steady_clock::now();
+  note_new_position(lock);
   std::erase_if(unfinished_, [](const Unfinished& each) { return each.outcome->is_done(); });
   unfinished_.push_back({record.commit, record.metrics, outcome});
   return outcome;
 }
 
+Checkpoint Engine::commit(Transaction& transaction) {
+  Checkpoint checkpoint = catalog().commit(transaction);
+  catalog().retirer().apply_retention();
+  return checkpoint;
+}
+
+void Engine::note_new_position(const Lock& /*lock*/) {
+  step_ = position_.step();
+  schedule_.restart();
+}
+
+void Engine::move_to(const Lock& lock, std::int64_t step, Lineage lineage) {
+  position_.move_to(step, std::move(lineage));
+  note_new_position(lock);
+}
+
 Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
                                  const Document& document, Feeder* feeder, bool pin, bool wait,
                                  std::shared_ptr<LateCopy> late) {
-  const auto turn = enter();
-  auto transaction = begin(step, metrics, pin, Shape::File);
+  const auto lock = enter();
+  auto transaction = begin(lock, step, metrics, pin, Shape::File);
   const Record record = transaction->record();
   const auto result = std::make_shared<Checkpoint>();
   SaveJob job{compose("step {}", step), transaction->path(),
@@ -164,18 +181,31 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
                               encode(record)),
               [this, transaction, result](const Producer& produce) {
                 transaction->write(produce);
-                *result = catalog_->commit(*transaction);
-                catalog_->retirer().apply_retention();
+                *result = commit(*transaction);
               },
               std::move(late)};
-  transaction.reset();  // The job's, so that a failed save's files go when it does.
-  const auto outcome = submit(record, std::move(job), feeder, wait);
-  warn_of_missing_metrics(metrics);
-  return {outcome, result};
+  transaction.reset();  // Only the job holds it now, so a failed save's files go when the job does.
+  return {submit(lock, record, std::move(job), feeder, wait), result};
+}
+
+std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
+  const auto lock = enter();
+  writer_.drain();
+  auto checkpoint = Resumer(catalog(), position_).resume(source, restore);
+  note_new_position(lock);
+  return checkpoint;
+}
+
+std::optional<Checkpoint> Engine::resume_by_path(const Selector& source, const Visit& visit) {
+  const auto lock = enter();
+  writer_.drain();
+  auto checkpoint = Resumer(catalog(), position_).resume_by_path(source, visit);
+  note_new_position(lock);
+  return checkpoint;
 }
 
 void Engine::avoid_names(std::set<std::string> names) {
-  const auto turn = enter();
+  const auto lock = enter();
   catalog().avoid_names(std::move(names));
 }
 
@@ -185,39 +215,23 @@ void Engine::drain(std::optional<Seconds> timeout) {
   }
 }
 
-void Engine::tidy() {
-  const std::lock_guard turn(turn_);
+void Engine::apply_retention() {
+  const std::lock_guard lock(mutex_);
   if (pid_ == ::getpid() && catalog_ && !unfinished_.empty()) {
     writer_.drain();
     catalog_->retirer().apply_retention();
   }
 }
 
-void Engine::warn_of_missing_metrics(const Metrics& metrics) {
-  for (const std::string& name : catalog_->naming().metrics()) {
-    if (!metrics.contains(name) && missing_metrics_.insert(name).second) {
-      warn(compose("the filename {} names the metric {}, which this save lacks; it shows as 'nan'",
-                   quote(options_.filename), quote(name)));
-    }
-  }
-}
-
 bool Engine::due(std::int64_t step, bool last) {
-  const auto turn = enter();
+  const auto lock = enter();
   position_.check(step);
-  if (signals_->arrived()) {
-    stopping_ = true;
-  }
-  const Seconds elapsed = std::chrono::steady_clock::now() - last_save_;
-  return last || stopping_ ||
-         std::any_of(options_.every.begin(), options_.every.end(), [&](const Every& every) {
-           return every.steps > 0 ? step > 0 && step % every.steps == 0 : elapsed >= every.time;
-         });
+  return schedule_.is_due(step) || last;
 }
 
 bool Engine::is_best(const Metrics& metrics) {
-  const std::lock_guard turn(turn_);
-  // Before the scan, so that a save that ends meanwhile is seen in one or the other.
+  const std::lock_guard lock(mutex_);
+  // This comes before the scan, so that a save that ends meanwhile is seen in one or the other.
   std::erase_if(unfinished_, [](const Unfinished& each) { return each.outcome->is_done(); });
   return viewer_->look([&](const Inventory& inventory) {
     const auto rule = inventory.ranking_rule();
@@ -243,7 +257,7 @@ bool Engine::is_best(const Metrics& metrics) {
 }
 
 void Engine::expect_state(std::uint64_t size_bytes) {
-  const auto turn = enter();
+  const auto lock = enter();
   writer_.prefault(size_bytes);
 }
 
@@ -255,11 +269,11 @@ void Engine::wait(std::optional<Seconds> timeout) {
 }
 
 void Engine::shut(std::optional<Seconds> timeout) {
-  const std::lock_guard turn(turn_);
+  const std::lock_guard lock(mutex_);
   writer_.drain(timeout);
   writer_.release_memory();
-  signals_.reset();
-  begun_.reset();
+  closed_ = true;
+  schedule_.close();
   catalog_.reset();
 }
 

@@ -1,11 +1,11 @@
-// Choosing what to resume from, and falling back past damage.
+#include "run/resuming.hpp"
+
 #include <algorithm>
 
 #include "catalog/selection.hpp"
 #include "foreign/layouts/names.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/detect.hpp"
-#include "run/engine.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -47,7 +47,7 @@ void warn_of_rewritten(const Inventory& inventory, std::uint64_t resumed_commit)
   }
 }
 
-// Nor is one that was renamed.
+// A checkpoint that was renamed is no longer the run's either.
 void warn_of_renamed(const Inventory& inventory, std::uint64_t resumed_commit) {
   for (const Entry& entry : inventory.entries()) {
     const Entry* original = inventory.find(entry.record.name);
@@ -85,44 +85,42 @@ Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size
 
 }  // namespace
 
-std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
-  return resume_with(source, &restore, [&](const Path& path) {
-    Reader reader(viewer_->folder().fs, path, Check::WholeFile);
+std::optional<Checkpoint> Resumer::resume(const Selector& source, const Restore& restore) {
+  const auto path = named_path(source);
+  FileSystem& fs = catalog_.folder().fs;
+  if (path && !is_dcp_folder(fs, *path)) {
+    catch_up();
+    return resume_file(*path, restore);
+  }
+  return resume_by_path(source, [&](const Path& each) {
+    Reader reader(fs, each, Check::WholeFile);
     restore(reader);
   });
 }
 
-std::optional<Checkpoint> Engine::resume_by_path(const Selector& source, const Visit& visit) {
-  return resume_with(source, nullptr, visit);
-}
-
-std::optional<Checkpoint> Engine::resume_with(const Selector& source, const Restore* restore,
-                                              const Visit& visit) {
-  const auto turn = enter();
-  writer_.drain();
-  const std::uint64_t known = catalog().last_commit();
-  catalog().rescan();
-  if (catalog().last_commit() > known) {  // From a mirror. They count even if this resume fails.
-    position_ = Position(catalog().inventory());
-  }
-  if (const auto names = catalog_->take_unfinished(); !names.empty()) {
-    warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
-                 quote_path(catalog_->inventory().folder().path), quote_some(names)));
-  }
+std::optional<Checkpoint> Resumer::resume_by_path(const Selector& source, const Visit& visit) {
+  catch_up();
   const auto path = named_path(source);
-  auto checkpoint = !path ? resume_own(source, visit)
-                    : restore == nullptr || is_dcp_folder(viewer_->folder().fs, *path)
-                        ? resume_named(*path, visit)
-                        : resume_file(*path, *restore);
-  step_ = position_.step();
-  last_save_ = std::chrono::steady_clock::now();
-  return checkpoint;
+  return path ? resume_named(*path, visit) : resume_own(source, visit);
 }
 
-Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
-  const Inventory& inventory = catalog_->inventory();
+void Resumer::catch_up() {
+  const std::uint64_t known = catalog_.last_commit();
+  catalog_.rescan();
+  if (catalog_.last_commit() >
+      known) {  // A mirror had more saves. They count even if this resume fails.
+    position_ = Position(catalog_.inventory());
+  }
+  if (const auto names = catalog_.take_unfinished(); !names.empty()) {
+    warn(compose("the last job in {} ended before it had saved {}, so that is passed over",
+                 quote_path(catalog_.folder().path), quote_some(names)));
+  }
+}
+
+Checkpoint Resumer::resume_file(const Path& path, const Restore& restore) {
+  const Inventory& inventory = catalog_.inventory();
   FileSystem& fs = inventory.folder().fs;
-  // Opened once, so that the record and the state are of one file even if a link moves meanwhile.
+  // The file is opened once, so that its record and its state match even if a link moves meanwhile.
   const std::shared_ptr<const Source> file = open_source(fs, path);
   Reader reader(file, quote_path(path), Check::WholeFile, &fs, path.parent_path());
   const auto record = embedded_record(*file);
@@ -132,14 +130,14 @@ Checkpoint Engine::resume_file(const Path& path, const Restore& restore) {
           ? to_checkpoint(inventory.folder(), *entry)
           : describe_outsider(path, record.value_or(Record()), file->size(), reader.root());
   restore(reader);
-  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  position_.resumed(inventory, entry, checkpoint.step, catalog_.last_commit());
   return checkpoint;
 }
 
-Checkpoint Engine::resume_named(const Path& link, const Visit& visit) {
-  const Inventory& inventory = catalog_->inventory();
+Checkpoint Resumer::resume_named(const Path& link, const Visit& visit) {
+  const Inventory& inventory = catalog_.inventory();
   FileSystem& fs = inventory.folder().fs;
-  // Its files are opened one by one, and a link may move meanwhile.
+  // A folder's files are opened one by one, and a link to it may move meanwhile.
   const auto info = fs.stat(link, Follow::No);
   const Path path =
       info && info->type == FileType::Symlink ? link.parent_path() / fs.read_link(link) : link;
@@ -157,12 +155,12 @@ Checkpoint Engine::resume_named(const Path& link, const Visit& visit) {
     checkpoint = describe_outsider(path, record.value_or(Record()), size_bytes, reader.root());
   }
   visit(path);
-  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  position_.resumed(inventory, entry, checkpoint.step, catalog_.last_commit());
   return checkpoint;
 }
 
-std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit& visit) {
-  const Inventory& inventory = catalog_->inventory();
+std::optional<Checkpoint> Resumer::resume_own(const Selector& source, const Visit& visit) {
+  const Inventory& inventory = catalog_.inventory();
   const Folder& folder = inventory.folder();
   const std::vector<const Entry*> entries = candidates(inventory, source);
   if (entries.empty()) {
@@ -176,7 +174,7 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit
       "Restore a copy of one, name another step, or move them away to start over");
   const Entry* entry = entries[fallback.chosen().value()];
   const Checkpoint checkpoint = to_checkpoint(folder, *entry);
-  position_.resumed(inventory, entry, checkpoint.step, catalog_->last_commit());
+  position_.resumed(inventory, entry, checkpoint.step, catalog_.last_commit());
   if (const auto* which = std::get_if<Which>(&source);
       which != nullptr && *which == Which::Latest) {
     warn_of_rewritten(inventory, checkpoint.commit);
@@ -190,8 +188,8 @@ std::optional<Checkpoint> Engine::resume_own(const Selector& source, const Visit
 }
 
 // Even a checkpoint that was found damaged before gets a new chance, since a read can go wrong too.
-std::string Engine::attempt(const Entry& entry, const Visit& visit) {
-  const Folder& folder = catalog_->folder();
+std::string Resumer::attempt(const Entry& entry, const Visit& visit) {
+  const Folder& folder = catalog_.folder();
   const Path path = folder.path / entry.name;
   try {
     if (entry.record.commit == 0) {  // Opening it may give a better reason than the scan had.
@@ -204,13 +202,13 @@ std::string Engine::attempt(const Entry& entry, const Visit& visit) {
     }
     visit(path);
   } catch (const DamagedFile& damage) {
-    catalog_->retirer().record_integrity(entry.name, Integrity::damaged(damage.problem()));
+    catalog_.retirer().record_integrity(entry.name, Integrity::damaged(damage.problem()));
     return damage.problem();
   }
   // The ranks read only what they need of a folder, which proves nothing of the rest.
   if (entry.shape == Shape::File ||
       (entry.integrity.is_damaged() && verify_entry(folder, entry).ok())) {
-    catalog_->retirer().record_integrity(entry.name, Integrity::sound());
+    catalog_.retirer().record_integrity(entry.name, Integrity::sound());
   }
   return "";
 }

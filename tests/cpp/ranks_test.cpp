@@ -4,7 +4,7 @@
 #include <future>
 
 #include "format/pickle/python_values.hpp"
-#include "run/engine.hpp"
+#include "run/distributed/rank.hpp"
 #include "support.hpp"
 #include "value/messages.hpp"
 
@@ -22,12 +22,13 @@ class RanksTest : public FolderTest {
     options.keep = {Last(1)};
     for (std::size_t rank = 0; rank < kRanks; ++rank) {
       const Team team{static_cast<std::int64_t>(rank), kRanks, Seconds(3)};
-      engines_.at(rank) = Engine::open(disks_.at(rank), root_, options, team);
+      engines_.at(rank) = Engine::open(disks_.at(rank), root_, options, rank == 0);
+      ranks_.emplace_back(*engines_.at(rank), team);
       disks_.at(rank).most_bytes = 2048;  // So that a write can fail halfway.
     }
-    const std::string invitation = engines_[0]->invite();
-    for (const auto& engine : engines_) {
-      engine->join(invitation);
+    const std::string invitation = ranks_[0].invite();
+    for (Rank& rank : ranks_) {
+      rank.join(invitation);
     }
   }
 
@@ -38,7 +39,7 @@ class RanksTest : public FolderTest {
                               shape_value({kRow * std::int64_t{kRanks}}), shape_value({offset})}};
     const Value outline = Dict{{"w", std::string("\0w", 2)}};
     try {
-      engines_.at(rank)->save_share(ticket, {List{{item}}, outline, "{}"}, nullptr, true);
+      ranks_.at(rank).save(ticket, {List{{item}}, outline, "{}"}, nullptr, true);
       return std::string();
     } catch (const Error& error) {
       return std::string(error.what());
@@ -61,7 +62,7 @@ class RanksTest : public FolderTest {
     return errors;
   }
 
-  std::string begin(std::int64_t step) { return engines_[0]->begin_together(step, {}, false); }
+  std::string begin(std::int64_t step) { return ranks_[0].begin(step, {}, false); }
 
   // Fails each write, sync and rename of one rank in turn.
   void fail_each_change_of(std::size_t failing) {
@@ -102,6 +103,7 @@ class RanksTest : public FolderTest {
 
   std::array<HookedFileSystem, kRanks> disks_;
   std::array<std::shared_ptr<Engine>, kRanks> engines_;
+  std::vector<Rank> ranks_;
 };
 
 TEST_F(RanksTest, NoRankAcknowledgesWhatAnotherFailedToWrite) { fail_each_change_of(2); }

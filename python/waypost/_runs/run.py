@@ -56,7 +56,7 @@ class Run(RunView):
         BusyError: Another process has the run open. An earlier `Run` in this one is closed.
     """
 
-    _team = (0, 1, 0.0)  # This process's rank, the world size, and the timeout between ranks.
+    _is_writer = True  # Of several ranks, only rank 0 is.
 
     @relaying
     def __init__(
@@ -96,7 +96,7 @@ class Run(RunView):
             os.fsencode(filename),
             self._stop_on,
             max_staging_bytes,
-            *self._team,
+            self._is_writer,
         )
         self._view = self._engine.view()
         if (mirrors := sys.modules.get("waypost._mirror")) is not None:
@@ -301,7 +301,7 @@ class Run(RunView):
             self._engine.drain(timeout_s)
             waited_s = time.monotonic() - started_s
             self._mirror.drain(None if timeout_s is None else max(0, timeout_s - waited_s))
-            self._engine.tidy()
+            self._engine.apply_retention()
         try:
             self._engine.close(timeout_s)
         finally:

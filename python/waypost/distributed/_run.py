@@ -38,7 +38,7 @@ class _Resumed:
     """What rank 0 sends the other ranks at the end of a resume."""
 
     checkpoint: Checkpoint | None
-    standing: str
+    position: str
     warnings: list[str]
 
 
@@ -82,7 +82,7 @@ class Run(_LocalRun):
         if overlap:
             raise UsageError("a distributed run has no overlap=True; each rank copies its share")
         ranks = self._ranks = Ranks(group, _to_seconds(timeout))
-        self._team = (ranks.rank, ranks.size, ranks.timeout_s)
+        self._is_writer = ranks.rank == 0
         intervals, open_alone = to_list(every), super().__init__
 
         def open_engine() -> tuple[str, Any]:
@@ -95,7 +95,8 @@ class Run(_LocalRun):
                 max_staging_bytes=max_staging_bytes,
                 mirror=mirror if ranks.rank == 0 else None,
             )
-            invitation = self._engine.invite() if ranks.rank == 0 else ""
+            self._rank = _core.Rank(self._engine, ranks.rank, ranks.size, ranks.timeout_s)
+            invitation = self._rank.invite() if ranks.rank == 0 else ""
             return invitation, (intervals, self._stop_on, mirror is not None)
 
         def compare(opened: list[tuple[str, Any]]) -> list[tuple[str, bool]]:
@@ -106,7 +107,7 @@ class Run(_LocalRun):
 
         try:
             invitation, self._is_mirrored = ranks.agree("Run()", open_engine, compare)
-            ranks.agree("Run()", lambda: self._engine.join(invitation))
+            ranks.agree("Run()", lambda: self._rank.join(invitation))
         except BaseException:
             if hasattr(self, "_tracker"):
                 super().close()
@@ -188,14 +189,15 @@ class Run(_LocalRun):
 
         def begin(waits: list[bool]) -> list[tuple[bytes, bool]]:
             self._avoid_mirrored_names()
-            ticket = self._engine.begin_together(int(step), to_metrics(metrics), bool(pin))
+            ticket = self._rank.begin(int(step), to_metrics(metrics), bool(pin))
             return [(ticket, all(waits))] * ranks.size
 
         def submit(ticket: bytes) -> None:
             nonlocal native
-            native = self._engine.save_share(ticket, snapshot, captured.notes, bool(wait))
+            native = self._rank.save(ticket, snapshot, captured.notes, bool(wait))
 
         with contextlib.ExitStack() as stack:
+            stack.callback(self._rank.abandon)
             try:
                 assignment = ranks.agree(call, capture, self._planner.assign)
                 ticket, all_wait = ranks.agree(call, lambda: encode(assignment), begin)
@@ -262,12 +264,12 @@ class Run(_LocalRun):
             selector = to_selector(source)
             if self._mirror is not None:
                 self._mirror.fetch(selector)
-            native = self._engine.resume_together(selector, visit)
+            native = _core.resume_by_path(self._engine, selector, visit)
             self._update_mirror()
             checkpoint = None if native is None else from_native(native)
             if checkpoint is not None and checkpoint.path.parent == self.path:
                 checkpoint = dataclasses.replace(checkpoint, path=Path(checkpoint.path.name))
-            return _Resumed(checkpoint, self._engine.standing(), _core.take_warnings())
+            return _Resumed(checkpoint, self._rank.export_position(), _core.take_warnings())
 
         ranks.agree(_RESUME, prepare)
         self._due_was_checked = False
@@ -281,7 +283,7 @@ class Run(_LocalRun):
             while not isinstance(resumed := ranks.agree(_RESUME), _Resumed):
                 with contextlib.suppress(DamagedError):
                     restore(resumed)
-            self._engine.follow(resumed.standing)
+            self._rank.import_position(resumed.position)
         if resumed.checkpoint is None:
             notices = self._start_afresh(start, options)
         for notice in (*resumed.warnings, *notices):
