@@ -32,7 +32,7 @@ class AverageCommand final : public Command {
     Average mean = open_inputs(fs, inputs);
     const CleanStop stop;
     ProgressBar bar("averaging");
-    const Written written = write_output(fs, mean.root(), key_, mean.derivation(), output);
+    const Written written = write_output(fs, mean.root(), key_, mean.lazy_tensors(), output);
     bar.clear();
 
     const std::vector<std::string> names(inputs.begin(), inputs.end());

@@ -79,7 +79,7 @@ void Loader::read_into(const std::vector<std::uintptr_t>& addresses) {
   }
   try {
     if (average_) {
-      average_->derivation().read_into(destinations);
+      average_->lazy_tensors().read_into(destinations);
     } else {
       reader_->read_into(destinations);
     }

@@ -87,7 +87,7 @@ bool is_tensor(const Node& node) { return node.tensor() != nullptr; }
 }
 
 void require_match(const Node& ours, Input& first, const Node& theirs, Input& second,
-                   ExpansionBudget& allowance) {
+                   ExpansionBudget& budget) {
   const auto& a = ours.value.as<Tensor>();
   const auto& b = theirs.value.as<Tensor>();
   if (a.dtype != b.dtype || a.shape != b.shape) {
@@ -97,7 +97,7 @@ void require_match(const Node& ours, Input& first, const Node& theirs, Input& se
         second.name());
   }
   if (ours.is_sparse_index && are_comparable(a, b)) {
-    allowance.spend(pass_bytes(a, b), ours.name);
+    budget.spend(pass_bytes(a, b), ours.name);
     if (measure_distance(first, a, second, b).changed > 0) {
       first.check();
       second.check();
@@ -112,11 +112,11 @@ void require_match(const Node& ours, Input& first, const Node& theirs, Input& se
 Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key)
     : inputs_(open_all(fs, paths, key)),
       newest_(find_newest(fs, paths, inputs_)),
-      derivation_(newest_first(inputs_, newest_)) {
+      lazy_tensors_(newest_first(inputs_, newest_)) {
   const std::vector<Node> nodes = list_nodes(root());
   std::vector<std::vector<Term>> terms = gather_terms(nodes);
   newest().keep_names();
-  ExpansionBudget allowance = derivation_.allowance();
+  ExpansionBudget budget = lazy_tensors_.budget();
   std::unordered_set<const void*> done;  // Tensors and storages.
   std::vector<std::string> quantized;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
@@ -127,7 +127,7 @@ Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optiona
     if (tensor == nullptr || !is_fractional(tensor->dtype)) {
       continue;
     }
-    Tensor mean = derivation_.mean(std::move(terms[i]), tensor->dtype);
+    Tensor mean = lazy_tensors_.mean(std::move(terms[i]), tensor->dtype);
     if (!done.insert(tensor).second && view_key(mean) != view_key(*tensor)) {
       fail<MismatchError>(
           "cannot average: tensor {} is one object with another in {}, but not in every input; "
@@ -135,7 +135,7 @@ Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optiona
           quote(nodes[i].name), newest().name());
     }
     if (done.insert(mean.storage.get()).second) {
-      allowance.spend(mean.storage->size_bytes, nodes[i].name);
+      budget.spend(mean.storage->size_bytes, nodes[i].name);
     }
     *tensor = std::move(mean);
     ++averaged_;
@@ -162,10 +162,10 @@ std::vector<std::vector<Term>> Average::gather_terms(const std::vector<Node>& no
     const std::vector<Node> theirs = list_nodes(input->root());
     const auto matches = match_nodes(nodes, theirs, is_tensor);
     std::vector<bool> used(theirs.size());
-    ExpansionBudget allowance = derivation_.allowance();
+    ExpansionBudget budget = lazy_tensors_.budget();
     for (std::size_t i = 0; i < nodes.size(); ++i) {
       if (const auto match = matches[i]) {
-        require_match(nodes[i], newest(), theirs[*match], *input, allowance);
+        require_match(nodes[i], newest(), theirs[*match], *input, budget);
         terms[i].push_back({input, theirs[*match].value.as<Tensor>()});
         used[*match] = true;
       } else if (is_tensor(nodes[i])) {
@@ -213,7 +213,8 @@ Value average(const std::vector<Path>& paths, const std::optional<std::string>& 
   CycleGuard cycles;
   Average mean(real_file_system(), paths, key);
   walk(mean.root(), [&](const Value& node, const KeyPath& /*path*/) { cycles.watch(node); });
-  load_storages(mean.root(), [&](auto destinations) { mean.derivation().read_into(destinations); });
+  load_storages(mean.root(),
+                [&](auto destinations) { mean.lazy_tensors().read_into(destinations); });
   return std::move(cycles).attach_to(mean.root());
 }
 

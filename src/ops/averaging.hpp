@@ -7,8 +7,7 @@
 namespace waypost {
 
 // An Average has the structure of the newest input: the last committed if all are of one run, and
-// otherwise the last named. Its fractional tensors are means, which `derivation` works out on
-// demand.
+// otherwise the last named. Its fractional tensors are lazy means.
 class Average {
  public:
   // Throws MismatchError, naming the key, unless all have the same tensors under `key`.
@@ -17,7 +16,7 @@ class Average {
   std::size_t newest_position() const { return newest_; }
   Input& newest() { return *inputs_[newest_]; }
   const Value& root() const { return inputs_[newest_]->root(); }
-  LazyTensors& derivation() { return derivation_; }
+  LazyTensors& lazy_tensors() { return lazy_tensors_; }
   // How many of the tensors are means.
   std::size_t averaged() const { return averaged_; }
 
@@ -26,7 +25,7 @@ class Average {
 
   std::vector<std::unique_ptr<Input>> inputs_;
   std::size_t newest_;
-  LazyTensors derivation_;
+  LazyTensors lazy_tensors_;
   std::size_t averaged_ = 0;
 };
 

@@ -11,14 +11,14 @@ namespace waypost {
 namespace {
 
 void measure_all(Input& input, Contents& contents) {
-  ExpansionBudget allowance(input.stored_bytes());
+  ExpansionBudget budget(input.stored_bytes());
   for (std::size_t i = 0; i < contents.nodes.size(); ++i) {
     const Tensor* tensor = contents.nodes[i].tensor();
     if (tensor != nullptr && !contents.facts[i].tied_to) {
-      allowance.spend(pass_bytes(*tensor), contents.nodes[i].name);
+      budget.spend(pass_bytes(*tensor), contents.nodes[i].name);
     }
   }
-  expect_work(allowance.spent());
+  expect_work(budget.spent());
   for (std::size_t i = 0; i < contents.nodes.size(); ++i) {
     if (const Tensor* tensor = contents.nodes[i].tensor()) {
       Facts& facts = contents.facts[i];

@@ -71,8 +71,8 @@ bool strip_prefix(const Value& root, const std::string& prefix) {
   return stripped;
 }
 
-Dict flatten(const std::vector<Node>& nodes, const std::string& root_name,
-             ExpansionBudget allowance, std::vector<std::string>& left_out) {
+Dict flatten(const std::vector<Node>& nodes, const std::string& root_name, ExpansionBudget budget,
+             std::vector<std::string>& left_out) {
   Dict flat;
   std::unordered_set<std::string_view> names;
   for (const Node& node : nodes) {
@@ -87,7 +87,7 @@ Dict flatten(const std::vector<Node>& nodes, const std::string& root_name,
             "'.pt' name",
             quote(node.name));
       }
-      allowance.spend(tensor->size_bytes(), node.name);
+      budget.spend(tensor->size_bytes(), node.name);
       flat.entries.emplace_back(nodes.size() == 1 ? root_name : node.name, node.value);
     } else if (node.is_leaf && nodes.size() > 1) {
       left_out.push_back(node.name);
@@ -102,7 +102,7 @@ Dict flatten(const std::vector<Node>& nodes, const std::string& root_name,
 }
 
 // Gives the tensors their new dtype, and applies the sign flags that safetensors cannot record.
-void recast(Input& input, LazyTensors& derivation, std::optional<DType> wanted, bool flat) {
+void recast(Input& input, LazyTensors& lazy_tensors, std::optional<DType> wanted, bool flat) {
   const std::vector<Node> nodes = list_nodes(input.root());
   input.keep_names();
   for (const Node& node : nodes) {
@@ -116,7 +116,7 @@ void recast(Input& input, LazyTensors& derivation, std::optional<DType> wanted, 
       continue;
     }
     const bool numpy_lacks_it = dtype == DType::BFloat16 || item_size(dtype) == 1;
-    *tensor = derivation.mean({{&input, *tensor}}, dtype);
+    *tensor = lazy_tensors.mean({{&input, *tensor}}, dtype);
     if (tensor->role == Tensor::Role::NumPy && numpy_lacks_it) {
       tensor->role = Tensor::Role::Plain;
     }
@@ -157,7 +157,7 @@ void check_vacant(FileSystem& fs, const Output& output) {
 }
 
 Written write_output(FileSystem& fs, const Value& root, const std::optional<std::string>& key,
-                     LazyTensors& derivation, const Output& output) {
+                     LazyTensors& lazy_tensors, const Output& output) {
   Written written;
   const std::string prefix = output.strip_prefix.value_or("");
   bool stripped = prefix.empty() || strip_prefix(root, prefix);
@@ -166,7 +166,7 @@ Written write_output(FileSystem& fs, const Value& root, const std::optional<std:
       nodes.begin(), nodes.end(), [](const Node& node) { return node.tensor() != nullptr; }));
   Value contents = root;
   if (is_safetensors_name(output.path)) {
-    contents = flatten(nodes, key.value_or("tensor"), derivation.allowance(), written.left_out);
+    contents = flatten(nodes, key.value_or("tensor"), lazy_tensors.budget(), written.left_out);
     stripped = stripped || strip_keys(contents.as<Dict>(), prefix);
   }
   if (!stripped) {
@@ -175,7 +175,7 @@ Written write_output(FileSystem& fs, const Value& root, const std::optional<std:
         "can be changed only for safetensors",
         quote(prefix));
   }
-  save_file(fs, contents, output.path, &derivation, output.overwrite);
+  save_file(fs, contents, output.path, &lazy_tensors, output.overwrite);
   written.size_bytes = fs.stat(output.path, Follow::Yes).value_or(FileInfo()).size;
   return written;
 }
@@ -184,9 +184,9 @@ Written convert(FileSystem& fs, const Path& path, const std::optional<std::strin
                 std::optional<DType> dtype, const Output& output) {
   check_vacant(fs, output);
   Input input(fs, path, key);
-  LazyTensors derivation({&input});
-  recast(input, derivation, dtype, is_safetensors_name(output.path));
-  return write_output(fs, input.root(), key, derivation, output);
+  LazyTensors lazy_tensors({&input});
+  recast(input, lazy_tensors, dtype, is_safetensors_name(output.path));
+  return write_output(fs, input.root(), key, lazy_tensors, output);
 }
 
 }  // namespace waypost

@@ -23,10 +23,10 @@ DType floating_dtype_named(std::string_view name);
 // Throws UsageError if the output is there and may not be replaced.
 void check_vacant(FileSystem& fs, const Output& output);
 
-// Changes `root`, whose storages `derivation` supplies. A bare tensor in safetensors is named after
-// `key`. The file appears only once the inputs have passed their checks.
+// Changes `root`, whose storages `lazy_tensors` supplies. A bare tensor in safetensors is named
+// after `key`. The file appears only once the inputs have passed their checks.
 Written write_output(FileSystem& fs, const Value& root, const std::optional<std::string>& key,
-                     LazyTensors& derivation, const Output& output);
+                     LazyTensors& lazy_tensors, const Output& output);
 
 // `dtype` is for the floating tensors.
 Written convert(FileSystem& fs, const Path& path, const std::optional<std::string>& key,

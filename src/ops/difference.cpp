@@ -28,7 +28,7 @@ class Comparison {
         ours_(list_nodes(first.root())),
         theirs_(list_nodes(second.root())),
         matches_(match_nodes(ours_, theirs_, is_entry)),
-        allowance_(first.stored_bytes() + second.stored_bytes()) {}
+        budget_(first.stored_bytes() + second.stored_bytes()) {}
 
   Difference run() {
     plan();
@@ -68,13 +68,13 @@ class Comparison {
         reserve(*a, *b, ours_[i].name);
       }
     }
-    expect_work(allowance_.spent());
+    expect_work(budget_.spent());
   }
 
   std::optional<Distance>& reserve(const Tensor& a, const Tensor& b, const std::string& key) {
     const auto [known, fresh] = distances_.try_emplace({view_key(a), view_key(b)});
     if (fresh) {
-      allowance_.spend(pass_bytes(a, b), key);
+      budget_.spend(pass_bytes(a, b), key);
     }
     return known->second;
   }
@@ -167,7 +167,7 @@ class Comparison {
   const std::vector<Node> ours_;
   const std::vector<Node> theirs_;
   const std::vector<std::optional<std::size_t>> matches_;
-  ExpansionBudget allowance_;
+  ExpansionBudget budget_;
   std::map<std::pair<ViewKey, ViewKey>, std::optional<Distance>> distances_;
   std::map<std::pair<const void*, const void*>, bool> sequences_;
 };

@@ -60,7 +60,7 @@ Tensor LazyTensors::mean(std::vector<Term> terms, DType dtype) {
   return result;
 }
 
-ExpansionBudget LazyTensors::allowance() const {
+ExpansionBudget LazyTensors::budget() const {
   std::uint64_t largest = 0;
   for (const Input* input : inputs_) {
     largest = std::max(largest, input->stored_bytes());

@@ -25,7 +25,7 @@ class LazyTensors final : public Feeder {
   // one here.
   Tensor mean(std::vector<Term> terms, DType dtype);
 
-  ExpansionBudget allowance() const;
+  ExpansionBudget budget() const;
 
   void feed(const std::shared_ptr<Buffer>& buffer, std::span<const FeedRequest> requests) override;
   // Checks the inputs. Throws DamagedError.
