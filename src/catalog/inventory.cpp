@@ -1,34 +1,17 @@
 #include "catalog/inventory.hpp"
 
 #include <algorithm>
-#include <cerrno>
 #include <unordered_set>
 
 #include "catalog/retention/ranking.hpp"
+#include "catalog/scanning.hpp"
 #include "catalog/state/codec.hpp"
-#include "catalog/state/manifest.hpp"
 #include "catalog/state/pins.hpp"
-#include "format/dcp/metadata.hpp"
-#include "format/reader.hpp"
 #include "io/durable.hpp"
-#include "io/threads.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
 namespace {
-
-bool opens_as_a_checkpoint(FileSystem& fs, const Path& path) {
-  try {
-    const Reader reader(fs, path, Check::WhatIsRead);
-    return true;
-  } catch (const DamagedError&) {
-    return false;
-  } catch (const IoError&) {
-    throw;
-  } catch (const Error&) {
-    return true;  // Beyond this version of Waypost, but not damaged.
-  }
-}
 
 bool is_under_own_name(const Entry& entry) {
   return entry.record.commit > 0 && entry.record.name == entry.name;
@@ -42,208 +25,29 @@ Inventory::Inventory(Folder folder, Scope scope, std::optional<Settings> setting
       own_settings_(std::move(settings)),
       journal_(folder_) {}
 
-void Inventory::read_settings() {
-  const auto line = read_file(folder_.fs, folder_.settings());
-  const auto stored = decode_settings(checked_json(line.value_or("")));
-  settings_damaged_ = line && !stored;
-  settings_ = own_settings_.value_or(stored.value_or(Settings()));
-  if (stored) {
-    settings_.run_id = stored->run_id;
-  } else if (settings_damaged_ && !journal_.saves().empty()) {
-    settings_.run_id = journal_.saves().rbegin()->second.record.run_id;
-  }
-  try {
-    naming_.emplace(settings_.filename.empty() ? kDefaultFilename : settings_.filename);
-  } catch (const UsageError&) {
-    naming_.reset();
-  }
-}
-
 void Inventory::rescan() {
   folder_.check_identity();
-  const Settings earlier_settings = settings_;
-  std::vector<Entry> earlier = std::exchange(entries_, {});
-  try {
-    scan_all(earlier);
-  } catch (...) {
-    // The rules must never be applied to half a list.
-    entries_ = std::move(earlier);
-    settings_ = earlier_settings;
-    throw;
-  }
-}
-
-void Inventory::scan_all(const std::vector<Entry>& earlier) {
   journal_.refresh();
-  read_settings();
-  Known known;
-  for (const Entry& entry : earlier) {
-    known.emplace(entry.name, &entry);
+  const auto line = read_file(folder_.fs, folder_.settings());
+  const auto stored = decode_settings(checked_json(line.value_or("")));
+  Settings settings = own_settings_.value_or(stored.value_or(Settings()));
+  if (stored) {
+    settings.run_id = stored->run_id;
+  } else if (line && !journal_.saves().empty()) {
+    settings.run_id = journal_.saves().rbegin()->second.record.run_id;
   }
-  foreign_.clear();
-  earlier_links_.clear();
-
-  std::unordered_set<std::string> taken = {settings_.best_link, settings_.latest_link};
-  for (const std::string& name : folder_.list_if_present(folder_.groups())) {
-    scan(name, Shape::Group, known);
-    // Until recovery removes them, a retired group's files must not pass for another program's.
-    if (const Path manifest = folder_.groups() / name; is_retired_manifest(folder_, manifest)) {
-      for (const Member& member : members_in(folder_.fs, manifest)) {
-        taken.insert(member.name);
-      }
-    }
-  }
-  for (const Entry& group : entries_) {
-    for (const Member& member : group.record.members) {
-      taken.insert(member.name.substr(0, member.name.find('/')));
-    }
-  }
-  const std::vector<std::string> names = folder_.fs.list(folder_.path);
-  for (const std::string& name : names) {
-    if (const Record* group = taken.contains(name) ? nullptr : group_without_manifest(name)) {
-      entries_.push_back(
-          {group->name, Shape::Group, *group, {}, 0, Integrity::damaged("its record is gone")});
-      for (const Member& member : group->members) {
-        taken.insert(member.name);
-      }
-    }
-  }
-  for (const std::string& name : names) {
-    if (!taken.contains(name)) {
-      scan(name, Shape::File, known);
-    }
-  }
-  std::sort(foreign_.begin(), foreign_.end());
-  std::sort(entries_.begin(), entries_.end(), [](const Entry& a, const Entry& b) {
-    return std::tie(a.record.commit, a.name) < std::tie(b.record.commit, b.name);
-  });
+  // Nothing changes until the scan has worked, since the rules must never see half a list.
+  FolderContents found = scan_contents(folder_, settings, journal_, entries_);
+  entries_ = std::move(found.entries);
+  foreign_ = std::move(found.foreign);
+  earlier_links_ = std::move(found.earlier_links);
+  settings_ = std::move(settings);
+  settings_damaged_ = line && !stored;
   adopt_run_id();
   if (settings_.filename.empty() && head() != nullptr) {  // The settings were lost.
     settings_.rules = head()->record.rules;
   }
   refresh();
-}
-
-void Inventory::scan(const std::string& name, Shape shape, const Known& known) {
-  poll_interrupt();
-  if (name.starts_with('.')) {
-    return;
-  }
-  try {
-    const Path anchor = anchor_path(folder_, name, shape);
-    auto info = folder_.fs.stat(anchor, Follow::No);
-    if (info && info->type == FileType::Symlink) {
-      // A checkpoint that was moved to another disk, and linked back, is still this run's.
-      if (const Path target = folder_.fs.read_link(anchor); !target.has_parent_path()) {
-        if (is_earlier_link(name, target)) {
-          earlier_links_.push_back(name);
-        }
-        return;
-      }
-      const FileInfo link = *info;
-      info = folder_.fs.stat(anchor, Follow::Yes);
-      if (!info && is_likely_ours(name)) {
-        entries_.push_back(with_what_is_known(
-            {name, shape, {}, link, 0, Integrity::damaged("its link leads nowhere")}));
-      }
-    }
-    if (info && info->type == FileType::Directory && shape == Shape::File) {
-      shape = Shape::Directory;
-      info = folder_.fs.stat(anchor_path(folder_, name, shape), Follow::Yes);
-      const Event* saved = info ? nullptr : journal_.last_save_as(name);
-      if (saved != nullptr && is_dcp_folder(folder_.fs, anchor)) {
-        entries_.push_back(
-            with_what_is_known({name, shape, {}, {}, 0, Integrity::damaged("its record is gone")}));
-        return;
-      }
-    }
-    const auto same = known.find(name);
-    std::optional<Entry> entry;
-    if (same != known.end() && same->second->info == info &&
-        same->second->member_infos == stat_members(folder_, *same->second)) {
-      entry = *same->second;
-    } else if (info && info->type == FileType::Regular) {
-      entry = identify(name, shape, *info);
-    }
-    if (entry) {
-      entries_.push_back(std::move(*entry));
-    } else if (info || shape == Shape::Directory) {
-      foreign_.push_back(name);
-    }
-  } catch (const IoError& error) {
-    if (error.code() == ENOENT) {
-      return;  // Retired meanwhile.
-    }
-    // Passing over a checkpoint that cannot be read would look like a run without it.
-    if (is_likely_ours(name) || (error.code() != EACCES && error.code() != ELOOP)) {
-      throw;
-    }
-    foreign_.push_back(name);
-  }
-}
-
-std::optional<Entry> Inventory::identify(const std::string& name, Shape shape,
-                                         const FileInfo& info) const {
-  auto entry = read_entry(folder_, name, shape, info);
-  if (entry && entry->record.commit > 0) {
-    return entry;
-  }
-  if (entry) {
-    return with_what_is_known(std::move(*entry));
-  }
-  if (const Event* saved = journal_.last_save_as(name);
-      saved != nullptr && saved->record.members.size() == 1) {
-    const Member& member = saved->record.members.front();
-    if (member.imported && is_member(folder_.fs, folder_.path / name, member)) {
-      return Entry{name, shape, saved->record, info, info.size, {}};
-    }
-  }
-  // Nothing in it says whose it is, but an emptied or zeroed checkpoint still has its name.
-  if (!is_likely_ours(name) || opens_as_a_checkpoint(folder_.fs, folder_.path / name)) {
-    return std::nullopt;
-  }
-  return with_what_is_known(
-      {name, shape, {}, info, info.size, Integrity::damaged("its record is gone")});
-}
-
-// Its files would otherwise pass for another program's, which sort as the newest.
-const Record* Inventory::group_without_manifest(const std::string& file) const {
-  const Event* saved = journal_.last_save_with(file);
-  if (saved == nullptr || find(saved->record.name) != nullptr) {
-    return nullptr;
-  }
-  const auto member = std::ranges::find(saved->record.members, file, &Member::name);
-  const bool there = member != saved->record.members.end() &&
-                     folder_.fs.stat(folder_.path / file, Follow::Yes) &&
-                     is_member(folder_.fs, folder_.path / file, *member);
-  return there ? &saved->record : nullptr;
-}
-
-bool Inventory::is_likely_ours(const std::string& name) const {
-  return journal_.last_save_as(name) != nullptr || (naming_ && naming_->match(name));
-}
-
-bool Inventory::is_earlier_link(const std::string& name, const Path& target) const {
-  const std::string stem = Path(name).stem();
-  const std::string extension = Path(name).extension();
-  const auto had_that_extension = [&](const auto& save) {
-    const Record& record = save.second.record;
-    return Path(record.name).extension() == extension ||
-           (extension.empty() && !record.members.empty());
-  };
-  return (stem == "best" || stem == "latest") && settings_.convention.layout.empty() &&
-         journal_.last_save_as(target) != nullptr &&
-         std::ranges::any_of(journal_.saves(), had_that_extension);
-}
-
-Entry Inventory::with_what_is_known(Entry unreadable) const {
-  if (const Event* saved = journal_.last_save_as(unreadable.name)) {
-    unreadable.record = saved->record;
-  } else if (const auto step = naming_ ? naming_->match(unreadable.name) : std::nullopt) {
-    unreadable.record.name = unreadable.name;
-    unreadable.record.step = *step;
-  }
-  return unreadable;
 }
 
 // Checkpoints that were copied into an empty folder bring their run with them.

@@ -1,11 +1,10 @@
 // What a folder holds, worked out from its files. Changes nothing, and is for one thread at a time.
 //
 // The head is the run's last commit that is still here. Its lineage says which checkpoints are
-// abandoned. A foreign name is one that belongs to no checkpoint, link or hidden file.
+// abandoned.
 #pragma once
 
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 #include "catalog/entry.hpp"
@@ -49,10 +48,8 @@ class Inventory {
 
   // By commit number. Their records include the metrics that were reported later.
   const std::vector<Entry>& entries() const { return entries_; }
-  // Sorted.
+  // These two are as in FolderContents.
   const std::vector<std::string>& foreign() const { return foreign_; }
-  // The `best` and `latest` links that this run made under another extension, as when it saved
-  // files and now saves folders.
   const std::vector<std::string>& earlier_links() const { return earlier_links_; }
   const Entry* find(std::string_view name) const;
   // Those that are ranked, oldest first.
@@ -84,16 +81,6 @@ class Inventory {
   void set_integrity(const std::string& name, Integrity integrity);
 
  private:
-  using Known = std::unordered_map<std::string_view, const Entry*>;
-
-  void scan_all(const std::vector<Entry>& earlier);
-  void scan(const std::string& name, Shape shape, const Known& known);
-  const Record* group_without_manifest(const std::string& file) const;
-  bool is_likely_ours(const std::string& name) const;
-  bool is_earlier_link(const std::string& name, const Path& target) const;
-  Entry with_what_is_known(Entry unreadable) const;
-  std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const;
-  void read_settings();
   void adopt_run_id();
   void apply_finding(Entry& entry) const;
   void mark_doubts();
@@ -104,7 +91,6 @@ class Inventory {
   std::optional<Settings> own_settings_;
   Settings settings_;
   bool settings_damaged_ = false;
-  std::optional<Naming> naming_;
   Journal journal_;
   std::size_t damaged_lines_ = 0;
   std::uint64_t last_commit_in_doubt_ = 0;  // The last that there was when they were noticed.

@@ -1,6 +1,7 @@
 // The rules for includes in CONTRIBUTING.md.
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <sstream>
 
 #include "support.hpp"
@@ -43,6 +44,20 @@ TEST(Layers, EachUsesOnlyThoseAboveIt) {
   for (const Include& each : includes_under("src")) {
     ASSERT_TRUE(place(each.file) != kLayers.end()) << each.file << " is in no known layer";
     EXPECT_TRUE(place(each.header) <= place(each.file)) << each.file << " uses " << each.header;
+  }
+}
+
+TEST(Layers, TheCatalogNamesNoOtherTool) {
+  const Path catalog = Path(WAYPOST_SOURCE_DIR) / "src" / "catalog";
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(catalog)) {
+    std::string text = entry.is_regular_file() ? contents(entry.path()) : "";
+    std::ranges::transform(text, text.begin(), [](unsigned char each) {
+      return static_cast<char>(std::tolower(each));
+    });
+    for (const char* tool : {"trainer", "hugging", "lightning", "joeynmt", "muzero", "qucumber",
+                             "multimodel", "compat"}) {
+      EXPECT_EQ(text.find(tool), std::string::npos) << entry.path() << " names " << tool;
+    }
   }
 }
 

@@ -1,4 +1,5 @@
-// What a checkpoint says about itself. The catalog is rebuilt from these alone.
+// What the catalog stores. A record is what a checkpoint says about itself, and the catalog is
+// rebuilt from the records alone. The settings and the journal's events lie under `.waypost`.
 #pragma once
 
 #include <cstdint>
@@ -63,14 +64,14 @@ struct Record {
 
 // How a folder that keeps another program's file names differs from a run.
 struct Convention {
-  std::string layout{};           // Which one finds that program's files. Empty in a run.
+  std::string layout{};           // Names that program, for the layer above. Empty in a run.
   std::optional<Best> ranking{};  // What is best, even where no rule keeps by it.
-  bool later_step_wins = false;   // A tie, which otherwise goes to the earlier save.
+  bool later_step_wins = false;   // Otherwise a tie goes to the earlier save.
 
   bool operator==(const Convention&) const = default;
 };
 
-// Kept in the folder for those who only look. Nothing is lost with it.
+// The last writer's choices, for processes that only look or prune. The next writer has its own.
 struct Settings {
   std::string run_id;
   std::string filename;
