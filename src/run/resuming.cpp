@@ -4,8 +4,10 @@
 
 #include "catalog/selection.hpp"
 #include "foreign/layouts/names.hpp"
+#include "foreign/opening.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/detect.hpp"
+#include "run/files.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -88,12 +90,15 @@ Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size
 std::optional<Checkpoint> Resumer::resume(const Selector& source, const Restore& restore) {
   const auto path = named_path(source);
   FileSystem& fs = catalog_.folder().fs;
-  if (path && !is_dcp_folder(fs, *path)) {
+  if (path) {
+    await_saves_to(*path);
+  }
+  if (path && has_type(fs, *path, FileType::Regular)) {
     catch_up();
     return resume_file(*path, restore);
   }
   return resume_by_path(source, [&](const Path& each) {
-    Reader reader(fs, each, Check::WholeFile);
+    Reader reader = open_checkpoint(fs, each, Check::WholeFile);
     restore(reader);
   });
 }
@@ -141,16 +146,16 @@ Checkpoint Resumer::resume_named(const Path& link, const Visit& visit) {
   const auto info = fs.stat(link, Follow::No);
   const Path path =
       info && info->type == FileType::Symlink ? link.parent_path() / fs.read_link(link) : link;
-  const auto record = record_at(fs, path);
+  const auto record = checkpoint_record(fs, path);
   const Entry* entry = entry_for(inventory, path, record);
   Checkpoint checkpoint;
   if (entry != nullptr && entry->is_usable()) {
     checkpoint = to_checkpoint(inventory.folder(), *entry);
   } else {
-    const Reader reader(fs, path, Check::WhatIsRead);
+    const Reader reader = open_checkpoint(fs, path, Check::WhatIsRead);
     std::uint64_t size_bytes = 0;
     for (const Blob& blob : reader.index().blobs) {
-      size_bytes += blob.joined ? 0 : blob.stored_size;
+      size_bytes += blob.joined || blob.is_whole_file ? 0 : blob.stored_size;
     }
     checkpoint = describe_outsider(path, record.value_or(Record()), size_bytes, reader.root());
   }

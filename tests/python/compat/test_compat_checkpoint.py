@@ -345,3 +345,14 @@ def test_a_group_that_lost_its_manifest_does_not_pass_for_the_newest(folder):
     checkpoint.add_checkpoints()
     assert checkpoint.checkpoint("e4") == ["e2"]
     assert names(folder) == ["model_a_e1.pth", "model_a_e3.pth", "model_a_e4.pth"]
+
+
+def test_a_run_resumes_from_a_group_by_its_listed_path(tmp_path, folder):
+    saved, restored = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    checkpoint = Checkpoint(folder)
+    checkpoint.add_model("a", saved)
+    checkpoint.checkpoint("e7")
+    with waypost.Run(tmp_path / "next") as run:
+        run.track(model_a=restored)
+        assert run.resume(waypost.open(folder).latest, skip=["rng"]).step == 7
+    assert torch.equal(restored.weight, saved.weight)
