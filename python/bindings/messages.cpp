@@ -1,11 +1,10 @@
 // Errors become Python's exceptions. Warnings wait in a queue, since core threads never call
 // Python.
-#include <pthread.h>
-
 #include <mutex>
 #include <utility>
 
 #include "common.hpp"
+#include "io/process.hpp"
 #include "waypost/errors.hpp"
 
 namespace waypost::bindings {
@@ -15,8 +14,6 @@ struct WarningQueue {
   std::mutex mutex;
   std::vector<std::string> messages;
 };
-
-WarningQueue* queue = nullptr;
 
 void set_error(const char* type, const Error& error) {
   const nb::object errors = nb::module_::import_("waypost._errors");
@@ -50,8 +47,8 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
 }
 
 nb::list take_warnings() {
-  std::unique_lock lock(queue->mutex);
-  const std::vector<std::string> messages = std::exchange(queue->messages, {});
+  std::unique_lock lock(per_process<WarningQueue>().mutex);
+  const std::vector<std::string> messages = std::exchange(per_process<WarningQueue>().messages, {});
   lock.unlock();
   nb::list texts;
   for (const std::string& message : messages) {
@@ -69,11 +66,9 @@ nb::str to_text(std::string_view text) {
 
 void bind_messages(nb::module_& module) {
   nb::register_exception_translator(translate);
-  queue = new WarningQueue;
-  pthread_atfork(nullptr, nullptr, [] { queue = new WarningQueue; });
   set_warning_handler([](const std::string& message) {
-    const std::lock_guard lock(queue->mutex);
-    queue->messages.push_back(message);
+    const std::lock_guard lock(per_process<WarningQueue>().mutex);
+    per_process<WarningQueue>().messages.push_back(message);
   });
   module.def("take_warnings", take_warnings);
 }

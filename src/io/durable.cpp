@@ -1,7 +1,5 @@
 #include "io/durable.hpp"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <cerrno>
 #include <charconv>
@@ -23,14 +21,6 @@ std::string_view suffix_of(Scratch kind) {
 // The folders whose names this process has synced, so that a save seldom pays for that.
 class SyncedFolders {
  public:
-  static SyncedFolders& get() {
-    static SyncedFolders* instance = [] {
-      pthread_atfork(nullptr, nullptr, [] { instance = new SyncedFolders; });
-      return new SyncedFolders;
-    }();
-    return *instance;
-  }
-
   bool has(const Path& path, const FileInfo& info) {
     const std::lock_guard lock(mutex_);
     const auto found = inodes_.find(path.native());
@@ -61,7 +51,7 @@ class SyncedFolders {
 // that made it may have been killed before its sync.
 void sync_old_folder(FileSystem& fs, const Path& path, const FileInfo& info) {
   const Path parent = path.has_parent_path() ? path.parent_path() : ".";
-  if (parent == path || SyncedFolders::get().has(path, info)) {
+  if (parent == path || per_process<SyncedFolders>().has(path, info)) {
     return;
   }
   const auto above = fs.stat(parent, Follow::Yes);
@@ -76,7 +66,7 @@ void sync_old_folder(FileSystem& fs, const Path& path, const FileInfo& info) {
       }
     }
   }
-  SyncedFolders::get().set(path, info);
+  per_process<SyncedFolders>().set(path, info);
 }
 
 }  // namespace
@@ -89,7 +79,7 @@ void make_directories(FileSystem& fs, const Path& path) {
     sync_old_folder(fs, path, *info);
     return;
   }
-  SyncedFolders::get().set(path, {});  // A new folder often gets the inode of the last one.
+  per_process<SyncedFolders>().set(path, {});  // A new folder often gets the inode of the last one.
   const Path parent = path.has_parent_path() ? path.parent_path() : ".";
   make_directories(fs, parent);
   try {
@@ -100,7 +90,7 @@ void make_directories(FileSystem& fs, const Path& path) {
     }
   }
   fs.sync_directory(parent);
-  SyncedFolders::get().set(path, fs.stat(path, Follow::Yes));
+  per_process<SyncedFolders>().set(path, fs.stat(path, Follow::Yes));
 }
 
 void remove_tree(FileSystem& fs, const Path& path) {

@@ -1,6 +1,8 @@
 // Telling this process from others.
 #pragma once
 
+#include <pthread.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -21,5 +23,16 @@ std::optional<bool> is_alive(const ProcessId& process);
 
 // Returns 16 hex digits that no other call, in any process, is likely to get.
 std::string random_id();
+
+// The process's one object of this type. It is never destroyed, since background threads may use it
+// during exit. A forked child has none of those threads, so it starts with a new one.
+template <class T>
+T& per_process() {
+  static T* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new T; });
+    return new T;
+  }();
+  return *instance;
+}
 
 }  // namespace waypost

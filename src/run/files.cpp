@@ -1,7 +1,5 @@
 #include "run/files.hpp"
 
-#include <pthread.h>
-
 #include <cerrno>
 #include <cstdlib>
 #include <set>
@@ -10,6 +8,7 @@
 #include "format/safetensors/writer.hpp"
 #include "io/durable.hpp"
 #include "io/interruptible_mutex.hpp"
+#include "io/process.hpp"
 #include "run/save/writer.hpp"
 #include "value/messages.hpp"
 
@@ -24,14 +23,9 @@ struct Shared {
 };
 
 Shared& shared() {
-  static Shared* instance = nullptr;
-  static std::once_flag once;
-  std::call_once(once, [] {
-    instance = new Shared;
-    pthread_atfork(nullptr, nullptr, [] { instance = new Shared; });
-    std::atexit([] { instance->writer.join(); });
-  });
-  return *instance;
+  [[maybe_unused]] static const int at_exit =
+      std::atexit([] { per_process<Shared>().writer.join(); });
+  return per_process<Shared>();
 }
 
 // Removes what killed saves left in a folder. Once is enough, and a listing can be slow.

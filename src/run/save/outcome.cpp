@@ -1,6 +1,5 @@
 #include "run/save/outcome.hpp"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -8,6 +7,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "io/process.hpp"
 #include "io/threads.hpp"
 #include "value/messages.hpp"
 
@@ -40,15 +40,8 @@ void finish_at_exit() {
 }
 
 Tally& tally() {
-  static Tally* instance = nullptr;
-  static std::once_flag once;
-  std::call_once(once, [] {
-    instance = new Tally;
-    // A child has none of the parent's threads, so it starts from nothing.
-    pthread_atfork(nullptr, nullptr, [] { instance = new Tally; });
-    std::atexit(finish_at_exit);
-  });
-  return *instance;
+  [[maybe_unused]] static const int at_exit = std::atexit(finish_at_exit);
+  return per_process<Tally>();
 }
 
 }  // namespace
