@@ -25,8 +25,9 @@ std::vector<Path> find_leftovers(const Folder& folder, bool alone) {
 Recovery recover(const MetadataLock& lock, Inventory& inventory, bool alone) {
   const Folder& folder = lock.folder();
   inventory.rescan();
-  // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour.
-  folder.fs.sync_directory(folder.path);
+  // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour,
+  // and the journal is about to name it.
+  folder.sync_commits();
   for (const Entry& entry : inventory.entries()) {
     if (entry.shape == Shape::Group) {
       settle_group(folder, entry.record);

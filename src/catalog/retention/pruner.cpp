@@ -54,7 +54,7 @@ Pruning prune(Inventory& inventory, bool dry_run,
       hold = take_hold(lock, plan.considered.back()->record.commit);
     }
     if (!dry_run) {  // A killed writer may have renamed a survivor without syncing.
-      lock.folder().fs.sync_directory(lock.folder().path);
+      lock.folder().sync_commits();
     }
     pruning = {copies_of(plan.retirable()), copies_of(plan.spared), {}, plan.absent_metric};
     return plan;
