@@ -12,14 +12,8 @@
 namespace waypost {
 namespace {
 
-// A run and a writer with a convention cannot share a folder, since it stores one set of rules.
-void refuse_a_run(const Folder& folder) {
-  const auto stored =
-      decode_settings(checked_json(read_file(folder.fs, folder.settings()).value_or("")));
-  if (stored && stored->convention.layout.empty()) {
-    fail<UsageError>("{} is the folder of a Waypost run; save to another, such as a subfolder",
-                     quote_path(folder.path));
-  }
+std::optional<Settings> stored_settings(const Folder& folder) {
+  return decode_settings(checked_json(read_file(folder.fs, folder.settings()).value_or("")));
 }
 
 }  // namespace
@@ -48,8 +42,17 @@ void Catalog::reacquire() {
 }
 
 void Catalog::become_writer() {
-  if (!options_.convention.layout.empty()) {
-    refuse_a_run(folder_);
+  const auto stored = options_.convention.layout.empty() && run_id_.empty()
+                          ? std::nullopt
+                          : stored_settings(folder_);
+  if (stored && !run_id_.empty() &&
+      stored->run_id != run_id_) {  // Another run has taken its place.
+    folder_.refuse_replaced(true);
+  }
+  // A run and a writer with a convention cannot share a folder, since it stores one set of rules.
+  if (stored && stored->convention.layout.empty() && !options_.convention.layout.empty()) {
+    fail<UsageError>("{} is the folder of a Waypost run; save to another, such as a subfolder",
+                     quote_path(folder_.path));
   }
   make_directories(folder_.fs, folder_.path);
   make_directories(folder_.fs, folder_.state());

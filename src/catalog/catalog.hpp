@@ -67,7 +67,8 @@ class Catalog {
   // Lets other writers have the folder. No transaction may be open, and only `reacquire` may
   // follow.
   void release() { lock_.reset(); }
-  // Becomes the writer again, still knowing what was verified. Throws as the constructor does.
+  // Becomes the writer again, still knowing what was verified. Throws as the constructor does, and
+  // IoError if the path now leads to another run.
   void reacquire();
 
   // Notices checkpoints that were copied here since. No transaction may be open.

@@ -1,5 +1,9 @@
 #include "catalog/folder.hpp"
 
+#include <cerrno>
+
+#include "io/durable.hpp"
+
 namespace waypost {
 
 void Folder::check_identity() const {
@@ -7,14 +11,20 @@ void Folder::check_identity() const {
     return;
   }
   const auto folder = fs.stat(path, Follow::Yes);
-  // A folder that was emptied is the same, but whoever opens it next makes a new lock file.
+  // A folder that was emptied is the same, but whoever opens it next makes a new lock file. So does
+  // anyone who finds that file deleted, but only a writer also stores settings and names itself.
   const auto lock_file = fs.stat(locks(), Follow::Yes);
   if (!folder || !folder->is_same_file(identity->folder) ||
-      (lock_file && !lock_file->is_same_file(identity->locks))) {
-    throw IoError(folder ? ESTALE : ENOENT, path,
-                  "the run's folder was moved, deleted or replaced since it was opened, so nothing "
-                  "is changed there; open the run again at the path that it has now");
+      (lock_file && !lock_file->is_same_file(identity->locks) && fs.stat(settings(), Follow::Yes) &&
+       read_file(fs, writer()) != identity->holder)) {
+    refuse_replaced(folder.has_value());
   }
+}
+
+void Folder::refuse_replaced(bool exists) const {
+  throw IoError(exists ? ESTALE : ENOENT, path,
+                "the run's folder was moved, deleted or replaced since it was opened, so nothing "
+                "is changed there; open the run again at the path that it has now");
 }
 
 void Folder::sync_commits() const {

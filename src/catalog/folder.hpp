@@ -14,6 +14,7 @@ struct FolderIdentity {
   std::atomic<bool> locked = false;  // The rest means nothing unless this is set.
   FileInfo folder;
   FileInfo locks;
+  std::string holder;  // What the writer put into the file `writer`.
 };
 
 struct Folder {
@@ -24,6 +25,7 @@ struct Folder {
   bool is_locked_by_writer() const { return identity && identity->locked; }
   // Throws IoError if `path` no longer leads to the folder that the writer locked.
   void check_identity() const;
+  [[noreturn]] void refuse_replaced(bool exists) const;
 
   Path state() const { return path / ".waypost"; }
   Path settings() const { return state() / "settings"; }

@@ -61,7 +61,7 @@ class Catalog:
 
     def __post_init__(self) -> None:
         self.path = self.path.absolute()
-        # The last writer, under its options. It remembers which files it has verified.
+        # The last writer, under its options. It knows its run, and which files it has verified.
         self._idle: dict[str, CompatWriter] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,12 +82,14 @@ class Catalog:
     def writing(self) -> Iterator[CompatWriter]:
         """Creates the folder, and waits for any other writer to finish its save."""
         options = repr(self)
-        native = self._acquire(self._idle.pop(options, None))
+        native = self._idle.pop(options, None)
         try:
+            native = self._acquire(native)
             yield native
         finally:
-            native.release()
-            self._idle = {options: native}
+            if native is not None:
+                native.release()
+                self._idle = {options: native}
             relay_warnings()
 
     def _acquire(self, native: CompatWriter | None) -> CompatWriter:

@@ -119,7 +119,8 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
   // write them again if they are the same.
   folder_.fs.sync_directory(folder_.state());
   try {
-    const std::string line = compose("{} {} {}\n", self.pid, host_name(), self.machine);
+    const std::string& line = folder_.identity->holder =
+        compose("{} {} {}\n", self.pid, host_name(), self.machine);
     folder_.fs.remove(folder_.writer());
     write_all(*folder_.fs.open(folder_.writer(), OpenMode::Update), 0, bytes_of(line), Cache::Use);
   } catch (const IoError&) {

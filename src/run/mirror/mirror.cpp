@@ -36,6 +36,7 @@ void Mirror::serve(const Folder& writer) {
   FolderIdentity& identity = *local_.folder().identity;
   identity.folder = writer.identity->folder;
   identity.locks = writer.identity->locks;
+  identity.holder = writer.identity->holder;
   identity.locked = true;
 }
 

@@ -7,7 +7,7 @@ import torch
 
 import waypost
 from support import run_python, steps
-from waypost import Last, distributed
+from waypost import Last, compat, distributed
 
 NEW_JOB = """
 import sys, waypost
@@ -86,3 +86,28 @@ def test_the_new_run_does_not_reach_the_old_writers_mirror(tmp_path, folder):
     with pytest.raises(OSError, match="moved, deleted or replaced"):
         old.close()
     assert not list(mirror.glob("step-*"))
+
+
+def test_a_deleted_lock_file_does_not_stop_its_writer(folder):
+    with waypost.Run(folder, keep=Last(1)) as run:
+        run.save(1, wait=True)
+        (folder / ".waypost" / "locks").unlink()
+        for step in (2, 3, 4):
+            run.save(step, wait=True)
+        assert steps(run) == [4]
+
+
+def test_a_compat_class_does_not_enter_the_run_that_took_its_place(tmp_path, folder):
+    link, model = tmp_path / "link", torch.nn.Linear(1, 1)
+    folder.mkdir()
+    link.symlink_to(folder)
+    old = compat.CheckpointManager(link, keep=1)
+    old.save(model, None, 5, step=1)
+    relink(link)
+    for step in (1, 2):
+        compat.CheckpointManager(link).save(model, None, step, step=step)
+    before = contents(link.resolve())
+    for _ in range(2):
+        with pytest.raises(OSError, match="moved, deleted or replaced"):
+            old.save(model, None, 0, step=2)
+    assert contents(link.resolve()) == before
