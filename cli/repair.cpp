@@ -1,5 +1,4 @@
-#include "catalog/inventory.hpp"
-#include "catalog/state/locks.hpp"
+#include "catalog/retention/retirer.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
 #include "terminal.hpp"
@@ -20,11 +19,15 @@ class Repair final : public Command {
     Inventory inventory(existing_folder(real_file_system(), path_));
     inventory.rescan();
     std::vector<std::string> dropped;
-    for (const auto& [offset, line] : inventory.journal().damaged_lines()) {
-      dropped.push_back(printable(line));
-    }
-    if (!dropped.empty()) {
-      inventory.journal().repair(MetadataLock(inventory.folder()));
+    if (inventory.has_lost_lines() || !inventory.journal().damaged_lines().empty()) {
+      const MetadataLock lock(inventory.folder());
+      inventory.rescan();
+      Retirer(inventory).record_history(lock);
+      for (const auto& [offset, line] : inventory.journal().damaged_lines()) {
+        dropped.push_back(printable(line));
+      }
+      inventory.journal().repair(lock);
+      inventory.refresh();
     }
     if (json) {
       print_json({{"path", inventory.folder().path.native()}, {"dropped", dropped}});

@@ -1,9 +1,11 @@
 #include "catalog/inventory.hpp"
 
 #include <algorithm>
+#include <array>
 #include <unordered_set>
 
 #include "catalog/retention/ranking.hpp"
+#include "catalog/retention/rules.hpp"
 #include "catalog/scanning.hpp"
 #include "catalog/state/codec.hpp"
 #include "catalog/state/pins.hpp"
@@ -47,7 +49,23 @@ void Inventory::rescan() {
   if (settings_.filename.empty() && head() != nullptr) {  // The settings were lost.
     settings_.rules = head()->record.rules;
   }
+  journal_.refresh();
+  lost_lines_ = line && lacks_old_saves();  // A copy without `.waypost` is known to lack them.
   refresh();
+}
+
+// A crash can cost the journal its last two saves, and no more.
+bool Inventory::lacks_old_saves() const {
+  bool old = false;
+  bool unscored = false;
+  for (const Entry& entry : entries_) {
+    if (is_under_own_name(entry) && entry.record.run_id == settings_.run_id &&
+        !entry.integrity.is_damaged() && !journal_.saves().contains(entry.record.commit)) {
+      old = old || entry.record.commit + 1 < head()->record.commit;
+      unscored = unscored || find_absent_metric(std::array{&entry}, settings_.rules);
+    }
+  }
+  return old && unscored && journal_.damaged_lines().empty();
 }
 
 // Checkpoints that were copied into an empty folder bring their run with them.
@@ -94,7 +112,8 @@ void Inventory::apply_finding(Entry& entry) const {
 // A damaged line may have been a report on any checkpoint that there was by then, which matters to
 // a Best rule. It may also have been all that gave an imported file its place and its pin.
 void Inventory::mark_doubts() {
-  const std::size_t damaged_lines = journal_.damaged_lines().size();
+  lost_lines_ = lost_lines_ && lacks_old_saves();
+  const std::size_t damaged_lines = journal_.damaged_lines().size() + (lost_lines_ ? 1 : 0);
   if (damaged_lines > std::exchange(damaged_lines_, damaged_lines)) {
     last_commit_in_doubt_ = next_commit() - 1;
   }
@@ -115,18 +134,23 @@ std::string BookkeepingDamage::text() const {
 std::vector<BookkeepingDamage> Inventory::bookkeeping_damage() const {
   std::vector<BookkeepingDamage> damage;
   if (settings_damaged_ && !own_settings_) {
-    damage.push_back({folder_.settings(),
-                      "the keep rules cannot be read, so nothing is retired by them. Open the run "
-                      "for writing, which stores its rules again"});
+    damage.push_back(
+        {folder_.settings(),
+         "the keep rules cannot be read, so nothing is retired by them. Start the program that "
+         "saves here again, which stores its rules"});
   }
-  if (const auto& lines = journal_.damaged_lines(); !lines.empty()) {
+  if (const auto& lines = journal_.damaged_lines(); !lines.empty() || lost_lines_) {
     damage.push_back(
         {folder_.journal(),
-         compose("{} cannot be read, starting with {}. Late metrics may be lost, so the best may "
-                 "be wrong, and no checkpoint that could depend on them is retired. Report them "
-                 "again or pin what you need, and then run: waypost repair {}",
-                 lines.size() == 1 ? "1 line" : compose("{} lines", lines.size()),
-                 quote(lines.begin()->second), quote_path(folder_.path))});
+         compose(
+             "{}. Late metrics may be lost, so the best may be wrong, and no checkpoint that "
+             "could depend on them is retired. Report them again, for those in a mirror too, and "
+             "then run: waypost repair {}",
+             lost_lines_ ? kLostLines
+                         : compose("{} cannot be read, starting with {}",
+                                   lines.size() == 1 ? "1 line" : compose("{} lines", lines.size()),
+                                   quote(lines.begin()->second)),
+             quote_path(folder_.path))});
   }
   return damage;
 }

@@ -13,6 +13,8 @@
 
 namespace waypost {
 
+inline constexpr const char* kLostLines = "earlier lines are missing";
+
 // A file under `.waypost` that is damaged.
 struct BookkeepingDamage {
   Path file;
@@ -43,6 +45,8 @@ class Inventory {
   const Settings& settings() const { return settings_; }
 
   bool has_damaged_settings() const { return settings_damaged_; }
+  // Whether the journal was deleted or cut, and may have had late metrics that a Best rule needs.
+  bool has_lost_lines() const { return lost_lines_; }
   // A writer has settings of its own, so damage to the stored ones is left out for it.
   std::vector<BookkeepingDamage> bookkeeping_damage() const;
 
@@ -83,6 +87,7 @@ class Inventory {
  private:
   void adopt_run_id();
   void apply_finding(Entry& entry) const;
+  bool lacks_old_saves() const;
   void mark_doubts();
   void classify();
 
@@ -92,7 +97,8 @@ class Inventory {
   Settings settings_;
   bool settings_damaged_ = false;
   Journal journal_;
-  std::size_t damaged_lines_ = 0;
+  bool lost_lines_ = false;
+  std::size_t damaged_lines_ = 0;           // With one more if lines were lost.
   std::uint64_t last_commit_in_doubt_ = 0;  // The last that there was when they were noticed.
   std::map<std::uint64_t, bool> pins_;
   std::vector<Entry> entries_;

@@ -193,6 +193,9 @@ std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, s
                        quote_path(run));
     }
     names = listing.ranked;
+    if (listing.is_run()) {  // A run's notes are of damage that the ranking may rest on.
+      std::ranges::for_each(listing.notes, warn);
+    }
   }
   if (names.size() < static_cast<std::size_t>(count)) {
     fail<UsageError>("cannot average {} checkpoints, as {} has {} to choose from; {}", count,

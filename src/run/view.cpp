@@ -84,7 +84,8 @@ std::optional<Checkpoint> RunView::best() const {
 }
 
 std::optional<Checkpoint> RunView::worst() const {
-  return viewer_->look([](const Inventory& inventory) {
+  return viewer_->look([&](const Inventory& inventory) {
+    viewer_->warn_of_damaged_bookkeeping();
     const auto ranked = inventory.ranked();
     return describe(inventory, ranked.empty() ? nullptr : ranked.back());
   });

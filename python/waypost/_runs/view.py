@@ -65,6 +65,7 @@ class RunView:
         return _optional(self._view.best())
 
     @property
+    @relaying
     def worst(self) -> Checkpoint | None:
         """The worst that is still kept, by the first `Best` rule; None without one."""
         return _optional(self._view.worst())

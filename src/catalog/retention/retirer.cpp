@@ -180,6 +180,10 @@ void Retirer::record_history(const MetadataLock& lock) {
   if (role_ != Role::Writer && inventory_.folder().has_writer()) {
     return;
   }
+  if (inventory_.has_lost_lines()) {  // The saves that follow would hide the loss.
+    inventory_.journal().add_damaged_line(lock, kLostLines);
+    recorded_through_ = 0;
+  }
   const auto& entries = inventory_.entries();
   auto entry = std::partition_point(entries.begin(), entries.end(), [&](const Entry& each) {
     return each.record.commit <= recorded_through_;

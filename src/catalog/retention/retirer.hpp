@@ -49,13 +49,14 @@ class Retirer {
   // returns false if a link could be left pointing at one of those.
   bool update_bookkeeping(const MetadataLock& lock, Entries leaving = {});
   bool move_links(const MetadataLock& lock, Entries leaving = {});
+  // Adds the saves that the journal lacks.
+  void record_history(const MetadataLock& lock);
   // Destroys these too. What cannot be destroyed gives a warning, and is tried again next time.
   void destroy_remains(std::span<const Path> more = {});
 
  private:
   bool rests_on_unchanged_files(const RetentionPlan& plan);
   void verify(const Entry& entry);
-  void record_history(const MetadataLock& lock);
   std::vector<std::string> withdraw_all(const MetadataLock& lock, Entries entries);
   // Returns whether it worked.
   bool or_warn(const char* what, const std::function<void()>& work);

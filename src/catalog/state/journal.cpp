@@ -4,6 +4,7 @@
 
 #include "catalog/state/codec.hpp"
 #include "io/durable.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -135,9 +136,9 @@ void Journal::sync_contents(File& file) {
   read_.synced_bytes = read_.settled_bytes;
 }
 
-void Journal::add_damaged_line(const MetadataLock& /*lock*/) {
+void Journal::add_damaged_line(const MetadataLock& /*lock*/, std::string_view text) {
   refresh();
-  replace(untorn_text() + "a line was damaged in the mirror\n");
+  replace(untorn_text() + "lost: " + printable(text) + "\n");
 }
 
 void Journal::repair(const MetadataLock& /*lock*/) {

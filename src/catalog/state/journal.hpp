@@ -32,8 +32,9 @@ class Journal {
   void append(const MetadataLock& lock, const Event& event) { append(lock, {&event, 1}); }
   // Makes what was appended durable.
   void sync(const MetadataLock& lock);
-  // Durably adds a damaged line, for one that a copy of this journal has.
-  void add_damaged_line(const MetadataLock& lock);
+  // Durably adds a line that counts as damaged, as the sign of a loss that would not show
+  // otherwise.
+  void add_damaged_line(const MetadataLock& lock, std::string_view text);
   // Durably drops the damaged lines.
   void repair(const MetadataLock& lock);
 

@@ -77,9 +77,13 @@ bool reconcile(Mirror& mirror, bool resuming) {
   mirror.local().refresh();
   const auto news = news_for(mirror.local().journal(), mirror.remote(), ahead);
   // The folder's journal is about to replace the mirror's, and must not hide that it lost a line.
-  if (ahead && !mirror.remote().journal().damaged_lines().empty() &&
-      mirror.local().journal().damaged_lines().empty()) {
-    mirror.local().journal().add_damaged_line(lock);
+  if (ahead && mirror.local().journal().damaged_lines().empty()) {
+    for (const auto& [offset, line] : mirror.remote().journal().damaged_lines()) {
+      mirror.local().journal().add_damaged_line(lock, line);
+    }
+    if (mirror.remote().has_lost_lines()) {
+      mirror.local().journal().add_damaged_line(lock, kLostLines);
+    }
   }
   mirror.local().journal().append(lock, news);
   if (!news.empty()) {

@@ -31,6 +31,10 @@ def test_a_damaged_report_keeps_all_that_it_could_be_about_until_a_repair(folder
     found = [each for each in cli_json("verify", folder, status=1)["files"] if not each["ok"]]
     assert [each["path"] for each in found] == [str(folder / ".waypost" / "journal")]
     assert "waypost repair" in cli("ls", folder).stdout
+    assert (
+        "waypost repair"
+        in cli("average", folder, "--best", 1, "-o", folder.parent / "mean.pt").stderr
+    )
     assert cli_json("prune", folder, status=1)["removed"] == []
 
     with pytest.warns(UserWarning, match="journal.* is damaged"):
@@ -43,6 +47,26 @@ def test_a_damaged_report_keeps_all_that_it_could_be_about_until_a_repair(folder
         save_losses(run, [1], first=8)
         assert steps(run) == [1, 8]
     cli("verify", folder)
+
+
+@pytest.mark.parametrize("loss", ["deleted", "emptied"])
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_a_journal_that_lost_its_lines_does_not_cost_the_best(folder, loss, saves_first):
+    with pytest.warns(UserWarning, match="none is retired"), Run(folder, keep=KEEP) as run:
+        for step in (1, 2, 3):
+            run.save(step, wait=True)
+            run.report(step, {"loss": step})
+    journal = folder / ".waypost" / "journal"
+    journal.unlink() if loss == "deleted" else journal.write_text("")
+    for step in (4, 5) if saves_first else ():
+        with pytest.warns(UserWarning, match="lines are missing"), Run(folder, keep=KEEP) as run:
+            save_losses(run, [step], first=step)
+    assert "lines are missing" in cli("verify", folder, status=1).stdout
+
+    waypost.open(folder).report(1, {"loss": 1})
+    cli("repair", folder)
+    cli("prune", folder)
+    assert steps(waypost.open(folder)) == [1, 5 if saves_first else 3]
 
 
 def test_a_lost_report_that_made_a_save_worse_does_not_cost_the_next_best(folder):
@@ -70,8 +94,8 @@ def test_prune_does_not_guess_the_rules_that_damaged_settings_held(folder):
         save_losses(run, [3], first=3)
     Run(folder, keep=Last(2)).close()
     flip(folder / ".waypost" / "settings", 40)
-    assert "Open the run" in cli("prune", folder, status=1).stderr
-    assert "Open the run" in cli("verify", folder, status=1).stdout
+    assert "Start the program" in cli("prune", folder, status=1).stderr
+    assert "Start the program" in cli("verify", folder, status=1).stdout
     assert steps(waypost.open(folder)) == [1, 2, 3]
 
     with pytest.warns(UserWarning, match="settings.* was damaged"):
