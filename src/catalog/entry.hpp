@@ -22,7 +22,7 @@ enum class EntryStatus : std::uint8_t {
   Current,    // Only these are ranked and retired.
   Abandoned,  // Left behind by a rewind.
   Damaged,
-  Copy,  // Renamed, or from another run.
+  Copy,  // Renamed, from another run, or a group without its manifest.
 };
 
 struct Entry {
@@ -36,6 +36,8 @@ struct Entry {
   std::uint64_t findings_seen = 0;       // The journal's findings up to this one are no news.
   EntryStatus status = EntryStatus::Current;
   bool pinned = false;
+  bool lacks_manifest =
+      false;  // A group that only the journal knows, as one restored from a backup.
   // What the keep rules make of it may depend on bookkeeping that is damaged.
   bool in_doubt = false;
 

@@ -66,7 +66,8 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
   }
   Report report{true, {}};
   // The journal may know the members of a record that cannot be read. It is damage all the same.
-  if (!read_manifest(folder.fs, anchor_path(folder, entry.name, entry.shape))) {
+  if (!entry.lacks_manifest &&
+      !read_manifest(folder.fs, anchor_path(folder, entry.name, entry.shape))) {
     report.problems.emplace_back(kUnreadableRecord);
   }
   for (const Member& member : entry.record.members) {

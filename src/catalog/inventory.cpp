@@ -165,8 +165,8 @@ void Inventory::classify() {
     apply_finding(entry);
     const auto pin = pins_.find(record.commit);
     entry.pinned = pin == pins_.end() ? record.pinned : pin->second;
-    const bool copy =
-        record.commit > 0 && (record.name != entry.name || record.run_id != settings_.run_id);
+    const bool copy = record.commit > 0 && (entry.lacks_manifest || record.name != entry.name ||
+                                            record.run_id != settings_.run_id);
     entry.status = copy                              ? EntryStatus::Copy
                    : entry.integrity.is_damaged()    ? EntryStatus::Damaged
                    : lineage.abandons(record.commit) ? EntryStatus::Abandoned

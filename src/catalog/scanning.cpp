@@ -58,8 +58,8 @@ class Scanner {
     const std::vector<std::string> names = folder_.fs.list(folder_.path);
     for (const std::string& name : names) {
       if (const Record* group = claimed_.contains(name) ? nullptr : group_without_manifest(name)) {
-        found_.entries.push_back(
-            {group->name, Shape::Group, *group, {}, 0, Integrity::damaged(kRecordGone)});
+        found_.entries.push_back(committed_entry(folder_, *group, Shape::Group, {}));
+        found_.entries.back().lacks_manifest = true;
         claim(group->members);
       }
     }

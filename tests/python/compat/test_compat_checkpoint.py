@@ -345,6 +345,7 @@ def test_a_group_that_lost_its_manifest_does_not_pass_for_the_newest(folder):
     checkpoint.add_checkpoints()
     assert checkpoint.checkpoint("e4") == ["e2"]
     assert names(folder) == ["model_a_e1.pth", "model_a_e3.pth", "model_a_e4.pth"]
+    assert checkpoint.load("e1") and "DAMAGED" not in cli("verify", folder).stdout
 
 
 def test_a_run_resumes_from_a_group_by_its_listed_path(tmp_path, folder):
