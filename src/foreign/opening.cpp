@@ -276,9 +276,20 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
   const std::string name = whole.filename();
   const auto info = fs.stat(path, Follow::Yes);
   const bool is_file = info && info->type == FileType::Regular;
-  if (is_file && (check == Check::Nothing || !is_group_of_one(above, name))) {
-    return {file_source(fs.open(path, OpenMode::Read)), quote_path(path), check, &fs,
-            path.parent_path()};
+  if (is_file) {
+    Reader reader(file_source(fs.open(path, OpenMode::Read)), quote_path(path), check, &fs,
+                  path.parent_path());
+    if (check == Check::Nothing || !is_group_of_one(above, name)) {
+      return reader;
+    }
+    if (reader.index()
+            .checksummed) {  // Its own checksums find damage, so a difference is a rewrite.
+      const auto members = members_in(fs, above.groups() / name);
+      if (!members.empty() && !is_member(fs, path, members.front())) {
+        warn(compose("{} is not the file that was saved under that name", quote_path(path)));
+      }
+      return reader;
+    }
   }
   try {
     return {quote_path(path), check, [&] {

@@ -254,3 +254,11 @@ def test_a_file_that_only_has_a_groups_name_is_itself(folder):
     _, (first, *_) = save_groups(folder, old=False)
     torch.save({"weight": torch.ones(1)}, first)
     assert list(waypost.load(first)) == list(waypost.average([first])) == ["weight"]
+
+
+@pytest.mark.parametrize("save", [waypost.save, torch.save])
+def test_a_model_savers_file_that_was_rewritten_loads_with_a_warning(folder, save):
+    ModelSaver(1, folder, "{}.pt").on_epoch_end(torch.nn.Linear(1, 1), 1)
+    save({"note": 1}, folder / "1.pt")
+    with pytest.warns(UserWarning, match="not the file that was saved"):
+        assert waypost.load(folder / "1.pt") == {"note": 1}
