@@ -269,6 +269,14 @@ std::vector<Checkpoint> Inventory::history() const {
   return history;
 }
 
+bool Inventory::has_stray_pin() const {
+  return std::ranges::any_of(pins_, [&](const auto& pin) {
+    const auto has_it = [&](const Entry& entry) { return entry.record.commit == pin.first; };
+    return pin.second && !journal_.saves().contains(pin.first) &&
+           std::ranges::none_of(entries_, has_it);
+  });
+}
+
 std::uint64_t Inventory::next_commit() const {
   std::uint64_t last = journal_.last_commit();
   last = std::max(last, pins_.empty() ? 0 : pins_.rbegin()->first);

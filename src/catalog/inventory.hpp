@@ -73,6 +73,8 @@ class Inventory {
   const Entry* best() const;
   // Every save of the run, retired ones too, oldest first.
   std::vector<Checkpoint> history() const;
+  // Whether a pin names a commit that neither the folder nor the journal knows.
+  bool has_stray_pin() const;
   // Above every commit number that the folder has seen.
   std::uint64_t next_commit() const;
   // Whether all its files are still what was scanned.

@@ -18,6 +18,8 @@ void import_files(Catalog& catalog, Draft draft, std::span<const std::string> fi
     fail<UsageError>("{} is already a checkpoint in {}", quote(*draft.name),
                      quote_path(folder.path));
   }
+  // The file may have been imported and pinned before, by a line that the journal has lost.
+  draft.pinned = draft.pinned || catalog.inventory().has_stray_pin();
   Record record = catalog.begin_in_place(std::move(draft));
   record.time_us = 0;
   for (const std::string& name : files) {

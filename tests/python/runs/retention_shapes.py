@@ -143,6 +143,9 @@ class Compat(OverwritingStory):
         super().harm(place, root, harm, alive)
         self.read_journal()
 
+    def is_copy(self, save):
+        return not (self.folder / ".waypost" / "groups" / save.name).exists()
+
     def read_journal(self):
         """Deletes groups that lost both their manifest and their line in the journal.
 

@@ -342,12 +342,17 @@ class Story(RuleBasedStateMachine):
         self.check_files()
         self.check_listing(self.view())
         known = [each for each in self.here.having(*Harm) if self.here.known_as(each)]
-        if self.unsound or set(known) - set(self.here.having(Harm.HIDDEN)):
+        unnoticed = self.here.having(Harm.HIDDEN) + [each for each in known if self.is_copy(each)]
+        if self.unsound or set(known) - set(unnoticed):
             assert status == 1
         else:
             assert status <= self.has_unclaimed_damage()
         self.read_journal()
         self.check_history()
+
+    def is_copy(self, save):
+        """Whether it no longer counts, although nothing in it is damaged."""
+        return False
 
     def has_unclaimed_damage(self):
         return bool(self.here.having(Harm.NO_RECORD, Harm.DISOWNED))
@@ -356,7 +361,7 @@ class Story(RuleBasedStateMachine):
     @rule()
     def repair(self):
         self.stop()
-        assert self.command("repair") == 0
+        assert self.command("repair") == ("settings" in self.unsound)
         self.unsound.discard("journal")
         self.read_journal()
 

@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
+import torch
 
 import waypost
 from support import cli, cli_json, flip, save_losses, steps
-from waypost import Best, Last, Run
+from waypost import Best, Last, Run, compat
 
 KEEP = [Last(1), Best(1, "loss", "min")]
 
@@ -113,3 +114,15 @@ def test_damage_in_a_mirrors_journal_comes_back_with_the_run(tmp_path, folder):
         run.resume()
         save_losses(run, [0.9], first=4)
     assert (mirror / "step-00000001.pt").exists()
+
+
+def test_an_imported_file_stays_pinned_when_its_line_is_dropped(folder):
+    folder.mkdir()
+    old, model = folder / "ckpt_9.000000_1.pt", torch.nn.Linear(1, 1)
+    torch.save({}, old)
+    compat.CheckpointManager(folder).save(model, None, 1, step=2)
+    waypost.open(folder).pin(old)
+    flip(folder / ".waypost" / "journal", 20)
+    cli("repair", folder)
+    compat.CheckpointManager(folder, keep=1).save(model, None, 2, step=3)
+    assert old.exists()
