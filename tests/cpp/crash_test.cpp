@@ -8,11 +8,20 @@
 namespace waypost {
 namespace {
 
+struct Strides {
+  std::size_t cuts = 1;
+  std::size_t sequels = 1;
+  std::size_t failures = 1;
+  std::size_t cuts_after_failure = 1;
+};
+
 // Unoptimized and under a sanitizer, failing every call would take minutes.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-constexpr std::size_t kFailureStride = 7;
+constexpr Strides kFull = {1, 1, 7};
+constexpr Strides kSampled = {11, 47, 61, 23};
 #else
-constexpr std::size_t kFailureStride = 1;
+constexpr Strides kFull = {1, 1, 1};
+constexpr Strides kSampled = {2, 17, 37, 23};
 #endif
 
 class EachStory : public testing::TestWithParam<std::size_t> {
@@ -24,17 +33,19 @@ class EachStory : public testing::TestWithParam<std::size_t> {
   }
 
   const bool thorough_ = std::getenv("WAYPOST_SLOW") != nullptr;
-  Explorer explorer_{stories()[GetParam()], thorough_ ? 16 : 3};
+  const Story& story_ = stories()[GetParam()];
+  const Strides strides_ = thorough_ ? Strides() : story_.sampled ? kSampled : kFull;
+  Explorer explorer_{story_, thorough_ ? 16 : story_.sampled ? 1 : 3};
 };
 
 TEST_P(EachStory, SurvivesAKillOrPowerCutAtEveryCall) {
-  EXPECT_NO_THROW(explorer_.cut_every_call());
-  EXPECT_NO_THROW(explorer_.cut_every_sequel());
+  EXPECT_NO_THROW(explorer_.cut_every_call(strides_.cuts));
+  EXPECT_NO_THROW(explorer_.cut_every_sequel(strides_.sequels));
 }
 
 TEST_P(EachStory, SurvivesAFailureOfEveryCall) {
-  EXPECT_NO_THROW(explorer_.fail_every_call(thorough_ ? 1 : kFailureStride));
-  EXPECT_NO_THROW(explorer_.interrupt_every_transfer());
+  EXPECT_NO_THROW(explorer_.fail_every_call(strides_.failures, strides_.cuts_after_failure));
+  EXPECT_NO_THROW(explorer_.interrupt_every_transfer(strides_.cuts_after_failure));
 }
 
 INSTANTIATE_TEST_SUITE_P(Crash, EachStory, testing::Range<std::size_t>(0, stories().size()),

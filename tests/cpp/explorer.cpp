@@ -17,18 +17,6 @@ void refuse_symlinks(const Setting& setting, const std::string& call, const Path
   }
 }
 
-// Gathers the product's warnings while it lives.
-struct Warnings {
-  Warnings() {
-    set_warning_handler([this](const std::string& message) { text += message + "\n"; });
-  }
-  Warnings(const Warnings&) = delete;
-  Warnings& operator=(const Warnings&) = delete;
-  ~Warnings() { set_warning_handler({}); }
-
-  std::string text;
-};
-
 }  // namespace
 
 struct Explorer::Fault {
@@ -112,25 +100,29 @@ Explorer::Take Explorer::play(const Moment& start, const Script& script, const F
     sabotage(fs, disk, current);
   }
 
-  const Warnings warnings;
-  Process process(fs, story_.setting, ledger);
+  Process process(fs, disk, story_.setting, ledger);
   for (const Action& each : script) {
     action = each.name;
     current = &each;
-    const bool interrupted = std::exchange(ledger.interrupted, true);
-    const bool failed = ledger.failed;
+    const Ledger before = ledger;
+    ledger.interrupted = true;
     try {
       each.run(process);
+      if (!ledger.failed) {
+        check_warnings(process, before);
+      }
+    } catch (const BrokenPromise& broken) {
+      throw BrokenPromise(std::string(broken.what()) + "\n  in: " + story + action);
     } catch (const Error& error) {
       // Only the action with the fault may fail, and only with that fault.
       const auto* io = dynamic_cast<const IoError*>(&error);
-      if (failed == ledger.failed || io == nullptr ||
+      if (before.failed == ledger.failed || io == nullptr ||
           io->code() != (fault.kind == Fault::Kind::FullDisk ? ENOSPC : EIO)) {
         throw BrokenPromise(story + action + " then threw: " + error.what());
       }
     }
     striking = false;
-    ledger.interrupted = interrupted;
+    ledger.interrupted = before.interrupted;
     version.reset();
     remember("its end", {});
     version.reset();
@@ -139,9 +131,6 @@ Explorer::Take Explorer::play(const Moment& start, const Script& script, const F
     remember("the start", {});
   }
   fs.hook = fs.after = fs.gate = {};
-  if (!ledger.failed && !warnings.text.empty()) {
-    throw BrokenPromise(story + "nothing failed, yet it warned: " + warnings.text);
-  }
   return take;
 }
 
@@ -158,12 +147,8 @@ void Explorer::check(const SimulatedDisk& disk, const Moment& moment, const std:
     refuse_symlinks(story_.setting, call, path);
   };
   try {
-    const Warnings warnings;
-    check_promises(story_.setting.refuses_symlinks ? static_cast<FileSystem&>(weak) : copy,
+    check_promises(story_.setting.refuses_symlinks ? static_cast<FileSystem&>(weak) : copy, copy,
                    story_.setting, moment.ledger);
-    if (!warnings.text.empty()) {
-      throw BrokenPromise("recovery needs no warning: " + warnings.text);
-    }
   } catch (const BrokenPromise& broken) {
     throw BrokenPromise(std::string(broken.what()) + "\n  after: " + moment.story + how +
                         "\n  disk: " + state);
@@ -198,47 +183,52 @@ void Explorer::cut(const Moment& moment, int seeds) {
   cut_before_.insert(std::move(state));
 }
 
-void Explorer::cut_every_call() {
-  for (const Moment& moment : play(start_.value(), story_.during, {}).moments) {
-    cut(moment, seeds_);
+void Explorer::cut_some(const std::vector<Moment>& moments, std::size_t stride, int seeds) {
+  // The last is always among them, since by then the most is promised.
+  for (std::size_t at = (moments.size() - 1) % stride; at < moments.size(); at += stride) {
+    cut(moments[at], seeds);
   }
 }
 
-void Explorer::cut_every_sequel() {
-  for (Moment& killed : play(start_.value(), story_.during, {}).moments) {
-    killed.story += "a kill, ";
+void Explorer::cut_every_call(std::size_t stride) {
+  cut_some(play(start_.value(), story_.during, {}).moments, stride, seeds_);
+}
+
+void Explorer::cut_every_sequel(std::size_t stride) {
+  if (story_.sequels.empty()) {
+    return;
+  }
+  std::vector<Moment> kills = play(start_.value(), story_.during, {}).moments;
+  for (std::size_t at = stride / 2; at < kills.size(); at += stride) {
+    kills[at].story += "a kill, ";
     for (const Script& sequel : story_.sequels) {
-      for (const Moment& moment : play(killed, sequel, {}).moments) {
+      for (const Moment& moment : play(kills[at], sequel, {}).moments) {
         cut(moment, seeds_ / 4);
       }
     }
   }
 }
 
-void Explorer::fail_every_call(std::size_t stride) {
+void Explorer::fail_every_call(std::size_t stride, std::size_t cut_stride) {
   const std::vector<std::string> calls = play(start_.value(), story_.during, {}).calls;
   Script script = story_.during;
   script.push_back(act::save(story_.setting.kind == Setting::Kind::File ? 1 : 50));
-  for (std::size_t call = 0; call < calls.size(); call += stride) {
+  for (std::size_t call = stride / 2; call < calls.size(); call += stride) {
     for (const auto kind : {Fault::Kind::Error, Fault::Kind::LostReply, Fault::Kind::FullDisk}) {
       if (kind == Fault::Kind::Error || needs_space(calls[call])) {
         ++counts.failures;
-        for (const Moment& moment : play(start_.value(), script, {kind, call}).moments) {
-          cut(moment, seeds_ / 4);
-        }
+        cut_some(play(start_.value(), script, {kind, call}).moments, cut_stride, seeds_ / 4);
       }
     }
   }
 }
 
-void Explorer::interrupt_every_transfer() {
+void Explorer::interrupt_every_transfer(std::size_t cut_stride) {
   const Take take = play(start_.value(), story_.during, {Fault::Kind::Signals});
   for (const std::string& call : take.calls) {
     counts.interruptions += call == "read" || call == "write" ? 1 : 0;
   }
-  for (const Moment& moment : take.moments) {
-    cut(moment, seeds_ / 4);
-  }
+  cut_some(take.moments, cut_stride, seeds_ / 4);
 }
 
 }  // namespace waypost

@@ -20,15 +20,17 @@ class Explorer {
   // With `seeds`, each power cut is also tried with that many random outcomes.
   Explorer(const Story& story, int seeds);
 
+  // With a `stride` above 1, these take only one in so many calls. A `cut_stride` does the same for
+  // the cuts that follow another fault.
+
   // Kills the process, and cuts the power, before each call and after the last.
-  void cut_every_call();
+  void cut_every_call(std::size_t stride = 1);
   // After each of those kills, plays each sequel, and cuts that off at each call.
-  void cut_every_sequel();
+  void cut_every_sequel(std::size_t stride = 1);
   // Fails each call, carries on in the same process, and cuts that off too.
-  // With a `stride` above 1, only each so many.
-  void fail_every_call(std::size_t stride);
+  void fail_every_call(std::size_t stride, std::size_t cut_stride);
   // Plays it with every read and write interrupted once, and then cut short.
-  void interrupt_every_transfer();
+  void interrupt_every_transfer(std::size_t cut_stride);
 
   Sabotage sabotage;
   bool checks = true;  // Off to see only which calls are made.
@@ -57,6 +59,7 @@ class Explorer {
 
   Take play(const Moment& start, const Script& script, const Fault& fault) const;
   void cut(const Moment& moment, int seeds);
+  void cut_some(const std::vector<Moment>& moments, std::size_t stride, int seeds);
   void check(const SimulatedDisk& disk, const Moment& moment, const std::string& how);
 
   const Story& story_;

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <set>
 
+#include "catalog/state/manifest.hpp"
 #include "explorer.hpp"
 #include "io/durable.hpp"
 #include "support.hpp"
@@ -20,20 +21,42 @@ std::string role_of(const Path& path) {
 // one folder with no change to it in between share a name, since each stands in for the others.
 Explorer::Sabotage naming_syncs(const Setting& setting,
                                 const std::function<bool(const std::string&)>& drops) {
-  const std::string what = setting.kind == Setting::Kind::File ? " outside a run"
-                           : setting.shape == Shape::Group     ? " a group"
-                           : setting.shape == Shape::Directory ? " a folder"
-                                                               : " a file";
+  const std::string what = setting.kind == Setting::Kind::File      ? " outside a run"
+                           : setting.kind == Setting::Kind::Trainer ? " in place"
+                           : setting.shape == Shape::Group          ? " a group"
+                           : setting.shape == Shape::Directory      ? " a folder"
+                                                                    : " a file";
   return [=](HookedFileSystem& fs, SimulatedDisk& disk, const Action* const& action) {
     using States = std::map<std::pair<const Action*, Path>, std::set<std::int64_t>>;
+    // The last call by which each action changed the journal: "write" or "rename".
+    const auto changes = std::make_shared<std::map<const Action*, std::string>>();
+    fs.gate = [=, &action](const std::string& call, const Path& path) {
+      if ((call == "write" || call == "rename") && path.filename() == "journal") {
+        (*changes)[action] = call;
+      }
+    };
     fs.drops_sync = [=, &disk, &action, seen = States()](const Path& path) mutable {
       const std::string role = role_of(path);
       if (role == "mount-" || role == "runs") {  // Any action may be the first to come across them.
         return drops("above the folder: " + role);
       }
+      // A resume moves the links by the same calls as opening does.
+      const std::string doing = action->name == "resume" ? "open" : action->name;
+      // The journal is the same for every shape, so its syncs are named by their purpose.
+      const std::string& change = (*changes)[action];
+      if (role == "journal" && change.empty()) {
+        return drops(doing == "prune" ? "prune: journal as it was found"
+                                      : "before an append: journal");
+      }
+      if (role == "journal" && (doing == "save" || doing == "remove")) {
+        return drops("before a writer retires: journal");
+      }
+      if (role == ".waypost" && change == "rename") {
+        return drops("after the journal is replaced: .waypost");
+      }
       auto& states = seen[{action, path}];
       states.insert(disk.stat(path, Follow::Yes).value().modified_ns);
-      return drops(action->name + (action->name == "save" ? what : "") + ": " + role + " " +
+      return drops(doing + (doing == "save" ? what : "") + ": " + role + " " +
                    std::to_string(states.size()));
     };
   };
@@ -117,9 +140,14 @@ const Story& story_named(const std::string& name) {
 Explorer::Sabotage retiring_early(const std::string& first, const std::string& second, bool after) {
   return [=](HookedFileSystem& fs, SimulatedDisk& disk, const Action* const& /*action*/) {
     (after ? fs.after : fs.gate) = [=, &disk](const std::string& call, const Path& path) {
-      if (call == "rename" && path.filename() == second) {
-        const Path old = path.parent_path() / first;
-        disk.rename(old, scratch_path(old, Scratch::Catalog), Overwrite::No);
+      if (const std::string& text = path.native();
+          call == "rename" && text.ends_with("/" + second)) {
+        const Path old = text.substr(0, text.size() - second.size()) + first;
+        const bool group = old.parent_path().filename() == "groups";
+        const Folder folder{disk, old.parent_path().parent_path().parent_path()};
+        disk.rename(old,
+                    group ? retired_manifest_path(folder) : scratch_path(old, Scratch::Catalog),
+                    Overwrite::No);
       }
     };
   };
@@ -127,8 +155,10 @@ Explorer::Sabotage retiring_early(const std::string& first, const std::string& s
 
 TEST(Sabotage, RetiringBeforeTheCommitIsDurableIsCaught) {
   for (const auto& [name, first, second] :
-       {std::tuple("KeepingOne", "step-00000001.pt", "step-00000002.pt"),
-        std::tuple("RetiringAGroup", "s1", "s2"), std::tuple("RetiringAFolder", "s1", "s2")}) {
+       {std::tuple("KeepingOne_Files", "step-00000001.pt", "step-00000002.pt"),
+        std::tuple("KeepingOne_Distributed", "step-1", "step-2"),
+        std::tuple("KeepingOne_Trainer", "checkpoint-1", "checkpoint-2/.waypost-record"),
+        std::tuple("KeepingOne_Groups", "s1", "s2"), std::tuple("RetiringAFolder", "s1", "s2")}) {
     for (const bool after : {false, true}) {
       Explorer explorer(story_named(name), 0);
       explorer.sabotage = retiring_early(first, second, after);

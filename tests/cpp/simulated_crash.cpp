@@ -59,6 +59,15 @@ void SimulatedDisk::lose_unsynced_writes(const Path& path) {
   ++version_;
 }
 
+void SimulatedDisk::flip_bit(const Path& path, std::size_t offset) {
+  const std::lock_guard lock(mutex_);
+  const Inode inode = existing(path, FileType::Regular);
+  sync(inode);
+  Node& node = edit(inode);
+  node.durable_bytes.at(offset) = node.bytes.at(offset) ^= 1;
+  ++version_;
+}
+
 SimulatedDisk SimulatedDisk::after_power_cut(const std::function<Fate(bool)>& decide,
                                              std::uint32_t seed) const {
   std::minstd_rand random(seed + 1);

@@ -30,6 +30,8 @@ class SimulatedDisk final : public FileSystem {
                                 std::uint32_t seed) const;
   // As Linux does when a sync fails: they can still be read, but no later sync writes them.
   void lose_unsynced_writes(const Path& path);
+  // As a failing disk does: durably, and with no change to the file's size or time.
+  void flip_bit(const Path& path, std::size_t offset);
 
   // Rises with each change or sync.
   std::uint64_t version() const;

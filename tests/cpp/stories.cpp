@@ -2,10 +2,79 @@
 #include "story.hpp"
 
 namespace waypost {
+namespace {
 
-const std::vector<Story>& stories() {
-  using act::give_up, act::make_folder, act::open, act::pin, act::prune, act::report, act::save;
-  using act::leave_old_file, act::remove_latest, act::reopen, act::import_files;
+using act::damage_last_report, act::damage_latest, act::damage_settings, act::tear_journal;
+using act::give_up, act::make_folder, act::open, act::pin, act::prune, act::report, act::save;
+using act::leave_old_file, act::remove_latest, act::reopen, act::import_files;
+using act::repair, act::resume;
+
+Script followed_by(Script script, Action last) {
+  script.push_back(std::move(last));
+  return script;
+}
+
+// Leaves three checkpoints under the rule to keep one. A Trainer changes its rules only as it
+// seals, so there the older ones stay by pins.
+Script surplus(const Setting& use, bool first_stays_pinned) {
+  if (use.kind == Setting::Kind::Trainer) {
+    return {open(1),      save(1), pin(1), save(2), pin(2), save(3), pin(1, first_stays_pinned),
+            pin(2, false)};
+  }
+  const Script saves = {open(0), save(1), save(2), save(3)};
+  return followed_by(first_stays_pinned ? followed_by(saves, pin(1)) : saves, open(1));
+}
+
+std::vector<Story> common_stories(const Setting& use) {
+  return {
+      {"Starting", use, {}, {open(1), save(1)}, {{open(), save(2)}, {report(1, 4)}}},
+      {"KeepingOne",
+       use,
+       {open(1), save(1)},
+       {open(), save(2)},
+       {{open()}, {give_up(), prune()}, {pin(Which::Latest)}}},
+      {"Pinning", use, {open(1), save(1)}, {pin(1), pin(1, false)}, {{pin(1)}}},
+      {"Reporting", use, {open(2, true), save(1, 5), save(2, 6)}, {report(2, 4), report(1, 3)}, {}},
+      {"Pruning", use, surplus(use, true), {prune()}, {{prune()}}},
+  };
+}
+
+// The harm is the first fault, and each kill, power cut or failed call is a second.
+std::vector<Story> damage_stories(const Setting& use) {
+  return {
+      {"PruningPastDamage",
+       use,
+       followed_by(surplus(use, false), damage_latest()),
+       {prune()},
+       {{prune()}}},
+      // The damaged checkpoint would be the best, and so displace the first.
+      {"ResumingPastDamage",
+       use,
+       {open(1, true), save(1, 5), pin(1), save(2, 4), pin(1, false), damage_latest()},
+       {resume(), resume(), save(3), resume(), save(4)},
+       {}},
+      // In this and the last, one save is retired beforehand, so the journal is all that has it.
+      {"RepairingAReport",
+       use,
+       {open(1, true), save(0, 7), save(1, 5), save(2, 6), report(2, 4), damage_last_report()},
+       {open(), save(3), repair()},
+       {}},
+      // By the rules in the checkpoints' own records, the first would go.
+      {"LosingTheSettings",
+       use,
+       {open(1), save(1), pin(1), save(2), pin(1, false), open(3), damage_settings()},
+       {prune(), open()},
+       {}},
+      {"SavingAfterATornLine",
+       use,
+       {open(1), save(1), save(2), tear_journal()},
+       {open(), save(3)},
+       {{open()}}},
+  };
+}
+
+// What only one shape, or one kind of commit, can show.
+std::vector<Story> special_stories() {
   const Setting file{Setting::Kind::File, Shape::File, Collision::Replace};
   const Setting run;
   const Setting replacing{Setting::Kind::Catalog, Shape::File, Collision::Replace, false};
@@ -13,23 +82,10 @@ const std::vector<Story>& stories() {
   const Setting linking{Setting::Kind::Catalog, Shape::File, Collision::Replace};
   const Setting group{Setting::Kind::Catalog, Shape::Group, Collision::Replace, false};
   const Setting directory{Setting::Kind::Catalog, Shape::Directory, Collision::Suffix, false};
-  static const std::vector<Story> all = {
+  return {
       {"SavingAFile", file, {}, {save(1), save(1)}, {{save(1)}}},
       {"SavingInTheCallersFolder", file, {}, {make_folder(), save(1)}, {}},
       {"ChangingTheRules", run, {open(1), save(1)}, {open(20)}, {{open()}}},
-      {"StartingARun", run, {}, {open(1), save(1)}, {{open(), save(2)}, {report(1, 4)}}},
-      {"KeepingOne",
-       run,
-       {open(1), save(1)},
-       {open(), save(2)},
-       {{open()}, {give_up(), prune()}, {pin(Which::Latest)}}},
-      {"Pinning", run, {open(1), save(1)}, {pin(1), pin(1, false)}, {{pin(1)}}},
-      {"Reporting", run, {open(2, true), save(1, 5), save(2, 6)}, {report(2, 4), report(1, 3)}, {}},
-      {"Pruning",
-       run,
-       {open(0), save(1), save(2), save(3), pin(1), open(1)},
-       {prune()},
-       {{prune()}}},
       {"ReplacingAFile", replacing, {open(1)}, {open(), save(1), save(1), save(2)}, {}},
       {"CopyingTheBest",
        copying,
@@ -47,11 +103,6 @@ const std::vector<Story>& stories() {
        {open(), remove_latest()},
        {}},
       {"StartingGroups", group, {open(1)}, {open(), save(1, 9, 1), save(2, 9, 1)}, {}},
-      {"RetiringAGroup",
-       group,
-       {open(1), save(1)},
-       {open(), save(2)},
-       {{open()}, {give_up(), prune()}, {pin(Which::Latest)}}},
       {"ReplacingAGroup", group, {open(1), save(1)}, {open(), save(1, 9, 1)}, {{open()}}},
       {"RetiringAFolder",
        directory,
@@ -69,6 +120,36 @@ const std::vector<Story>& stories() {
        {leave_old_file(false), open(2), import_files(), save(1, 9, 1)},
        {{open()}}},
   };
+}
+
+std::vector<Story> all_stories() {
+  using Kind = Setting::Kind;
+  const std::vector<std::pair<std::string, Setting>> shapes = {
+      {"Files", {}},
+      {"Distributed", {Kind::Distributed, Shape::Directory}},
+      {"Trainer", {Kind::Trainer, Shape::Directory, Collision::Suffix, false}},
+      {"Groups", {Kind::Compat, Shape::Group, Collision::Replace, false}},
+  };
+  std::vector<Story> all = special_stories();
+  for (const auto tell : {common_stories, damage_stories}) {
+    for (const auto& [shape, use] : shapes) {
+      for (Story& story : tell(use)) {
+        // A group's commit and its removal take the most steps, so that story is played in full.
+        story.sampled =
+            tell == damage_stories ||
+            (use.kind != Kind::Run && !(use.kind == Kind::Compat && story.name == "KeepingOne"));
+        story.name += "_" + shape;
+        all.push_back(std::move(story));
+      }
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+const std::vector<Story>& stories() {
+  static const std::vector<Story> all = all_stories();
   return all;
 }
 

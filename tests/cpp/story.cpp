@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <numeric>
+#include <utility>
 
-#include "catalog/retention/pruner.hpp"
-#include "catalog/state/codec.hpp"
+#include "foreign/conventions.hpp"
 #include "foreign/import_files.hpp"
 #include "format/safetensors/writer.hpp"
 #include "io/parallel_write.hpp"
@@ -19,39 +19,28 @@ Path new_mount_point() {
 }
 
 void become_writer(Process& process) {
-  if (process.engine || process.catalog) {
+  if (process.program) {
     return;
   }
-  if (process.setting.kind == Setting::Kind::Run) {
-    process.engine = Engine::open(process.fs, process.folder, {process.ledger.rules()});
-  } else if (process.setting.kind == Setting::Kind::Catalog) {
-    process.catalog.emplace(process.fs, process.folder, process.setting.options(process.ledger));
+  Ledger& ledger = process.ledger;
+  if (ledger.settings_damaged == true) {
+    ledger.settings_damaged.reset();
   }
-  process.ledger.rules_acknowledged = true;
+  process.program = start_program(process, process.setting.kind);
+  ledger.settings_damaged = false;
+  if (process.setting.kind != Setting::Kind::Trainer) {  // A Trainer's rules come with its seals.
+    ledger.rules_acknowledged = true;
+  }
 }
 
-void commit_to_catalog(Process& process, std::size_t tag, std::int64_t step,
-                       const Metrics& metrics) {
-  const Shape shape = process.setting.shape;
-  const auto transaction = process.catalog.value().begin({step, metrics, false, {}, shape});
-  const Record& record = transaction->record();
-  const auto produce = [&](Sink& sink) {
-    Plan plan = plan_torch_file({state_of(tag)}, shape == Shape::File ? encode(record) : "");
-    stream(plan, sink, nullptr);
-  };
-  if (shape == Shape::File) {
-    transaction->write(produce);
-  } else {
-    transaction->write("model_" + record.name, produce);
-  }
-  if (process.ledger.attempts[tag].members > 1) {  // From another writer, which does not sync.
-    const std::string member = "notes_" + record.name;
-    write_all(*process.fs.open(transaction->staging_path(member), OpenMode::Create), 0,
-              bytes_of(text_of(tag)), Cache::Use);
-    transaction->adopt(member);
-  }
-  process.catalog->commit(*transaction);
-  process.catalog->retirer().apply_retention();
+Catalog& catalog_of(Process& process) {
+  become_writer(process);
+  return *process.program->catalog();
+}
+
+// Flips a bit where the file last has these bytes.
+void flip_bit_at(Process& process, const Path& path, std::string_view bytes) {
+  process.disk.flip_bit(path, read_file(process.disk, path).value().rfind(bytes));
 }
 
 // Calls `change` with the chosen checkpoint, if there is one, and its line in the ledger.
@@ -100,24 +89,42 @@ std::string Ledger::outline() const {
   std::string text = "keep " + std::to_string(last) + (best ? " and best" : "") +
                      (rules_acknowledged ? "" : "?") + (interrupted ? ", interrupted" : "") +
                      (failed ? ", failed" : "");
+  text += !journal_damaged ? ", repaired?" : *journal_damaged ? ", damaged journal" : "";
+  text += !settings_damaged ? ", reopened?" : *settings_damaged ? ", damaged settings" : "";
   for (const Attempt& each : attempts) {
     text.append("; ").append(each.name).append(each.acknowledged ? " saved" : " saved?");
     text += each.old_file_whole ? " old" : "";
     text += !each.removed ? " removed?" : *each.removed ? " removed" : "";
     text += each.counted_on ? " counted on" : "";
     text += !each.pinned ? " pinned?" : *each.pinned ? " pinned" : "";
+    text += each.damaged ? " damaged" : "";
     text += !each.late_loss ? "" : each.late_loss_acknowledged ? " reported" : " reported?";
   }
   return text;
 }
 
 CatalogOptions Setting::options(const Ledger& ledger) const {
-  return {kind == Kind::Run ? kDefaultFilename : "s{step}", has_links ? "best.pt" : "",
-          has_links ? "latest.pt" : "", collision, ledger.rules()};
+  return {kind == Kind::Run ? kDefaultFilename : "s{step}", has_links ? link("best") : "",
+          has_links ? link("latest") : "", collision, ledger.rules()};
 }
 
-Process::Process(FileSystem& disk, const Setting& use, Ledger& promises)
-    : fs(disk), setting(use), ledger(promises), folder(new_mount_point() / "runs" / "demo") {}
+std::string Setting::link(const std::string& stem) const {
+  return kind == Kind::Distributed ? stem : stem + ".pt";
+}
+
+Process::Process(FileSystem& seam, SimulatedDisk& beneath, const Setting& use, Ledger& promises)
+    : fs(seam),
+      disk(beneath),
+      setting(use),
+      ledger(promises),
+      folder(new_mount_point() / "runs" / "demo") {
+  set_warning_handler([this](const std::string& message) { warnings.push_back(message); });
+}
+
+Process::~Process() {
+  program.reset();
+  set_warning_handler({});
+}
 
 Action act::open() { return {"open", become_writer}; }
 
@@ -126,8 +133,7 @@ Action act::open(std::int64_t last, bool best) {
             process.ledger.last = last;
             process.ledger.best = best;
             process.ledger.rules_acknowledged = false;
-            process.engine.reset();
-            process.catalog.reset();
+            process.program.reset();
             become_writer(process);
           }};
 }
@@ -146,10 +152,8 @@ Action act::save(std::int64_t step, double loss, std::size_t members) {
             const Metrics metrics = {{"loss", loss}, {"tag", static_cast<double>(tag)}};
             if (setting.kind == Setting::Kind::File) {
               save_file(process.fs, state_of(tag), process.folder / kPlainFile, nullptr);
-            } else if (process.engine) {
-              process.engine->save(step, metrics, {state_of(tag)}, nullptr, false, true);
             } else {
-              commit_to_catalog(process, tag, step, metrics);
+              process.program->save(tag, step, metrics);
             }
             attempt.acknowledged = true;
           }};
@@ -196,15 +200,15 @@ Action act::leave_old_file(bool synced) {
 
 Action act::import_files() {
   return {"import", [](Process& process) {
-            become_writer(process);
+            Catalog& catalog = catalog_of(process);
             const Shape shape = process.setting.shape;
             for (std::size_t tag = 0; tag < process.ledger.attempts.size(); ++tag) {
               Attempt& attempt = process.ledger.attempts[tag];
               const std::string name = attempt.old_file + (shape == Shape::Group ? "s" : "");
               if (attempt.old_file_whole && !attempt.acknowledged &&
-                  process.catalog.value().inventory().find(name) == nullptr) {
+                  catalog.inventory().find(name) == nullptr) {
                 const Metrics metrics = {{"loss", attempt.loss}, {"tag", static_cast<double>(tag)}};
-                waypost::import_files(process.catalog.value(), {0, metrics, false, {}, shape, name},
+                waypost::import_files(catalog, {0, metrics, false, {}, shape, name},
                                       {&attempt.old_file, 1});
                 attempt.acknowledged = true;
               }
@@ -214,12 +218,12 @@ Action act::import_files() {
 
 Action act::reopen() {
   return {"open", [](Process& process) {
-            become_writer(process);
+            Catalog& catalog = catalog_of(process);
             try {
-              process.catalog.value().release();
-              process.catalog.value().reacquire();
+              catalog.release();
+              catalog.reacquire();
             } catch (const Error&) {
-              process.catalog.reset();
+              process.program.reset();
               throw;
             }
           }};
@@ -241,18 +245,75 @@ Action act::give_up() {
 
 Action act::remove_latest() {
   return {"remove", [](Process& process) {
-            become_writer(process);
+            Catalog& catalog = catalog_of(process);
             Attempt& attempt = process.ledger.attempts.back();
             attempt.removed.reset();
-            process.catalog.value().retirer().remove({attempt.name});
+            catalog.retirer().remove({attempt.name});
             attempt.removed = true;
           }};
 }
 
 Action act::prune() {
   return {"prune", [](Process& process) {
-            Inventory inventory({process.fs, process.folder});
-            waypost::prune(inventory, false);
+            Inventory inventory({process.fs, process.folder}, is_governed_by);
+            prune_any_folder(inventory, false);
+          }};
+}
+
+Action act::resume() {
+  return {"resume", [](Process& process) {
+            become_writer(process);
+            check_resume(process);
+          }};
+}
+
+Action act::repair() {
+  return {"repair", [](Process& process) {
+            const Folder folder{process.fs, process.folder};
+            process.ledger.journal_damaged.reset();
+            Journal(folder).repair(MetadataLock(folder));
+            process.ledger.journal_damaged = false;
+          }};
+}
+
+Action act::damage_latest() {
+  return {"damage", [](Process& process) {
+            Inventory inventory({process.disk, process.folder});
+            inventory.rescan();
+            const Entry& entry = inventory.entries().back();
+            const Path file =
+                entry.shape == Shape::File
+                    ? process.folder / entry.name
+                    : member_path(inventory.folder(), entry, entry.record.members.front());
+            const Value state = state_of(process.ledger.attempts.size() - 1);
+            const auto weights = state.at("weights").as<Tensor>().elements<float>();
+            flip_bit_at(process, file,
+                        {reinterpret_cast<const char*>(weights.data()), weights.size_bytes()});
+            process.ledger.attempts.back().damaged = true;
+          }};
+}
+
+Action act::damage_last_report() {
+  return {"damage", [](Process& process) {
+            flip_bit_at(process, Folder{process.fs, process.folder}.journal(), "loss");
+            process.ledger.attempts.back().report_damaged = true;
+            process.ledger.journal_damaged = true;
+          }};
+}
+
+Action act::damage_settings() {
+  return {"damage", [](Process& process) {
+            flip_bit_at(process, Folder{process.fs, process.folder}.settings(), "filename");
+            process.ledger.settings_damaged = true;
+          }};
+}
+
+Action act::tear_journal() {
+  return {"tear", [](Process& process) {
+            const Path path = Folder{process.fs, process.folder}.journal();
+            const std::string text = read_file(process.disk, path).value();
+            write_all(*process.disk.open(path, OpenMode::Update), text.size(),
+                      bytes_of(text).first(text.find('\n') / 2), Cache::Use);
           }};
 }
 

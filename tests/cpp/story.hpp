@@ -6,7 +6,9 @@
 #include <stdexcept>
 
 #include "catalog/catalog.hpp"
+#include "hooked_file_system.hpp"
 #include "run/engine.hpp"
+#include "simulated_disk.hpp"
 
 namespace waypost {
 
@@ -25,6 +27,9 @@ struct Attempt {
   std::string old_file{};
   bool old_file_whole = false;
   bool old_file_synced = false;
+  std::string trainer_folder{};  // If a Trainer wrote it.
+  bool damaged = false;          // A bit of its weights was flipped.
+  bool report_damaged = false;   // A bit of the journal's line on `late_loss` was flipped.
 };
 
 // All that was asked for, and which of it was acknowledged. It outlives every crash.
@@ -35,6 +40,9 @@ struct Ledger {
   bool rules_acknowledged = false;
   bool interrupted = false;  // An action is under way, or one never finished.
   bool failed = false;       // A call failed, so the steps that only warn may have been left out.
+  // Each is empty while its remedy is not acknowledged.
+  std::optional<bool> journal_damaged = false;
+  std::optional<bool> settings_damaged = false;
 
   std::vector<KeepRule> rules() const;
   std::string outline() const;
@@ -42,7 +50,14 @@ struct Ledger {
 
 // How the folder is used.
 struct Setting {
-  enum class Kind : std::uint8_t { File, Run, Catalog };
+  enum class Kind : std::uint8_t {
+    File,  // `waypost.save`, outside any run.
+    Run,
+    Distributed,
+    Trainer,
+    Compat,
+    Catalog,  // With nothing above it, for the other kinds of commit that it offers.
+  };
 
   Kind kind = Kind::Run;
   Shape shape = Shape::File;
@@ -51,19 +66,41 @@ struct Setting {
   bool refuses_symlinks = false;
 
   CatalogOptions options(const Ledger& ledger) const;
+  // The name of the link "best" or "latest".
+  std::string link(const std::string& stem) const;
+};
+
+// What saves to the folder and resumes from it. It opens the folder as it starts.
+class Program {
+ public:
+  virtual ~Program() = default;
+
+  virtual void save(std::size_t tag, std::int64_t step, const Metrics& metrics) = 0;
+  // The tag of the state that it goes on from; nothing if it starts anew.
+  virtual std::optional<std::size_t> resume() = 0;
+  // Null unless it is of Kind::Catalog.
+  virtual Catalog* catalog() { return nullptr; }
 };
 
 // The life of one process. Each sees the folder under a new path, as it would know nothing of it.
 struct Process {
-  Process(FileSystem& disk, const Setting& use, Ledger& promises);
+  // The product is given `seam`, which leads to `beneath`.
+  Process(FileSystem& seam, SimulatedDisk& beneath, const Setting& use, Ledger& promises);
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process();
 
   FileSystem& fs;
+  SimulatedDisk& disk;
   const Setting& setting;
   Ledger& ledger;
   const Path folder;
-  std::shared_ptr<Engine> engine;
-  std::optional<Catalog> catalog;
+  std::vector<std::string> warnings;
+  std::unique_ptr<Program> program;
 };
+
+// Null for Kind::File.
+std::unique_ptr<Program> start_program(Process& process, Setting::Kind kind);
 
 struct Action {
   std::string name;
@@ -81,6 +118,9 @@ Action save(std::int64_t step, double loss = 9, std::size_t members = 2);
 Action pin(const Selector& which, bool pinned = true);
 Action report(const Selector& which, double loss);
 Action prune();
+// Throws BrokenPromise unless it gets the newest sound checkpoint.
+Action resume();
+Action repair();
 // Retires the last save, whatever the rules say.
 Action remove_latest();
 // Another program writes a checkpoint, which `import_files` makes the catalog's.
@@ -93,6 +133,13 @@ Action make_folder();
 // Makes a killed writer look like one that closed the folder after a failure.
 Action give_up();
 
+// These four do harm between two processes, so they belong at the end of `Story::before`.
+Action damage_latest();
+Action damage_last_report();
+Action damage_settings();
+// Leaves the start of a further line, as a crash may. That is no damage.
+Action tear_journal();
+
 }  // namespace act
 
 struct Story {
@@ -102,6 +149,9 @@ struct Story {
   Script during;  // In a new process; each of its calls is cut off or failed.
   // What a further process does after `during` was killed, with the power cut at each call.
   std::vector<Script> sequels;
+  // It tells again, for another shape or with damage, what others tell. To save time, only a
+  // sample of its faults is played, unless WAYPOST_SLOW is set.
+  bool sampled = false;
 };
 
 const std::vector<Story>& stories();
@@ -109,6 +159,7 @@ const std::vector<Story>& stories();
 // The state of the attempt with this tag, and the text of its second member.
 Value state_of(std::size_t tag);
 std::string text_of(std::size_t tag);
+std::string trainer_state_of(std::size_t tag, std::int64_t step);
 inline constexpr const char* kPlainFile = "model.pt";
 
 class BrokenPromise : public std::logic_error {
@@ -116,7 +167,18 @@ class BrokenPromise : public std::logic_error {
   using std::logic_error::logic_error;
 };
 
-// Looks at the folder, recovers it, saves once more, and looks again. Throws BrokenPromise.
-void check_promises(FileSystem& disk, const Setting& setting, Ledger ledger);
+// The rest throw BrokenPromise.
+
+// The tag of a state. Reads every byte, and compares it with what was saved.
+std::size_t tag_in(Reader reader);
+std::size_t tag_in(FileSystem& fs, const Path& path);
+
+// Resumes, and holds the outcome against the ledger.
+void check_resume(Process& process);
+// Takes the process's warnings. Each must be about something that was amiss in the ledger.
+void check_warnings(Process& process, const Ledger& before);
+// Looks at the folder, recovers it, resumes, saves once more, and looks again.
+void check_promises(FileSystem& fs, SimulatedDisk& disk, const Setting& setting,
+                    const Ledger& ledger);
 
 }  // namespace waypost
