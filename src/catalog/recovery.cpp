@@ -22,12 +22,21 @@ std::vector<Path> find_leftovers(const Folder& folder, bool alone) {
 
 }  // namespace
 
+void sync_commit_in_place(const MetadataLock& lock, const Inventory& inventory) {
+  const Entry* head = inventory.head();
+  if (head != nullptr && head->shape == Shape::Directory && head->is_usable() &&
+      !inventory.settings().convention.layout.empty()) {
+    lock.folder().fs.sync_directory(lock.folder().path / head->name);
+  }
+}
+
 Recovery recover(const MetadataLock& lock, Inventory& inventory, bool alone) {
   const Folder& folder = lock.folder();
   inventory.rescan();
   // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour,
   // and the journal is about to name it.
   folder.sync_commits();
+  sync_commit_in_place(lock, inventory);
   for (const Entry& entry : inventory.entries()) {
     if (entry.shape == Shape::Group) {
       settle_group(folder, entry.record);

@@ -1,4 +1,5 @@
 // RunView: looking at a run, and the changes that anyone may make beside its writer.
+#include "catalog/recovery.hpp"
 #include "catalog/retention/retirer.hpp"
 #include "catalog/selection.hpp"
 #include "catalog/state/pins.hpp"
@@ -20,7 +21,8 @@ auto chooser_of(const Selector& selector) {
 Checkpoint set_pinned(detail::Viewer& viewer, const Selector& selector, bool pinned) {
   return viewer.with_chosen(
       MetadataLock::Purpose::Change, chooser_of(selector),
-      [&](const MetadataLock& lock, const Inventory& /*inventory*/, Checkpoint chosen) {
+      [&](const MetadataLock& lock, const Inventory& inventory, Checkpoint chosen) {
+        sync_commit_in_place(lock, inventory);
         write_pin(lock, chosen.commit, pinned);
         chosen.pinned = pinned;
         return chosen;

@@ -3,6 +3,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "catalog/recovery.hpp"
 #include "catalog/retention/retirer.hpp"
 
 namespace waypost {
@@ -55,6 +56,7 @@ Pruning prune(Inventory& inventory, bool dry_run,
     }
     if (!dry_run) {  // A killed writer may have renamed a survivor without syncing.
       lock.folder().sync_commits();
+      sync_commit_in_place(lock, inventory);
     }
     pruning = {copies_of(plan.retirable()), copies_of(plan.spared), {}, plan.absent_metric};
     return plan;
