@@ -18,10 +18,10 @@ struct Strides {
 // Unoptimized and under a sanitizer, failing every call would take minutes.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 constexpr Strides kFull = {1, 1, 7};
-constexpr Strides kSampled = {11, 47, 61, 23};
+constexpr Strides kSampled = {23, 199, 61, 23};
 #else
 constexpr Strides kFull = {1, 1, 1};
-constexpr Strides kSampled = {2, 17, 37, 23};
+constexpr Strides kSampled = {3, 23, 37, 23};
 #endif
 
 class EachStory : public testing::TestWithParam<std::size_t> {

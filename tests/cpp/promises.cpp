@@ -336,6 +336,9 @@ void check_resume(Process& process) {
   // A save that was never acknowledged may be there all the same.
   require(tag == newest_of(standing(process.ledger, tag ? Tags{*tag} : Tags{})),
           "a resume gives the newest sound checkpoint");
+  if (tag && !process.ledger.failed) {
+    process.ledger.attempts[*tag].counted_on = true;
+  }
 }
 
 void check_warnings(Process& process, const Ledger& before) {

@@ -48,14 +48,18 @@ Explorer::Sabotage naming_syncs(const Setting& setting,
         return drops(doing == "prune" ? "prune: journal as it was found"
                                       : "before an append: journal");
       }
-      if (role == "journal" && (doing == "save" || doing == "remove")) {
-        return drops("before a writer retires: journal");
+      if (role == "journal" && (doing == "save" || doing == "remove" || doing == "prune")) {
+        return drops("before retiring: journal");
       }
       if (role == ".waypost" && change == "rename") {
         return drops("after the journal is replaced: .waypost");
       }
       auto& states = seen[{action, path}];
       states.insert(disk.stat(path, Follow::Yes).value().modified_ns);
+      // Each seal begins by opening the folder again.
+      if (what == " in place" && role == ".waypost" && states.size() == 1 && doing == "save") {
+        return drops("open: .waypost 1");
+      }
       return drops(doing + (doing == "save" ? what : "") + ": " + role + " " +
                    std::to_string(states.size()));
     };

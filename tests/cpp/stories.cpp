@@ -32,7 +32,7 @@ std::vector<Story> common_stories(const Setting& use) {
        use,
        {open(1), save(1)},
        {open(), save(2)},
-       {{open()}, {give_up(), prune()}, {pin(Which::Latest)}}},
+       {{open(), resume()}, {give_up(), prune()}, {pin(Which::Latest)}}},
       {"Pinning", use, {open(1), save(1)}, {pin(1), pin(1, false)}, {{pin(1)}}},
       {"Reporting", use, {open(2, true), save(1, 5), save(2, 6)}, {report(2, 4), report(1, 3)}, {}},
       {"Pruning", use, surplus(use, true), {prune()}, {{prune()}}},
@@ -86,6 +86,8 @@ std::vector<Story> special_stories() {
       {"SavingAFile", file, {}, {save(1), save(1)}, {{save(1)}}},
       {"SavingInTheCallersFolder", file, {}, {make_folder(), save(1)}, {}},
       {"ChangingTheRules", run, {open(1), save(1)}, {open(20)}, {{open()}}},
+      // The second save retires nothing, so its line in the journal is left unsynced.
+      {"KeepingTwo", run, {open(2), save(1)}, {open(), save(2), save(3)}, {{give_up(), prune()}}},
       {"ReplacingAFile", replacing, {open(1)}, {open(), save(1), save(1), save(2)}, {}},
       {"CopyingTheBest",
        copying,
@@ -134,10 +136,11 @@ std::vector<Story> all_stories() {
   for (const auto tell : {common_stories, damage_stories}) {
     for (const auto& [shape, use] : shapes) {
       for (Story& story : tell(use)) {
-        // A group's commit and its removal take the most steps, so that story is played in full.
-        story.sampled =
-            tell == damage_stories ||
-            (use.kind != Kind::Run && !(use.kind == Kind::Compat && story.name == "KeepingOne"));
+        // Groups and Trainer folders each commit in a way of their own.
+        const bool commits_differently = use.kind == Kind::Compat || use.kind == Kind::Trainer;
+        const bool in_full =
+            use.kind == Kind::Run || (commits_differently && story.name == "KeepingOne");
+        story.sampled = tell == damage_stories || !in_full;
         story.name += "_" + shape;
         all.push_back(std::move(story));
       }
