@@ -28,20 +28,20 @@ Selector parse_which(const std::string& text) {
 // The run in which a checkpoint lies.
 Path run_of(const Path& checkpoint) {
   FileSystem& fs = real_file_system();
-  const auto info = fs.stat(checkpoint, Follow::Yes);
+  const auto info = fs.stat(checkpoint, Links::Resolve);
   const Path folder = absolute_path(checkpoint).parent_path();
   if (!info) {
-    if (fs.stat(Folder{fs, folder}.groups() / checkpoint.filename(), Follow::Yes)) {
+    if (fs.stat(Folder{fs, folder}.groups() / checkpoint.filename(), Links::Resolve)) {
       return folder;  // No file has the name of a group.
     }
     throw IoError(ENOENT, checkpoint, "expected a checkpoint, or a run and a step");
   }
-  if (info->type == FileType::Directory && !fs.stat(checkpoint / kManifestName, Follow::Yes)) {
+  if (info->type == FileType::Directory && !fs.stat(checkpoint / kManifestName, Links::Resolve)) {
     fail<UsageError>("{} is a folder; say which of its checkpoints: a step, 'best' or 'latest'",
                      quote_path(checkpoint));
   }
   // A link from elsewhere leads to the run; a run's own link may lead to another disk.
-  const bool in_a_run = fs.stat(Folder{fs, folder}.state(), Follow::Yes).has_value();
+  const bool in_a_run = fs.stat(Folder{fs, folder}.state(), Links::Resolve).has_value();
   return in_a_run ? folder : std::filesystem::canonical(checkpoint).parent_path();
 }
 

@@ -116,8 +116,9 @@ void bind_writer(nb::module_& module) {
             self.write(member, {snapshot.root(), notes}, &snapshot);
           },
           "member"_a.none(), "snapshot"_a, "notes"_a, WithoutGil())
-      .def("staging_path",
-           [](Self& self, const Path& member) { return self.transaction().staging_path(member); })
+      .def(
+          "scratch_path_of",
+          [](Self& self, const Path& member) { return self.transaction().scratch_path_of(member); })
       .def(
           "adopt", [](Self& self, const Path& member) { self.transaction().adopt(member); },
           WithoutGil())

@@ -128,7 +128,7 @@ std::string Catalog::choose_name(const Lock& /*lock*/, const Draft& draft, Colli
   const Path place = draft.shape == Shape::Group ? folder_.groups() : folder_.path;
   return naming_.free_variant(plain, [&](const std::string& name) {
     const bool taken = names_in_flight_.contains(name) || avoided_names_.contains(name) ||
-                       folder_.fs.stat(place / name, Follow::No);
+                       folder_.fs.stat(place / name, Links::Keep);
     if (taken && collision != Collision::Suffix) {
       throw IoError(EEXIST, folder_.path / name, "would overwrite a checkpoint");
     }

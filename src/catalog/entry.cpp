@@ -81,8 +81,8 @@ Path member_path(const Folder& folder, const Entry& entry, const Member& member)
     return folder.path / entry.name / member.name;
   }
   const bool waiting =
-      !member.staged.empty() && folder.fs.stat(folder.path / member.staged, Follow::No);
-  return folder.path / (waiting ? member.staged : member.name);
+      !member.scratch.empty() && folder.fs.stat(folder.path / member.scratch, Links::Keep);
+  return folder.path / (waiting ? member.scratch : member.name);
 }
 
 std::vector<FileInfo> stat_members(const Folder& folder, const Entry& entry) {
@@ -90,7 +90,7 @@ std::vector<FileInfo> stat_members(const Folder& folder, const Entry& entry) {
   if (entry.shape != Shape::File) {
     for (const Member& member : entry.record.members) {
       infos.push_back(
-          folder.fs.stat(member_path(folder, entry, member), Follow::Yes).value_or(FileInfo()));
+          folder.fs.stat(member_path(folder, entry, member), Links::Resolve).value_or(FileInfo()));
     }
   }
   return infos;
@@ -100,7 +100,7 @@ Entry committed_entry(const Folder& folder, Record record, Shape shape, Integrit
   Entry entry{record.name, shape, std::move(record), {}, 0, std::move(integrity)};
   try {
     entry.info =
-        folder.fs.stat(anchor_path(folder, entry.name, shape), Follow::Yes).value_or(FileInfo());
+        folder.fs.stat(anchor_path(folder, entry.name, shape), Links::Resolve).value_or(FileInfo());
     entry.member_infos = stat_members(folder, entry);
   } catch (const IoError&) {
     entry.member_infos.clear();
@@ -133,7 +133,7 @@ std::optional<Record> embedded_record(const Source& source) {
 }
 
 std::optional<Record> record_at(FileSystem& fs, const Path& path) {
-  const auto info = fs.stat(path, Follow::Yes);
+  const auto info = fs.stat(path, Links::Resolve);
   if (info && info->type == FileType::Directory) {
     return read_manifest(fs, path / kManifestName);
   }

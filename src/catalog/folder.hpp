@@ -37,15 +37,15 @@ struct Folder {
   Path groups() const { return state() / "groups"; }
 
   bool has_name(const std::string& name) const {
-    return fs.stat(path / name, Follow::No).has_value();
+    return fs.stat(path / name, Links::Keep).has_value();
   }
   // Whether a writer has it open, or was killed while it had.
-  bool has_writer() const { return fs.stat(writer(), Follow::No).has_value(); }
+  bool has_writer() const { return fs.stat(writer(), Links::Keep).has_value(); }
   // Makes all that is listed durable. A writer may have renamed a checkpoint, and not yet synced.
   void sync_commits() const;
   // Empty if `directory` is missing.
   std::vector<std::string> list_if_present(const Path& directory) const {
-    return fs.stat(directory, Follow::Yes) ? fs.list(directory) : std::vector<std::string>();
+    return fs.stat(directory, Links::Resolve) ? fs.list(directory) : std::vector<std::string>();
   }
 };
 

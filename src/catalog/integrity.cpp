@@ -15,7 +15,7 @@ constexpr std::uint64_t kOldFileTailBytes = 256U << 10U;
 
 // Empty if the file is the one that the member describes.
 std::string member_problem(FileSystem& fs, const Path& path, const Member& member) {
-  const bool present = fs.stat(path, Follow::Yes).has_value();
+  const bool present = fs.stat(path, Links::Resolve).has_value();
   return present && is_member(fs, path, member)
              ? ""
              : compose("member {} {}", quote(member.name),
@@ -28,7 +28,7 @@ Member describe_member(FileSystem& fs, const Path& path, std::string name) {
   const auto source = open_source(fs, path);
   Member member{std::move(name), source->size(), {}, ends_like_ours(*source)};
   const Extent whole{0, source->size()};
-  member.checksum = member.sealed
+  member.checksum = member.has_trailer
                         ? source->read_string(source->size() - kCrcTextBytes, kCrcTextBytes)
                         : crc_text(read_extents(*source, {&whole, 1}, Checksums::Compute).front());
   return member;
@@ -74,7 +74,8 @@ Report verify_entry(const Folder& folder, const Entry& entry) {
     const Path path = member_path(folder, entry, member);
     if (std::string problem = member_problem(folder.fs, path, member); !problem.empty()) {
       report.problems.push_back(std::move(problem));
-    } else if (member.sealed || member.imported) {  // The manifest's checksum covers only its end.
+    } else if (member.has_trailer ||
+               member.imported) {  // The manifest's checksum covers only its end.
       const Report own = verify_file(folder.fs, path);
       report.checksummed = report.checksummed && (own.checksummed || !own.ok());
       for (const std::string& inner : own.problems) {

@@ -48,7 +48,7 @@ Member describe_old_file(FileSystem& fs, const Path& path, std::string name);
 bool is_member(FileSystem& fs, const Path& path, const Member& member);
 
 // What is wrong with the manifest in a checkpoint's own folder, or which member is not the one that
-// it describes. Reads only the end of a sealed member.
+// it describes. Reads only the end of a member that has a trailer.
 std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path);
 
 // Reads every byte of every member.

@@ -287,7 +287,7 @@ std::uint64_t Inventory::next_commit() const {
 }
 
 bool Inventory::is_unchanged(const Entry& entry) const {
-  return folder_.fs.stat(anchor_path(folder_, entry.name, entry.shape), Follow::Yes) ==
+  return folder_.fs.stat(anchor_path(folder_, entry.name, entry.shape), Links::Resolve) ==
              entry.info &&
          stat_members(folder_, entry) == entry.member_infos;
 }

@@ -89,7 +89,7 @@ class Scanner {
     }
     try {
       const Path anchor = anchor_path(folder_, name, shape);
-      auto info = folder_.fs.stat(anchor, Follow::No);
+      auto info = folder_.fs.stat(anchor, Links::Keep);
       if (info && info->type == FileType::Symlink) {
         if (const Path target = folder_.fs.read_link(anchor); !target.has_parent_path()) {
           if (is_earlier_link(name, target)) {
@@ -99,7 +99,7 @@ class Scanner {
         }
         // A checkpoint that was moved to another disk, and linked back, is still this run's.
         const FileInfo link = *info;
-        info = folder_.fs.stat(anchor, Follow::Yes);
+        info = folder_.fs.stat(anchor, Links::Resolve);
         if (!info && is_likely_ours(name)) {
           found_.entries.push_back(with_what_is_known(
               {name, shape, {}, link, 0, Integrity::damaged("its link leads nowhere")}));
@@ -107,7 +107,7 @@ class Scanner {
       }
       if (info && info->type == FileType::Directory && shape == Shape::File) {
         shape = Shape::Directory;
-        info = folder_.fs.stat(anchor_path(folder_, name, shape), Follow::Yes);
+        info = folder_.fs.stat(anchor_path(folder_, name, shape), Links::Resolve);
         const Event* saved = info ? nullptr : journal_.last_save_as(name);
         if (saved != nullptr && is_dcp_folder(folder_.fs, anchor)) {
           found_.entries.push_back(
@@ -171,7 +171,7 @@ class Scanner {
     }
     const auto member = std::ranges::find(saved->record.members, file, &Member::name);
     const bool there = member != saved->record.members.end() &&
-                       folder_.fs.stat(folder_.path / file, Follow::Yes) &&
+                       folder_.fs.stat(folder_.path / file, Links::Resolve) &&
                        is_member(folder_.fs, folder_.path / file, *member);
     return there ? &saved->record : nullptr;
   }

@@ -12,7 +12,7 @@ namespace {
 // For use after the rename, when a failure to look must not decide anything.
 std::optional<FileInfo> stat_if_possible(FileSystem& fs, const Path& path) {
   try {
-    return fs.stat(path, Follow::Yes);
+    return fs.stat(path, Links::Resolve);
   } catch (const IoError&) {
     return std::nullopt;
   }
@@ -20,12 +20,12 @@ std::optional<FileInfo> stat_if_possible(FileSystem& fs, const Path& path) {
 
 }  // namespace
 
-const Path& Transaction::staged(const std::string& name) {
-  auto found = staged_.find(name);
-  if (found == staged_.end()) {
+const Path& Transaction::scratch_for(const std::string& name) {
+  auto found = scratch_.find(name);
+  if (found == scratch_.end()) {
     folder_.check_identity();
     const Path path = scratch_path(folder_.path / name, Scratch::Catalog);
-    found = staged_.try_emplace(name, folder_.fs, path).first;
+    found = scratch_.try_emplace(name, folder_.fs, path).first;
     if (shape_ == Shape::Directory) {
       folder_.fs.make_directory(path);
     }
@@ -37,39 +37,39 @@ void Transaction::write(const Producer& produce) {
   if (shape_ != Shape::File) {
     throw UsageError("a checkpoint of several files needs a name for each");
   }
-  write_new_file(folder_.fs, staged(record_.name), produce);
+  write_new_file(folder_.fs, scratch_for(record_.name), produce);
 }
 
-Path Transaction::staging_path(const std::string& member) {
+Path Transaction::scratch_path_of(const std::string& member) {
   const bool hidden = shape_ == Shape::Group ? member.starts_with('.') : member == kManifestName;
   if (shape_ == Shape::File || hidden || member.find_first_not_of('.') == std::string::npos ||
       member.find('/') != std::string::npos) {
     fail<UsageError>("{} cannot be a member of the checkpoint {}", quote(member),
                      quote(record_.name));
   }
-  return shape_ == Shape::Directory ? staged(record_.name) / member : staged(member);
+  return shape_ == Shape::Directory ? scratch_for(record_.name) / member : scratch_for(member);
 }
 
 void Transaction::write(const std::string& member, const Producer& produce) {
-  write_new_file(folder_.fs, staging_path(member), produce);
+  write_new_file(folder_.fs, scratch_path_of(member), produce);
   enrol(member);
 }
 
 void Transaction::adopt(const std::string& member) {
-  folder_.fs.open(staging_path(member), OpenMode::Read)->sync();
+  folder_.fs.open(scratch_path_of(member), OpenMode::Read)->sync();
   enrol(member);
 }
 
 void Transaction::enrol(const std::string& member) {
-  const Path path = staging_path(member);
+  const Path path = scratch_path_of(member);
   record_.members.push_back(describe_member(folder_.fs, path, member));
   if (shape_ == Shape::Group) {
-    record_.members.back().staged = path.filename();
+    record_.members.back().scratch = path.filename();
   }
 }
 
 Entry Transaction::publish() {
-  if (shape_ == Shape::File ? staged_.empty() : record_.members.empty()) {
+  if (shape_ == Shape::File ? scratch_.empty() : record_.members.empty()) {
     fail<UsageError>("nothing was written for the checkpoint {}", quote(record_.name));
   }
   folder_.check_identity();
@@ -83,7 +83,7 @@ Entry Transaction::publish() {
 
 void Transaction::publish_by_rename() {
   FileSystem& fs = folder_.fs;
-  const Path& from = staged(record_.name);
+  const Path& from = scratch_for(record_.name);
   if (shape_ == Shape::Directory) {
     write_new_file(fs, from / kManifestName, manifest_producer(record_));
     fs.sync_directory(from);
@@ -98,11 +98,11 @@ void Transaction::publish_by_rename() {
     }
     throw;
   }
-  staged_.at(record_.name).release();
+  scratch_.at(record_.name).release();
 }
 
 void Transaction::take_back() {
-  ScratchGuard& guard = staged_.at(record_.name);
+  ScratchGuard& guard = scratch_.at(record_.name);
   guard.release();
   folder_.fs.rename(path(), guard.path(), Overwrite::No);
   try {
@@ -116,13 +116,13 @@ void Transaction::take_back() {
   remove_tree(folder_.fs, guard.path());
 }
 
-// The manifest names the staged files, so its rename commits them all at once. They get their own
+// The manifest names the hidden files, so its rename commits them all at once. They get their own
 // names afterwards, here or in recovery.
 void Transaction::publish_group() {
   FileSystem& fs = folder_.fs;
   const Path manifest = anchor_path(folder_, record_.name, shape_);
   for (const Member& member : record_.members) {
-    if (overwrite_ == Overwrite::No && fs.stat(folder_.path / member.name, Follow::No)) {
+    if (overwrite_ == Overwrite::No && fs.stat(folder_.path / member.name, Links::Keep)) {
       throw IoError(EEXIST, folder_.path / member.name, "would overwrite");
     }
   }
@@ -133,7 +133,7 @@ void Transaction::publish_group() {
   note_dropped_members(manifest);
   const auto release_members = [&] {
     for (const Member& member : record_.members) {
-      staged_.at(member.name).release();
+      scratch_.at(member.name).release();
     }
   };
   try {
@@ -154,7 +154,7 @@ void Transaction::note_dropped_members(const Path& manifest) {
   }
   Record dropped = record_;
   dropped.members = members_in(folder_.fs, manifest);
-  std::erase_if(dropped.members, [&](const Member& old) { return staged_.contains(old.name); });
+  std::erase_if(dropped.members, [&](const Member& old) { return scratch_.contains(old.name); });
   if (!dropped.members.empty()) {
     // The list is harmless if the commit never comes, since the old group then still uses them.
     write_new_file(folder_.fs, dropped_.emplace(retired_manifest_path(folder_)),
@@ -166,14 +166,14 @@ void Transaction::note_dropped_members(const Path& manifest) {
 void settle_group(const Folder& folder, const Record& record) {
   bool moved = false;
   for (const Member& member : record.members) {
-    if (member.staged.empty() || !folder.fs.stat(folder.path / member.staged, Follow::No)) {
+    if (member.scratch.empty() || !folder.fs.stat(folder.path / member.scratch, Links::Keep)) {
       continue;
     }
     if (!std::exchange(moved, true)) {
       // Otherwise a power cut could undo the commit, after the files that it replaces are gone.
       folder.fs.sync_directory(folder.groups());
     }
-    folder.fs.rename(folder.path / member.staged, folder.path / member.name, Overwrite::Yes);
+    folder.fs.rename(folder.path / member.scratch, folder.path / member.name, Overwrite::Yes);
   }
   if (moved) {
     folder.fs.sync_directory(folder.path);

@@ -30,7 +30,7 @@ class Transaction {
   // The rest are for the shapes that have members.
   void write(const std::string& member, const Producer& produce);
   // Where another writer should put a member; call `adopt` when it has finished.
-  Path staging_path(const std::string& member);
+  Path scratch_path_of(const std::string& member);
   // Syncs the member and takes its checksum.
   void adopt(const std::string& member);
 
@@ -43,14 +43,14 @@ class Transaction {
   void take_back();
   void publish_group();
   void note_dropped_members(const Path& manifest);
-  const Path& staged(const std::string& name);
+  const Path& scratch_for(const std::string& name);
   void enrol(const std::string& member);
 
   Folder folder_;
   Record record_;
   Shape shape_;
   Overwrite overwrite_;
-  std::map<std::string, ScratchGuard> staged_;  // By final name.
+  std::map<std::string, ScratchGuard> scratch_;  // By final name.
   // Lists the files of the group being replaced that the new one lacks, for `destroy`.
   std::optional<Path> dropped_;
 };

@@ -14,8 +14,8 @@ namespace {
 CheckpointMember checked_member(const Folder& folder, const Entry& entry, const Member& member) {
   CheckpointMember file{member.name, member_path(folder, entry, member), false};
   try {
-    const auto info = folder.fs.stat(file.path, Follow::Yes);
-    const bool cheap = member.sealed || member.imported;
+    const auto info = folder.fs.stat(file.path, Links::Resolve);
+    const bool cheap = member.has_trailer || member.imported;
     file.intact =
         info && info->size == member.size && (!cheap || is_member(folder.fs, file.path, member));
   } catch (const IoError& error) {
@@ -144,7 +144,7 @@ CompatListing list_compat_folder(const Inventory& inventory, const Convention& c
 }
 
 CompatListing list_compat_folder(FileSystem& fs, const Path& path, const Convention& convention) {
-  if (!fs.stat(path, Follow::Yes)) {
+  if (!fs.stat(path, Links::Resolve)) {
     return {};
   }
   Inventory inventory(existing_folder(fs, path));

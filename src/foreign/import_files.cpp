@@ -24,7 +24,7 @@ void import_files(Catalog& catalog, Draft draft, std::span<const std::string> fi
   record.time_us = 0;
   for (const std::string& name : files) {
     const Path path = folder.path / name;
-    const auto info = folder.fs.stat(path, Follow::Yes);
+    const auto info = folder.fs.stat(path, Links::Resolve);
     if (!info || name.starts_with('.') || name.find('/') != std::string::npos) {
       throw IoError(ENOENT, path, "expected a file in the folder to import");
     }

@@ -53,8 +53,8 @@ bool is_trainer_checkpoint(FileSystem& fs, const Path& path) {
     return layouts::trainer_step(name).has_value();
   };
   return is_numbered(absolute_path(path).filename()) ||
-         fs.stat(path / kManifestName, Follow::Yes) ||
-         (fs.stat(path / layouts::kTrainerStateName, Follow::Yes) &&
+         fs.stat(path / kManifestName, Links::Resolve) ||
+         (fs.stat(path / layouts::kTrainerStateName, Links::Resolve) &&
           std::ranges::none_of(fs.list(path), is_numbered));
 }
 
@@ -94,7 +94,7 @@ MemberFiles trainer_files(const Folder& folder, Check check) {
   MemberFiles files{folder};
   std::vector<std::string> names;
   const Path manifest = folder.path / kManifestName;
-  if (check != Check::Nothing && folder.fs.stat(manifest, Follow::Yes)) {
+  if (check != Check::Nothing && folder.fs.stat(manifest, Links::Resolve)) {
     files.manifest = listed_members(folder.fs, manifest);
     std::ranges::transform(files.manifest, std::back_inserter(names), &Member::name);
   } else {
@@ -166,7 +166,7 @@ std::vector<TreePart> parts_under(std::vector<TreePart> parts, std::span<const s
 
 Index index_part(const Folder& folder, const TreePart& part, bool check) {
   const Path path = folder.path / part.file;
-  if (!folder.fs.stat(path, Follow::Yes)) {
+  if (!folder.fs.stat(path, Links::Resolve)) {
     fail<DamagedError>("its member {} is missing", quote_path(part.file));
   }
   try {
@@ -193,7 +193,7 @@ void check_member(const Folder& folder, const Member& member, Index& index) {
     fail<DamagedError>("its member {} is missing", quote(member.name));
   }
   Blob whole{member.name, open_source(folder.fs, path), 0, member.size, member.size};
-  const bool later = member.size > kSmallMemberBytes && !member.sealed && !member.imported &&
+  const bool later = member.size > kSmallMemberBytes && !member.has_trailer && !member.imported &&
                      member.name != layouts::kTrainerStateName;
   if (later ? whole.source->size() != member.size : !is_member(folder.fs, path, member)) {
     fail<DamagedError>("member {} does not match its checksum", quote(member.name));
@@ -274,7 +274,7 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
   const Path whole = absolute_path(path);
   const Folder above{fs, whole.parent_path()};
   const std::string name = whole.filename();
-  const auto info = fs.stat(path, Follow::Yes);
+  const auto info = fs.stat(path, Links::Resolve);
   const bool is_file = info && info->type == FileType::Regular;
   if (is_file) {
     Reader reader(file_source(fs.open(path, OpenMode::Read)), quote_path(path), check, &fs,
@@ -317,8 +317,8 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
 std::optional<Record> checkpoint_record(FileSystem& fs, const Path& path) {
   const Path whole = absolute_path(path);
   const Folder above{fs, whole.parent_path()};
-  const bool grouped = fs.stat(path, Follow::Yes) ? is_group_of_one(above, whole.filename())
-                                                  : is_group(above, whole.filename());
+  const bool grouped = fs.stat(path, Links::Resolve) ? is_group_of_one(above, whole.filename())
+                                                     : is_group(above, whole.filename());
   return grouped ? read_manifest(fs, above.groups() / whole.filename()) : record_at(fs, path);
 }
 

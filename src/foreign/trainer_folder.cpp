@@ -17,7 +17,7 @@ namespace {
 // The folder's rules stay as they are until the next seal.
 CatalogOptions trainer_options(FileSystem& fs, const Path& path) {
   Inventory inventory(Folder{fs, path});
-  if (fs.stat(path, Follow::Yes)) {
+  if (fs.stat(path, Links::Resolve)) {
     inventory.rescan();
   }
   const Settings& stored = inventory.settings();
@@ -35,9 +35,9 @@ void add_members(FileSystem& fs, const Path& root, const Path& below, Record& re
     const Path path = directory / name;
     if (is_scratch_name(name, Scratch::Catalog)) {
       remove_tree(fs, path);  // The manifest of a seal that was cut off.
-    } else if (fs.stat(path, Follow::No).value_or(FileInfo()).type == FileType::Directory) {
+    } else if (fs.stat(path, Links::Keep).value_or(FileInfo()).type == FileType::Directory) {
       add_members(fs, root, below / name, record);
-    } else if (const auto info = fs.stat(path, Follow::Yes);
+    } else if (const auto info = fs.stat(path, Links::Resolve);
                info && info->type == FileType::Regular && below / name != kManifestName) {
       fs.open(path, OpenMode::Read)->sync();
       record.members.push_back(describe_member(fs, path, below / name));
@@ -167,7 +167,7 @@ void TrainerFolder::seal_as_writer(const TrainerSave& save) {
 }
 
 std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& path) {
-  if (!fs.stat(path, Follow::Yes)) {
+  if (!fs.stat(path, Links::Resolve)) {
     return std::nullopt;
   }
   Inventory inventory(existing_folder(fs, path));
@@ -180,7 +180,7 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
   }
   const auto unsealed = find_unsealed(inventory);
   const auto candidates = trainer_candidates(inventory, unsealed);
-  if (candidates.empty() && fs.stat(folder.path / "trainer_state.json", Follow::Yes) &&
+  if (candidates.empty() && fs.stat(folder.path / "trainer_state.json", Links::Resolve) &&
       folder.path.filename().native().starts_with("checkpoint-")) {
     fail<UsageError>("{} is one checkpoint; pass the output_dir that holds it",
                      quote_path(folder.path));
@@ -205,7 +205,7 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
 }
 
 void check_loaded_best(FileSystem& fs, const Path& path) {
-  const auto seal = fs.stat(path / kManifestName, Follow::Yes);
+  const auto seal = fs.stat(path / kManifestName, Links::Resolve);
   if (!seal) {
     return;
   }

@@ -54,7 +54,7 @@ void sync_old_folder(FileSystem& fs, const Path& path, const FileInfo& info) {
   if (parent == path || per_process<SyncedFolders>().has(path, info)) {
     return;
   }
-  const auto above = fs.stat(parent, Follow::Yes);
+  const auto above = fs.stat(parent, Links::Resolve);
   if (above && above->device == info.device) {  // Otherwise `path` is a mount point.
     sync_old_folder(fs, parent, *above);
     try {
@@ -72,7 +72,7 @@ void sync_old_folder(FileSystem& fs, const Path& path, const FileInfo& info) {
 }  // namespace
 
 void make_directories(FileSystem& fs, const Path& path) {
-  if (const auto info = fs.stat(path, Follow::Yes)) {
+  if (const auto info = fs.stat(path, Links::Resolve)) {
     if (info->type != FileType::Directory) {
       throw IoError(ENOTDIR, path, "expected a folder");
     }
@@ -90,11 +90,11 @@ void make_directories(FileSystem& fs, const Path& path) {
     }
   }
   fs.sync_directory(parent);
-  per_process<SyncedFolders>().set(path, fs.stat(path, Follow::Yes));
+  per_process<SyncedFolders>().set(path, fs.stat(path, Links::Resolve));
 }
 
 void remove_tree(FileSystem& fs, const Path& path) {
-  const auto info = fs.stat(path, Follow::No);
+  const auto info = fs.stat(path, Links::Keep);
   if (info && info->type == FileType::Directory) {
     for (const std::string& name : fs.list(path)) {
       remove_tree(fs, path / name);
@@ -130,7 +130,7 @@ bool is_orphaned(FileSystem& fs, const Path& scratch) {
   if (const auto alive = is_alive(maker); alive && !*alive) {
     return true;
   }
-  const auto info = fs.stat(scratch, Follow::No);
+  const auto info = fs.stat(scratch, Links::Keep);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   return info && now - std::chrono::nanoseconds(info->modified_ns) > std::chrono::hours(24);
 }

@@ -29,8 +29,8 @@ bool move_all(std::uint64_t offset, std::span<Byte> bytes, const Move& move) {
 
 // Inodes see through links, ".." and bind mounts alike.
 bool are_one_file(FileSystem& fs, const Path& a, const Path& b) {
-  const auto first = fs.stat(a, Follow::Yes);
-  const auto second = fs.stat(b, Follow::Yes);
+  const auto first = fs.stat(a, Links::Resolve);
+  const auto second = fs.stat(b, Links::Resolve);
   return a == b ||
          (first && second && first->device == second->device && first->inode == second->inode);
 }
@@ -42,7 +42,7 @@ bool passes_through(FileSystem& fs, const Path& path, const Path& name, int& lin
         are_one_file(fs, at.parent_path(), name.parent_path())) {
       return true;
     }
-    const auto info = fs.stat(at, Follow::No);
+    const auto info = fs.stat(at, Links::Keep);
     if (info && info->type == FileType::Symlink &&
         (--links_left < 0 ||
          passes_through(fs, at.parent_path() / fs.read_link(at), name, links_left))) {

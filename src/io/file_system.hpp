@@ -50,7 +50,8 @@ enum class OpenMode : std::uint8_t {
 };
 
 enum class FileType : std::uint8_t { Regular, Directory, Symlink, Other };
-enum class Follow : std::uint8_t { No, Yes };
+// Whether a path that ends in a symbolic link means the link itself, or what it leads to.
+enum class Links : std::uint8_t { Keep, Resolve };
 enum class Overwrite : std::uint8_t { No, Yes };
 
 struct FileInfo {
@@ -82,7 +83,7 @@ class FileSystem {
 
   virtual std::unique_ptr<File> open(const Path& path, OpenMode mode) = 0;
   // Returns nothing if there is no such name.
-  virtual std::optional<FileInfo> stat(const Path& path, Follow follow) = 0;
+  virtual std::optional<FileInfo> stat(const Path& path, Links links) = 0;
   virtual std::vector<std::string> list(const Path& directory) = 0;
   virtual void make_directory(const Path& path) = 0;
   // Atomic. Overwrite::No fails with EEXIST if `to` is taken.
@@ -103,7 +104,7 @@ FileSystem& real_file_system();
 
 // Whether `path` leads to something of that type.
 inline bool has_type(FileSystem& fs, const Path& path, FileType type) {
-  const auto info = fs.stat(path, Follow::Yes);
+  const auto info = fs.stat(path, Links::Resolve);
   return info && info->type == type;
 }
 

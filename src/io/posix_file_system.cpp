@@ -36,9 +36,9 @@ class PosixFileSystem final : public FileSystem {
     return open_posix_file(path, mode);
   }
 
-  std::optional<FileInfo> stat(const Path& path, Follow follow) override {
+  std::optional<FileInfo> stat(const Path& path, Links links) override {
     struct stat status {};
-    const int flags = follow == Follow::Yes ? 0 : AT_SYMLINK_NOFOLLOW;
+    const int flags = links == Links::Resolve ? 0 : AT_SYMLINK_NOFOLLOW;
     if (retrying([&] { return ::fstatat(AT_FDCWD, path.c_str(), &status, flags); }) < 0) {
       if (errno == ENOENT || errno == ENOTDIR) {
         return std::nullopt;
@@ -79,7 +79,7 @@ class PosixFileSystem final : public FileSystem {
         if (result == 0 || !means_unsupported(errno)) {
           return result;
         }
-        if (stat(to, Follow::No)) {  // NFS lacks the flag.
+        if (stat(to, Links::Keep)) {  // NFS lacks the flag.
           errno = EEXIST;
           return -1;
         }

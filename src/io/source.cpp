@@ -53,7 +53,7 @@ std::string Source::read_string(std::uint64_t offset, std::uint64_t size_bytes) 
 }
 
 std::shared_ptr<Source> open_source(FileSystem& fs, const Path& path) {
-  const auto info = fs.stat(path, Follow::Yes);
+  const auto info = fs.stat(path, Links::Resolve);
   if (info && info->type == FileType::Directory) {
     throw IoError(EISDIR, path, "expected a checkpoint file; name one inside this folder");
   }

@@ -150,7 +150,7 @@ DType floating_dtype_named(std::string_view name) {
 }
 
 void check_vacant(FileSystem& fs, const Output& output) {
-  if (output.overwrite == Overwrite::No && fs.stat(absolute_path(output.path), Follow::No)) {
+  if (output.overwrite == Overwrite::No && fs.stat(absolute_path(output.path), Links::Keep)) {
     fail<UsageError>("{} exists; choose another name, or pass --force to replace it",
                      quote_path(output.path));
   }
@@ -176,7 +176,7 @@ Written write_output(FileSystem& fs, const Value& root, const std::optional<std:
         quote(prefix));
   }
   save_file(fs, contents, output.path, &lazy_tensors, output.overwrite);
-  written.size_bytes = fs.stat(output.path, Follow::Yes).value_or(FileInfo()).size;
+  written.size_bytes = fs.stat(output.path, Links::Resolve).value_or(FileInfo()).size;
   return written;
 }
 

@@ -37,7 +37,7 @@ Verification verify_one(FileSystem& fs, const Path& path) {
     result.suspects = vet(reader.root(), {}).suspects;
     // Stock DCP's folders have neither notes nor a manifest.
     if (reader.index().format == Format::Distributed && result.report.ok() &&
-        (!reader.index().notes.empty() || fs.stat(path / kManifestName, Follow::Yes))) {
+        (!reader.index().notes.empty() || fs.stat(path / kManifestName, Links::Resolve))) {
       if (auto problem = manifest_problem(fs, path)) {
         result.report.problems.push_back(std::move(*problem));
       }
@@ -79,7 +79,7 @@ std::vector<layouts::Found> survey_others(const Inventory& inventory) {
 std::vector<layouts::Found> as_seen_from_above(FileSystem& fs, const Path& path) {
   const Path whole = absolute_path(path);
   const std::string name = whole.filename();
-  if (!name.starts_with("checkpoint-") || fs.stat(whole / kManifestName, Follow::Yes) ||
+  if (!name.starts_with("checkpoint-") || fs.stat(whole / kManifestName, Links::Resolve) ||
       is_dcp_folder(fs, whole)) {
     return {};
   }
@@ -117,7 +117,7 @@ class FolderCheck {
 
  private:
   void report(const Verification& result) {
-    if (!result.error || fs_.stat(result.path, Follow::No)) {  // Else a live writer retired it.
+    if (!result.error || fs_.stat(result.path, Links::Keep)) {  // Else a live writer retired it.
       on_result_(result);
       ++count_;
     }
@@ -144,7 +144,7 @@ class FolderCheck {
     std::vector<std::string> names = inventory_.foreign();
     const Settings& settings = inventory_.settings();
     for (const std::string& link : {settings.best_link, settings.latest_link}) {
-      const auto info = link.empty() ? std::nullopt : fs_.stat(path_ / link, Follow::No);
+      const auto info = link.empty() ? std::nullopt : fs_.stat(path_ / link, Links::Keep);
       if (info && info->type == FileType::Regular) {
         names.push_back(link);
       }
@@ -183,7 +183,7 @@ class FolderCheck {
       }
     }
     for (const std::string& name : inventory_.foreign()) {
-      const auto info = fs_.stat(path_ / name, Follow::No);
+      const auto info = fs_.stat(path_ / name, Links::Keep);
       if (info && info->type == FileType::Directory && !covered.contains(name)) {
         const Verification below = attempt(path_ / name, [&](Verification& /*result*/) {
           count_ += verify_folder(fs_, path_ / name, on_result_);
@@ -209,7 +209,7 @@ std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_r
     return 1;
   }
   const Folder folder = existing_folder(fs, path);
-  if (const auto seal = fs.stat(path / kManifestName, Follow::Yes)) {  // It is one checkpoint.
+  if (const auto seal = fs.stat(path / kManifestName, Links::Resolve)) {  // It is one checkpoint.
     on_result(attempt(path, [&](Verification& result) {
       result.report =
           verify_entry(folder, read_entry(folder, ".", Shape::Directory, *seal).value());
@@ -225,7 +225,7 @@ std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_r
 
 void verify_all(FileSystem& fs, const Path& path, const OnResult& on_result) {
   const Verification outer = attempt(path, [&](Verification& /*result*/) {
-    const auto info = fs.stat(path, Follow::Yes);
+    const auto info = fs.stat(path, Links::Resolve);
     if (!info || info->type != FileType::Directory) {
       on_result(verify_one(fs, path));
       return;

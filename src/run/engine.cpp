@@ -61,14 +61,14 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   std::erase_if(*engines, [](const auto& engine) { return engine.expired(); });
   const auto others = *engines;
   lock.unlock();
-  const auto info = fs.stat(folder, Follow::Yes);
+  const auto info = fs.stat(folder, Links::Resolve);
   for (const auto& each : others) {
     const auto other = each.lock();
     if (!info || !other || other->pid_ != ::getpid() || &other->folder().fs != &fs) {
       continue;
     }
     const Folder& theirs = other->folder();  // It may have been moved here since it was opened.
-    if (fs.stat(theirs.path, Follow::Yes).value_or(FileInfo()).is_same_file(*info) ||
+    if (fs.stat(theirs.path, Links::Resolve).value_or(FileInfo()).is_same_file(*info) ||
         (theirs.identity && theirs.identity->folder.is_same_file(*info))) {
       other->shut({});
     }

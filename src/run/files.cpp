@@ -46,7 +46,7 @@ void sweep_once(FileSystem& fs, const Path& folder) {
 
 SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrite overwrite) {
   const Path path = absolute_path(given);
-  const auto existing = fs.stat(path, Follow::Yes);
+  const auto existing = fs.stat(path, Links::Resolve);
   if (!given.has_filename() || (existing && existing->type == FileType::Directory)) {
     throw IoError(EISDIR, given, "expected the name of a file to save to");
   }

@@ -40,7 +40,7 @@ struct Follower::State {
 
   void show_place() {
     const Folder& folder = viewer->folder();
-    if (shown == reached || !folder.fs.stat(folder.state(), Follow::Yes)) {
+    if (shown == reached || !folder.fs.stat(folder.state(), Links::Resolve)) {
       return;
     }
     try {

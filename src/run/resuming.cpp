@@ -143,7 +143,7 @@ Checkpoint Resumer::resume_named(const Path& link, const Visit& visit) {
   const Inventory& inventory = catalog_.inventory();
   FileSystem& fs = inventory.folder().fs;
   // A folder's files are opened one by one, and a link to it may move meanwhile.
-  const auto info = fs.stat(link, Follow::No);
+  const auto info = fs.stat(link, Links::Keep);
   const Path path =
       info && info->type == FileType::Symlink ? link.parent_path() / fs.read_link(link) : link;
   const auto record = checkpoint_record(fs, path);

@@ -24,7 +24,7 @@ Checkpoint commit(Catalog& catalog, Draft draft, const std::string& tag) {
     transaction->write(torch_file(tag, encode(transaction->record())));
   } else {
     transaction->write(name + ".model", torch_file(tag));
-    overwrite(transaction->staging_path(name + ".txt"), tag);
+    overwrite(transaction->scratch_path_of(name + ".txt"), tag);
     transaction->adopt(name + ".txt");
   }
   Checkpoint checkpoint = catalog.commit(*transaction);
@@ -129,7 +129,7 @@ TEST_P(EachShape, ATransactionThatIsDroppedLeavesNothing) {
       transaction->write(torch_file("x"));
     } else {
       transaction->write("member", torch_file("x"));
-      EXPECT_THROW(transaction->staging_path("../outside"), UsageError);
+      EXPECT_THROW(transaction->scratch_path_of("../outside"), UsageError);
     }
     EXPECT_EQ(tags_in(root_), Names{});
   }

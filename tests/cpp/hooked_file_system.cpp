@@ -74,8 +74,8 @@ std::unique_ptr<File> HookedFileSystem::open(const Path& path, OpenMode mode) {
   return std::make_unique<HookedFile>(*this, path, std::move(file));
 }
 
-std::optional<FileInfo> HookedFileSystem::stat(const Path& path, Follow follow) {
-  return around("stat", path, [&] { return base_.stat(path, follow); });
+std::optional<FileInfo> HookedFileSystem::stat(const Path& path, Links links) {
+  return around("stat", path, [&] { return base_.stat(path, links); });
 }
 
 std::vector<std::string> HookedFileSystem::list(const Path& directory) {

@@ -30,7 +30,7 @@ class HookedFileSystem final : public FileSystem {
   bool fakes_locks = false;
 
   std::unique_ptr<File> open(const Path& path, OpenMode mode) override;
-  std::optional<FileInfo> stat(const Path& path, Follow follow) override;
+  std::optional<FileInfo> stat(const Path& path, Links links) override;
   std::vector<std::string> list(const Path& directory) override;
   void make_directory(const Path& path) override;
   void rename(const Path& from, const Path& to, Overwrite overwrite) override;

@@ -126,7 +126,7 @@ class Audit {
  private:
   Inventory scan() const {
     Inventory inventory({fs_, folder_}, is_governed_by);
-    if (fs_.stat(folder_, Follow::Yes)) {
+    if (fs_.stat(folder_, Links::Resolve)) {
       inventory.rescan();
     }
     return inventory;
@@ -242,7 +242,7 @@ class Audit {
     }
     const auto check = [&](const std::string& name, const auto& choose) {
       const Path link = folder_ / name;
-      const auto info = fs_.stat(link, Follow::No);
+      const auto info = fs_.stat(link, Links::Keep);
       const bool is_link = info && info->type == FileType::Symlink;
       if (const auto damaged = damaged_.find(is_link ? fs_.read_link(link).native() : "");
           damaged != damaged_.end()) {
@@ -283,7 +283,7 @@ class Audit {
   void check_no_scratch_in(const Path& folder) const {
     for (const std::string& name : fs_.list(folder)) {
       require(!name.starts_with('.'), "leftovers are cleaned up", name);
-      if (fs_.stat(folder / name, Follow::No).value().type == FileType::Directory) {
+      if (fs_.stat(folder / name, Links::Keep).value().type == FileType::Directory) {
         check_no_scratch_in(folder / name);
       }
     }
@@ -302,7 +302,7 @@ class Audit {
 void check_plain_file(Process& process) {
   const Path path = process.folder / kPlainFile;
   const auto check = [&] {
-    const Tags found = process.fs.stat(path, Follow::No) ? Tags{tag_in(process.fs, path)} : Tags{};
+    const Tags found = process.fs.stat(path, Links::Keep) ? Tags{tag_in(process.fs, path)} : Tags{};
     require(found == standing(process.ledger, found),
             "the file is the last acknowledged, or newer");
   };

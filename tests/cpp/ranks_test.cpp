@@ -112,20 +112,20 @@ TEST_F(RanksTest, NoRankAcknowledgesWhatRankZeroFailedToCommit) { fail_each_chan
 
 TEST_F(RanksTest, ARankThatFailsAfterRankZeroHasGivenUpLeavesNothingBehind) {
   const std::string ticket = begin(1);
-  const Path staging = root_ / Ticket::parse(ticket).staging;
+  const Path scratch = root_ / Ticket::parse(ticket).scratch;
   for (const std::size_t rank : {0U, 3U}) {
     bool occupied = true;  // By another rank's file, when this one first tries to remove it.
     disks_.at(rank).hook = [&](const std::string& call, const Path& path) {
       if (call == "write" && path.filename() == dcp_member_name(static_cast<std::int64_t>(rank))) {
         throw IoError(EIO, path, "could not write");
       }
-      if (call == "remove" && path == staging && std::exchange(occupied, false)) {
+      if (call == "remove" && path == scratch && std::exchange(occupied, false)) {
         throw IoError(ENOTEMPTY, path, "could not remove");
       }
     };
     EXPECT_NE(save_rank(ticket, 1, rank), "");
     disks_.at(rank).hook = nullptr;
-    EXPECT_EQ(std::filesystem::exists(staging), rank == 0);
+    EXPECT_EQ(std::filesystem::exists(scratch), rank == 0);
   }
 }
 
@@ -133,7 +133,7 @@ TEST_F(RanksTest, AFileLeftByAnEarlierAttemptIsNeverCommitted) {
   ASSERT_EQ(save(begin(1), 1), Names(kRanks));
   const std::string ticket = begin(1);
   std::filesystem::copy(root_ / "step-1" / dcp_member_name(3),
-                        root_ / Ticket::parse(ticket).staging);
+                        root_ / Ticket::parse(ticket).scratch);
 
   for (const std::string& error : save(ticket, 1)) {
     EXPECT_NE(error.find("rank 3"), std::string::npos) << error;

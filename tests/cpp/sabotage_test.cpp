@@ -55,7 +55,7 @@ Explorer::Sabotage naming_syncs(const Setting& setting,
         return drops("after the journal is replaced: .waypost");
       }
       auto& states = seen[{action, path}];
-      states.insert(disk.stat(path, Follow::Yes).value().modified_ns);
+      states.insert(disk.stat(path, Links::Resolve).value().modified_ns);
       // Each seal begins by opening the folder again.
       if (what == " in place" && role == ".waypost" && states.size() == 1 && doing == "save") {
         return drops("open: .waypost 1");

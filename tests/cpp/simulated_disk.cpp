@@ -78,7 +78,7 @@ SimulatedDisk::SimulatedDisk()
              std::make_shared<Node>(Node{FileType::Directory})} {}
 
 // Links lead only to names in their own folder, which is all that the product makes.
-SimulatedDisk::Place SimulatedDisk::find(const Path& path, Follow follow) const {
+SimulatedDisk::Place SimulatedDisk::find(const Path& path, Links links) const {
   const std::string& text = path.native();
   Place place{kNone, {}, kRoot};
   for (std::size_t at = text.find('/', 1); at != std::string::npos;) {
@@ -87,7 +87,7 @@ SimulatedDisk::Place SimulatedDisk::find(const Path& path, Follow follow) const 
     const auto& names = nodes_[place.folder]->names;
     auto found = names.find(place.name);
     if (found != names.end() && nodes_[found->second]->type == FileType::Symlink &&
-        (follow == Follow::Yes || end != std::string::npos)) {
+        (links == Links::Resolve || end != std::string::npos)) {
       found = names.find(nodes_[found->second]->bytes);
     }
     place.inode = found == names.end() ? kNone : found->second;
@@ -97,7 +97,7 @@ SimulatedDisk::Place SimulatedDisk::find(const Path& path, Follow follow) const 
 }
 
 SimulatedDisk::Inode SimulatedDisk::existing(const Path& path, FileType type) const {
-  const Inode inode = find(path, type == FileType::Symlink ? Follow::No : Follow::Yes).inode;
+  const Inode inode = find(path, type == FileType::Symlink ? Links::Keep : Links::Resolve).inode;
   if (nodes_[inode]->type != type) {
     const int code = inode == kNone                ? ENOENT
                      : type == FileType::Directory ? ENOTDIR
@@ -110,7 +110,7 @@ SimulatedDisk::Inode SimulatedDisk::existing(const Path& path, FileType type) co
 
 SimulatedDisk::Inode SimulatedDisk::create(const Path& path, FileType type,
                                            const std::string& bytes) {
-  const Place place = find(path, Follow::No);
+  const Place place = find(path, Links::Keep);
   if (place.inode != kNone || nodes_[place.folder]->type != FileType::Directory) {
     throw IoError(place.inode != kNone ? EEXIST : ENOENT, path, "could not create");
   }
@@ -121,7 +121,7 @@ SimulatedDisk::Inode SimulatedDisk::create(const Path& path, FileType type,
 
 SimulatedDisk::Inode SimulatedDisk::open_inode(const Path& path, OpenMode mode) {
   const bool creates = mode == OpenMode::Create ||
-                       (mode == OpenMode::Update && find(path, Follow::Yes).inode == kNone);
+                       (mode == OpenMode::Update && find(path, Links::Resolve).inode == kNone);
   return creates ? create(path, FileType::Regular) : existing(path, FileType::Regular);
 }
 
@@ -130,9 +130,9 @@ std::unique_ptr<File> SimulatedDisk::open(const Path& path, OpenMode mode) {
   return std::make_unique<OpenFile>(*this, open_inode(path, mode), mode != OpenMode::Read);
 }
 
-std::optional<FileInfo> SimulatedDisk::stat(const Path& path, Follow follow) {
+std::optional<FileInfo> SimulatedDisk::stat(const Path& path, Links links) {
   const std::lock_guard lock(mutex_);
-  const Inode inode = find(path, follow).inode;
+  const Inode inode = find(path, links).inode;
   if (inode == kNone) {
     return std::nullopt;
   }
@@ -156,8 +156,8 @@ void SimulatedDisk::make_directory(const Path& path) {
 
 void SimulatedDisk::rename(const Path& from, const Path& to, Overwrite overwrite) {
   const std::lock_guard lock(mutex_);
-  const Place source = find(from, Follow::No);
-  const Place target = find(to, Follow::No);
+  const Place source = find(from, Links::Keep);
+  const Place target = find(to, Links::Keep);
   const int code = source.inode == kNone                                 ? ENOENT
                    : source.folder != target.folder                      ? EXDEV
                    : target.inode != kNone && overwrite == Overwrite::No ? EEXIST
@@ -171,7 +171,7 @@ void SimulatedDisk::rename(const Path& from, const Path& to, Overwrite overwrite
 
 void SimulatedDisk::remove(const Path& path) {
   const std::lock_guard lock(mutex_);
-  const Place place = find(path, Follow::No);
+  const Place place = find(path, Links::Keep);
   if (!nodes_[place.inode]->names.empty()) {
     throw IoError(ENOTEMPTY, path, "could not remove");
   }

@@ -42,7 +42,7 @@ class SimulatedDisk final : public FileSystem {
   std::string outline_with_unsynced() const;
 
   std::unique_ptr<File> open(const Path& path, OpenMode mode) override;
-  std::optional<FileInfo> stat(const Path& path, Follow follow) override;
+  std::optional<FileInfo> stat(const Path& path, Links links) override;
   std::vector<std::string> list(const Path& directory) override;
   void make_directory(const Path& path) override;
   void rename(const Path& from, const Path& to, Overwrite overwrite) override;
@@ -81,7 +81,7 @@ class SimulatedDisk final : public FileSystem {
     Inode inode = kNone;
   };
 
-  Place find(const Path& path, Follow follow) const;
+  Place find(const Path& path, Links links) const;
   Inode existing(const Path& path, FileType type) const;
   Inode create(const Path& path, FileType type, const std::string& bytes = {});
   Inode open_inode(const Path& path, OpenMode mode);

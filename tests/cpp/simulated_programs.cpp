@@ -20,7 +20,7 @@ void write_text(FileSystem& fs, const Path& path, const std::string& text) {
 
 void add_notes(FileSystem& fs, Transaction& transaction, const std::string& member,
                std::size_t tag) {
-  write_text(fs, transaction.staging_path(member), text_of(tag));
+  write_text(fs, transaction.scratch_path_of(member), text_of(tag));
   transaction.adopt(member);
 }
 

@@ -46,7 +46,7 @@ void flip_bit_at(Process& process, const Path& path, std::string_view bytes) {
 // Calls `change` with the chosen checkpoint, if there is one, and its line in the ledger.
 void change_from_outside(Process& process, const Selector& which,
                          const std::function<void(RunView&, const Checkpoint&, Attempt&)>& change) {
-  if (!process.fs.stat(process.folder, Follow::Yes)) {
+  if (!process.fs.stat(process.folder, Links::Resolve)) {
     return;
   }
   RunView view(std::make_shared<detail::Viewer>(Folder{process.fs, process.folder}));

@@ -89,7 +89,7 @@ TEST_F(Sealing, APowerCutAtAnyCallLeavesTheLastSealedSaveOrANewerOne) {
       SimulatedDisk after = disk.after_power_cut(fate, ++cuts);
       const Path found = newest_sound_trainer_checkpoint(after, output).value_or("none");
       EXPECT_GE(found.filename().native(), "checkpoint-" + std::to_string(sealed));
-      EXPECT_TRUE(after.stat(found / ".waypost-record", Follow::No)) << found;
+      EXPECT_TRUE(after.stat(found / ".waypost-record", Links::Keep)) << found;
     }
   };
   fs.after = [&](const std::string& /*call*/, const Path& /*path*/) {
@@ -104,7 +104,7 @@ TEST_F(Sealing, APowerCutAtAnyCallLeavesTheLastSealedSaveOrANewerOne) {
     cut();
   }
   EXPECT_GT(cuts, 100U);
-  EXPECT_FALSE(disk.stat(output / "checkpoint-2", Follow::No));
+  EXPECT_FALSE(disk.stat(output / "checkpoint-2", Links::Keep));
 }
 
 }  // namespace

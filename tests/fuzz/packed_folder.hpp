@@ -34,7 +34,7 @@ class PackedFolder final : public FileSystem {
     return std::make_unique<Packed>(found->second);
   }
 
-  std::optional<FileInfo> stat(const Path& path, Follow /*follow*/) override {
+  std::optional<FileInfo> stat(const Path& path, Links /*links*/) override {
     if (path == kPath) {
       return FileInfo{FileType::Directory};
     }

@@ -154,7 +154,7 @@ class ModelSaver:
         if self.metadata_only:
             write(writer, metadata, name)
         elif callable(getattr(state, "save", None)):
-            state.save(str(writer.staging_path(name)), metadata)
+            state.save(str(writer.scratch_path_of(name)), metadata)
             writer.adopt(name)
         else:
             contents = copy.copy(state.state_dict())

@@ -27,17 +27,17 @@ void copy_file(const Folder& folder, const Entry& entry, const Path& to) {
 
 // False if symbolic links are refused.
 bool try_symlink(FileSystem& fs, const std::string& target, const Path& link) {
-  ScratchGuard staged(fs, scratch_path(link, Scratch::Catalog));
+  ScratchGuard scratch(fs, scratch_path(link, Scratch::Catalog));
   try {
-    fs.symlink(target, staged.path());
+    fs.symlink(target, scratch.path());
   } catch (const IoError& error) {
     if (means_unsupported(error.code())) {
       return false;
     }
     throw;
   }
-  fs.rename(staged.path(), link, Overwrite::Yes);
-  staged.release();
+  fs.rename(scratch.path(), link, Overwrite::Yes);
+  scratch.release();
   fs.sync_directory(link.parent_path());
   return true;
 }
@@ -95,7 +95,7 @@ Occupant settle_occupant(const Inventory& inventory, const std::string& name, co
                          bool may_copy) {
   const Folder& folder = inventory.folder();
   const Path link = folder.path / name;
-  const auto info = folder.fs.stat(link, Follow::No);
+  const auto info = folder.fs.stat(link, Links::Keep);
   if (!info) {
     return Occupant::None;
   }

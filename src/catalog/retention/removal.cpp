@@ -44,7 +44,7 @@ void destroy(const Inventory& inventory, const Path& remains) {
   const Folder& folder = inventory.folder();
   const bool group = is_retired_manifest(folder, remains);
   if (group ||
-      folder.fs.stat(remains, Follow::No).value_or(FileInfo()).type == FileType::Directory) {
+      folder.fs.stat(remains, Links::Keep).value_or(FileInfo()).type == FileType::Directory) {
     // Otherwise a power cut could bring the name back with members missing.
     folder.fs.sync_directory(remains.parent_path());
   }

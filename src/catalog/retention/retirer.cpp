@@ -114,7 +114,7 @@ bool Retirer::rests_on_unchanged_files(const RetentionPlan& plan) {
 void Retirer::verify(const Entry& entry) {
   const Folder& folder = inventory_.folder();
   const auto is_gone = [&] {
-    return !folder.fs.stat(anchor_path(folder, entry.name, entry.shape), Follow::Yes);
+    return !folder.fs.stat(anchor_path(folder, entry.name, entry.shape), Links::Resolve);
   };
   Integrity found;
   try {

@@ -125,7 +125,7 @@ Convention convention_from(const Json& json) {
 }
 
 const char* checksum_key(const Member& member) {
-  return member.imported ? "tail" : member.sealed ? "seal" : "crc";
+  return member.imported ? "tail" : member.has_trailer ? "seal" : "crc";
 }
 
 Json record_json(const Record& record) {
@@ -146,7 +146,7 @@ Json record_json(const Record& record) {
     json["members"].push_back({{"name", escaped(member.name)},
                                {"size", member.size},
                                {checksum_key(member), member.checksum},
-                               {"staged", escaped(member.staged)}});
+                               {"staged", escaped(member.scratch)}});
   }
   return json;
 }

@@ -20,7 +20,7 @@ bool has_lost_its_start(std::string_view line) {
 }  // namespace
 
 void Journal::refresh() {
-  const FileInfo info = folder_.fs.stat(folder_.journal(), Follow::Yes).value_or(FileInfo());
+  const FileInfo info = folder_.fs.stat(folder_.journal(), Links::Resolve).value_or(FileInfo());
   if (info.inode == read_.inode && info.size >= read_.settled_bytes) {
     const std::size_t damaged = read_.damaged.size();
     read_lines(info.size);
@@ -85,7 +85,7 @@ void Journal::add(Event event) {
   } else {
     read_.commits_by_name[name] = commit;
     for (const Member& member : event.record.members) {
-      if (!member.staged.empty() || (member.imported && member.name != name)) {
+      if (!member.scratch.empty() || (member.imported && member.name != name)) {
         read_.commits_by_member[member.name] = commit;
       }
     }

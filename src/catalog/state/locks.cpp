@@ -113,8 +113,8 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
                  quote_path(folder_.path)));
   }
   lock_file_ = folder_.fs.open(folder_.locks(), OpenMode::Update);
-  folder_.identity->folder = folder_.fs.stat(folder_.path, Follow::Yes).value_or(FileInfo());
-  folder_.identity->locks = folder_.fs.stat(folder_.locks(), Follow::Yes).value_or(FileInfo());
+  folder_.identity->folder = folder_.fs.stat(folder_.path, Links::Resolve).value_or(FileInfo());
+  folder_.identity->locks = folder_.fs.stat(folder_.locks(), Links::Resolve).value_or(FileInfo());
   // The last writer may have been killed before it synced its settings, and this one does not
   // write them again if they are the same.
   folder_.fs.sync_directory(folder_.state());
@@ -143,7 +143,7 @@ MetadataLock::MetadataLock(const Folder& folder, Purpose purpose) : folder_(fold
   folder.check_identity();
   try {
     if (purpose == Purpose::DryRun) {
-      if (!folder.fs.stat(folder.locks(), Follow::Yes)) {
+      if (!folder.fs.stat(folder.locks(), Links::Resolve)) {
         return;  // Then nobody holds anything.
       }
     } else if (!folder.is_locked_by_writer()) {  // A writer must keep to the lock file that it has.

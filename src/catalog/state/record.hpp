@@ -38,10 +38,11 @@ struct Lineage {
 struct Member {
   std::string name;
   std::uint64_t size = 0;
-  std::string checksum;   // Of the whole file; or, if `sealed`, the one that ends it.
-  bool sealed = false;    // A Waypost file, which carries checksums of its own.
-  std::string staged{};   // In a group: its name until it is moved into place.
-  bool imported = false;  // It was there before the catalog, and `checksum` covers only its end.
+  std::string checksum;  // Of the whole file, but for the two cases below.
+  bool has_trailer =
+      false;              // A Waypost file, which has checksums of its own. `checksum` is its last.
+  std::string scratch{};  // In a group: its hidden name until it is moved into place.
+  bool imported = false;  // Another program wrote it, and `checksum` covers only its end.
 };
 
 // The step of a checkpoint that has none, in a folder with a Convention.

@@ -43,7 +43,7 @@ Value entry_of(const Value& dict, const char* key) {
 }
 
 void add_file(Found& found, const Folder& folder, const std::string& name) {
-  const auto info = folder.fs.stat(folder.path / name, Follow::Yes);
+  const auto info = folder.fs.stat(folder.path / name, Links::Resolve);
   if (info && info->type != FileType::Directory) {
     found.files.push_back(name);
     found.size += info->size;

@@ -45,7 +45,7 @@ bool add_members(Found& found, const Scan& inside, int depth_left = 2) {
 std::optional<TrainerState> read_state(const Folder& folder, const std::string& below,
                                        std::uint64_t& spent_bytes) {
   const Path path = folder.path / below / kTrainerStateName;
-  const auto info = folder.fs.stat(path, Follow::Yes);
+  const auto info = folder.fs.stat(path, Links::Resolve);
   if (!info || info->type != FileType::Regular) {
     throw DamagedError("'trainer_state.json' is missing; was the save cut off?");
   }
@@ -64,7 +64,7 @@ bool is_huggingface(const Scan& scan) {
                                  "adapter_config.json", "model.safetensors", "pytorch_model.bin"};
   return std::any_of(scan.folders.begin(), scan.folders.end(), [&](const std::string& name) {
     return trainer_step(name) && std::any_of(kSigns.begin(), kSigns.end(), [&](const char* sign) {
-             return scan.folder.fs.stat(scan.folder.path / name / sign, Follow::Yes).has_value();
+             return scan.folder.fs.stat(scan.folder.path / name / sign, Links::Resolve).has_value();
            });
   });
 }
@@ -86,7 +86,7 @@ void fill(Found& found, const Folder& folder, std::optional<TrainerState>& newes
     throw DamagedError("its weights, or the index of their shards, are missing");
   }
   const auto has = [&](const char* name) {
-    const auto info = folder.fs.stat(folder.path / found.id / name, Follow::Yes);
+    const auto info = folder.fs.stat(folder.path / found.id / name, Links::Resolve);
     return info && info->type == FileType::Regular;
   };
   if (has("checkpoint-is-incomplete.txt")) {

@@ -103,13 +103,13 @@ Survey read_joeynmt(const Scan& scan) {
   Scores bests;
   for (const CheckpointFile& file : scan.checkpoints) {
     if (const auto step = joeynmt_step(file.name)) {
-      FileProbe peek(scan.folder, file);
-      const auto best_step = peek.step("best_ckpt_iteration");
-      const auto best_score = peek.number(peek.entry("best_ckpt_score"));
+      FileProbe probe(scan.folder, file);
+      const auto best_step = probe.step("best_ckpt_iteration");
+      const auto best_score = probe.number(probe.entry("best_ckpt_score"));
       if (best_step && best_score && std::isfinite(*best_score)) {
         bests[*best_step] = *best_score;
       }
-      survey.checkpoints.emplace_back(peek.found()).step = peek.step("steps").value_or(*step);
+      survey.checkpoints.emplace_back(probe.found()).step = probe.step("steps").value_or(*step);
     }
   }
   const Log log = read_log(scan);

@@ -35,18 +35,17 @@ std::vector<CheckpointFile> files_of(const Scan& scan) {
   std::vector<CheckpointFile> files;
   collect(scan, files);
   // "last.ckpt" may be a link into one of those folders.
-  const auto identity = [&](const CheckpointFile& file, Follow follow) {
-    const auto info =
-        scan.folder.fs.stat(scan.folder.path / file.name, follow).value_or(FileInfo());
+  const auto identity = [&](const CheckpointFile& file, Links links) {
+    const auto info = scan.folder.fs.stat(scan.folder.path / file.name, links).value_or(FileInfo());
     return std::pair(info.device, info.inode);
   };
   std::set<std::pair<std::uint64_t, std::uint64_t>> listed;
   for (const CheckpointFile& file : files) {
-    listed.insert(identity(file, Follow::No));
+    listed.insert(identity(file, Links::Keep));
   }
   std::erase_if(files, [&](const CheckpointFile& file) {
-    const auto target = identity(file, Follow::Yes);
-    return target != identity(file, Follow::No) && listed.contains(target);
+    const auto target = identity(file, Links::Resolve);
+    return target != identity(file, Links::Keep) && listed.contains(target);
   });
   return files;
 }
@@ -70,17 +69,17 @@ bool is_path_of(const Value& stored, std::string_view name) {
 }
 
 // "current_score" is stale in a file that missed the top k, so it counts only for a new best.
-std::optional<double> own_score(FileProbe& peek, const Value& state) {
+std::optional<double> own_score(FileProbe& probe, const Value& state) {
   const Value top = entry_of(state, "best_k_models");
   if (const auto* scores = top.get_if<Dict>()) {
     for (const auto& [path, score] : scores->entries) {
-      if (is_path_of(path, peek.found().id)) {
-        return peek.number(score);
+      if (is_path_of(path, probe.found().id)) {
+        return probe.number(score);
       }
     }
   }
-  return is_path_of(entry_of(state, "best_model_path"), peek.found().id)
-             ? peek.number(entry_of(state, "best_model_score"))
+  return is_path_of(entry_of(state, "best_model_path"), probe.found().id)
+             ? probe.number(entry_of(state, "best_model_score"))
              : std::nullopt;
 }
 
@@ -92,11 +91,11 @@ struct Newest {
 };
 
 Found read_file(const Scan& scan, const CheckpointFile& file, Newest& newest) {
-  FileProbe peek(scan.folder, file);
+  FileProbe probe(scan.folder, file);
   Metrics metrics = named_numbers(between(file.name, "checkpoints/", "").value_or(file.name));
   metrics.erase("step");
   Newest own;
-  const Value callbacks = peek.entry("callbacks");
+  const Value callbacks = probe.entry("callbacks");
   if (const auto* states = callbacks.get_if<Dict>()) {
     for (const auto& [key, state] : states->entries) {
       const Value monitor = entry_of(state, "monitor");
@@ -106,14 +105,14 @@ Found read_file(const Scan& scan, const CheckpointFile& file, Newest& newest) {
       }
       own.best_path = own.monitors.empty() ? best_path : own.best_path;
       own.monitors.push_back({monitor.as_string(), mode_in(key)});
-      if (const auto score = own_score(peek, state)) {
+      if (const auto score = own_score(probe, state)) {
         metrics[monitor.as_string()] = *score;
       }
     }
   }
-  Found found = peek.found();
+  Found found = probe.found();
   found.metrics = std::move(metrics);
-  found.step = peek.step("global_step");
+  found.step = probe.step("global_step");
   if (!found.step && named_numbers(file.name).contains("step")) {
     found.step = step_in_name(file.name);
   }

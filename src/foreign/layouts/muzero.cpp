@@ -22,11 +22,11 @@ bool is_muzero(const Scan& scan) {
 Survey read_muzero(const Scan& scan) {
   Survey survey;
   if (has_file(scan)) {
-    FileProbe peek(scan.folder, {kName});
-    Metrics metrics = peek.numbers();
+    FileProbe probe(scan.folder, {kName});
+    Metrics metrics = probe.numbers();
     metrics.erase(kStepKey);
-    Found& found = survey.checkpoints.emplace_back(peek.found());
-    found.step = peek.step(kStepKey);
+    Found& found = survey.checkpoints.emplace_back(probe.found());
+    found.step = probe.step(kStepKey);
     found.metrics = std::move(metrics);
   }
   return survey;

@@ -77,15 +77,15 @@ Survey read(const Scan& scan) {
   Survey survey;
   std::vector<Steps> steps;
   for (const CheckpointFile& file : scan.checkpoints) {
-    FileProbe peek(scan.folder, file);
-    Metrics metrics = peek.numbers();
+    FileProbe probe(scan.folder, file);
+    Metrics metrics = probe.numbers();
     metrics.merge(named_numbers(file.name));
     Steps& own = steps.emplace_back();
     for (std::size_t source = 0; source < kSources.size(); ++source) {
       own[source] =
-          kSources[source] == nullptr ? step_in_name(file.name) : peek.step(kSources[source]);
+          kSources[source] == nullptr ? step_in_name(file.name) : probe.step(kSources[source]);
     }
-    survey.checkpoints.emplace_back(peek.found()).metrics = std::move(metrics);
+    survey.checkpoints.emplace_back(probe.found()).metrics = std::move(metrics);
   }
   const auto source = choose_source(steps, survey.checkpoints);
   const char* key = source ? kSources[*source] : nullptr;

@@ -46,10 +46,10 @@ Survey read_qucumber(const Scan& scan) {
   const std::string_view initial = initial_name(scan);
   for (const CheckpointFile& file : scan.checkpoints) {
     if (const auto epoch = epoch_of(file.name, initial)) {
-      FileProbe peek(scan.folder, file);
-      Metrics metrics = peek.numbers();
+      FileProbe probe(scan.folder, file);
+      Metrics metrics = probe.numbers();
       metrics.erase("epoch");
-      Found& found = survey.checkpoints.emplace_back(peek.found());
+      Found& found = survey.checkpoints.emplace_back(probe.found());
       found.step = epoch;
       found.metrics = std::move(metrics);
     }

@@ -30,7 +30,7 @@ bool has_checkpoint_name(const Path& path) {
 }
 
 bool is_checkpoint(FileSystem& fs, const Path& path) {
-  const auto info = fs.stat(path, Follow::Yes);
+  const auto info = fs.stat(path, Links::Resolve);
   // These start as a torch file does.
   const bool other_zip = path.extension() == ".zip" || path.extension() == ".npz";
   return info && info->type == FileType::Regular && !other_zip &&
@@ -58,7 +58,7 @@ std::vector<std::string> shards_of(const Folder& folder, const std::string& inde
 
 std::optional<FileInfo> stat_target(FileSystem& fs, const Path& link) {
   try {
-    return fs.stat(link, Follow::Yes);
+    return fs.stat(link, Links::Resolve);
   } catch (const IoError& error) {
     if (error.code() != ELOOP && error.code() != EACCES) {
       throw;
@@ -81,7 +81,7 @@ Scan scan_folder(const Folder& folder, const std::string& below) {
     poll_interrupt();
     const std::string name = (Path(below) / leaf).native();
     const auto info =
-        leaf.starts_with('.') ? std::nullopt : folder.fs.stat(folder.path / name, Follow::No);
+        leaf.starts_with('.') ? std::nullopt : folder.fs.stat(folder.path / name, Links::Keep);
     if (info && info->type == FileType::Symlink) {
       links.insert(name);
     } else if (info) {

@@ -40,7 +40,7 @@ void add_frames(const Blob& record, std::vector<Blob>& blobs) {
 }  // namespace
 
 DcpItems::Member DcpItems::open_member(const std::string& name) const {
-  if (!fs_.stat(folder_ / name, Follow::Yes)) {
+  if (!fs_.stat(folder_ / name, Links::Resolve)) {
     throw DamagedError("the whole file is missing");
   }
   Member member{open_source(fs_, folder_ / name)};

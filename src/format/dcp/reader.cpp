@@ -243,7 +243,7 @@ class DcpIndexer {
 }  // namespace
 
 DcpMetadata read_dcp_metadata(FileSystem& fs, const Path& folder) {
-  const auto info = fs.stat(folder / kDcpMetadataName, Follow::Yes);
+  const auto info = fs.stat(folder / kDcpMetadataName, Links::Resolve);
   if (!info) {
     fs.list(folder);  // A folder that is not there is no damage.
     fail<DamagedError>("{} is missing; was the save or a copy cut off?", quote(kDcpMetadataName));

@@ -133,11 +133,11 @@ std::string ranks_text(const std::set<std::int64_t>& ranks) {
 }  // namespace
 
 Ticket Ticket::for_transaction(Transaction& transaction) {
-  const Path staging = transaction.staging_path(kDcpMetadataName).parent_path();
-  return {random_id(), staging.filename(), transaction.record()};
+  const Path scratch = transaction.scratch_path_of(kDcpMetadataName).parent_path();
+  return {random_id(), scratch.filename(), transaction.record()};
 }
 
-std::string Ticket::text() const { return attempt + staging + "/" + encode(record); }
+std::string Ticket::text() const { return attempt + scratch + "/" + encode(record); }
 
 Ticket Ticket::parse(std::string_view text) {
   const std::size_t slash = text.find('/', kAttemptBytes);
@@ -150,7 +150,7 @@ Ticket Ticket::parse(std::string_view text) {
 }
 
 std::string leave_mark(const Folder& folder) {
-  const auto info = folder.fs.stat(verdicts_path(folder), Follow::Yes);
+  const auto info = folder.fs.stat(verdicts_path(folder), Links::Resolve);
   if (!info || info->size < kVerdictSlots * kVerdictBytes) {
     write_slot(folder, 0, std::string(kVerdictSlots * kVerdictBytes, '\n'));
   }
@@ -170,7 +170,7 @@ void find_mark(const Folder& folder, const Team& team, const std::string& mark) 
 }
 
 void RankCommit::post_receipt(int code, const std::string& text) const {
-  const Path receipt = staging() / receipt_name(team_.rank);
+  const Path receipt = scratch() / receipt_name(team_.rank);
   const ScratchGuard draft(folder_.fs, scratch_path(receipt, Scratch::Catalog));
   // It needs no sync: a crash before the commit loses the whole attempt.
   write_all(*folder_.fs.open(draft.path(), OpenMode::Create), 0,
@@ -190,15 +190,15 @@ std::vector<std::string> RankCommit::await_receipts() const {
   }
   const auto has_reported = [&](std::int64_t rank) {
     const auto notice = notice_in(
-        read_file(folder_.fs, staging() / receipt_name(rank)).value_or(""), ticket_.attempt);
+        read_file(folder_.fs, scratch() / receipt_name(rank)).value_or(""), ticket_.attempt);
     if (notice && notice->code != 0) {
-      throw_notice(*notice, rank, staging(), record().step);
+      throw_notice(*notice, rank, scratch(), record().step);
     }
     receipts[static_cast<std::size_t>(rank)] = notice ? notice->text : "";
     return notice.has_value();
   };
   const bool complete = poll_until(team_.timeout, [&] {
-    const std::vector<std::string> listed = folder_.fs.list(staging());
+    const std::vector<std::string> listed = folder_.fs.list(scratch());
     const std::set<std::string> names(listed.begin(), listed.end());
     std::erase_if(silent, [&](std::int64_t rank) {
       return names.contains(receipt_name(rank)) && has_reported(rank);
@@ -223,14 +223,14 @@ void RankCommit::assemble(Transaction& transaction, const Producer& produce) con
     const std::string name = dcp_member_name(rank);
     if (rank > 0) {
       transaction.adopt(name);
-      folder_.fs.remove(staging() / receipt_name(rank));
+      folder_.fs.remove(scratch() / receipt_name(rank));
       if (fingerprint(transaction.record().members.back()) !=
           receipts[static_cast<std::size_t>(rank)]) {
         fail<Error>("step {} was not saved: the file of rank {} is not the one on its receipt",
                     record().step, rank);
       }
     }
-    const Reader member(folder_.fs, staging() / name, Check::WhatIsRead);
+    const Reader member(folder_.fs, scratch() / name, Check::WhatIsRead);
     for (DcpEntry& entry : entries_of(member.index())) {
       const auto [position, fresh] = positions.try_emplace(entry.key, metadata.entries.size());
       if (fresh) {
@@ -269,8 +269,8 @@ std::optional<std::uint64_t> RankCommit::look_for_verdict() const {
 std::uint64_t RankCommit::deliver(const Producer& produce) {
   const std::string name = dcp_member_name(team_.rank);
   try {
-    write_new_file(folder_.fs, staging() / name, produce);
-    const Member member = describe_member(folder_.fs, staging() / name, name);
+    write_new_file(folder_.fs, scratch() / name, produce);
+    const Member member = describe_member(folder_.fs, scratch() / name, name);
     written_ = true;
     post_receipt(0, fingerprint(member));
   } catch (const IoError& error) {
@@ -292,9 +292,9 @@ std::uint64_t RankCommit::deliver(const Producer& produce) {
 // Rank 0 may have cleared the folder before this rank had written to it.
 void RankCommit::withdraw() const noexcept {
   try {
-    folder_.fs.remove(staging() / dcp_member_name(team_.rank));
-    folder_.fs.remove(staging() / receipt_name(team_.rank));
-    folder_.fs.remove(staging());
+    folder_.fs.remove(scratch() / dcp_member_name(team_.rank));
+    folder_.fs.remove(scratch() / receipt_name(team_.rank));
+    folder_.fs.remove(scratch());
   } catch (...) {
     // The last rank to leave removes it, or else the next writer.
   }
@@ -306,7 +306,7 @@ void RankCommit::give_up(const std::exception_ptr& failure) const noexcept {
     if (team_.rank == 0) {
       post_verdict(notice.code, notice.text);
     } else if (!written_) {
-      folder_.fs.remove(staging() / dcp_member_name(team_.rank));  // On a full disk, makes room.
+      folder_.fs.remove(scratch() / dcp_member_name(team_.rank));  // On a full disk, makes room.
       post_receipt(notice.code, notice.text);
     }
   } catch (...) {

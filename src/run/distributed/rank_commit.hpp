@@ -1,6 +1,6 @@
 // How several ranks commit one folder, through the file system alone. Each writes its member into
-// the folder that rank 0 has staged, and then a receipt. Rank 0 commits once it has all of them,
-// and posts a verdict, for which the others wait.
+// the folder that rank 0 has made under a hidden name, and then a receipt. Rank 0 commits once it
+// has all of them, and posts a verdict, for which the others wait.
 #pragma once
 
 #include <exception>
@@ -19,7 +19,7 @@ struct Team {
 // What rank 0 hands to every rank for one save.
 struct Ticket {
   std::string attempt;
-  std::string staging;  // A name in the run's folder.
+  std::string scratch;  // A name in the run's folder.
   Record record;
 
   static Ticket for_transaction(Transaction& transaction);
@@ -54,7 +54,7 @@ class RankCommit {
   void give_up(const std::exception_ptr& failure) const noexcept;
 
  private:
-  Path staging() const { return folder_.path / ticket_.staging; }
+  Path scratch() const { return folder_.path / ticket_.scratch; }
   std::vector<std::string> await_receipts() const;
   std::optional<std::uint64_t> look_for_verdict() const;
   void post_receipt(int code, const std::string& text) const;

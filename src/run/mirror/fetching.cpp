@@ -83,7 +83,7 @@ void adopt(Mirror& mirror, const Transfer& transfer, const Path& download) {
   fs.sync_directory((download / transfer.keys.back()).parent_path());
   const Path target = folder.path / transfer.name;
   const MetadataLock lock(folder);
-  if (fs.stat(target, Follow::No)) {
+  if (fs.stat(target, Links::Keep)) {
     const Path aside = folder.path / free_name(transfer.name + ".replaced", "-", "",
                                                std::bind_front(&Folder::has_name, &folder));
     fs.rename(target, aside, Overwrite::No);

@@ -42,7 +42,7 @@ void merge_pins(Mirror& mirror, const MetadataLock& lock, bool ahead) {
   const auto pins = read_pins(folder);
   for (const auto& [commit, pinned] : read_pins(mirror.remote().folder())) {
     const Path note = notes / std::to_string(commit);
-    const bool noted = folder.fs.stat(note, Follow::No).has_value();
+    const bool noted = folder.fs.stat(note, Links::Keep).has_value();
     const auto own = pins.find(commit);
     if (own == pins.end() || (own->second != pinned && (ahead || (pinned && noted)))) {
       write_pin(lock, commit, pinned);
@@ -115,7 +115,7 @@ Chores chores(Mirror& mirror) {
     copy(here.pins() / name, there.pins() / name);
   }
   for (const std::string& name : there.list_if_present(there.pins())) {
-    if (!here.fs.stat(here.pins() / name, Follow::No)) {
+    if (!here.fs.stat(here.pins() / name, Links::Keep)) {
       chores.removals.push_back(mirror.files().key_of(there.pins() / name));
     }
   }

@@ -99,14 +99,14 @@ std::unique_ptr<File> ListedFiles::open(const Path& path, OpenMode mode) {
   if (mode != OpenMode::Read) {
     refuse(path);
   }
-  const auto info = stat(path, Follow::Yes);
+  const auto info = stat(path, Links::Resolve);
   if (!info || info->type != FileType::Regular) {
     throw IoError(info ? EISDIR : ENOENT, path, "expected a file");
   }
   return std::make_unique<Opened>(*this, path, info->size);
 }
 
-std::optional<FileInfo> ListedFiles::stat(const Path& path, Follow /*follow*/) {
+std::optional<FileInfo> ListedFiles::stat(const Path& path, Links /*links*/) {
   const std::string key = key_of(path);
   const std::lock_guard lock(mutex_);
   if (const auto found = objects_.find(key); found != objects_.end()) {

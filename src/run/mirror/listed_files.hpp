@@ -39,7 +39,7 @@ class ListedFiles final : public FileSystem {
   std::vector<Range> take_wanted(std::uint64_t margin_bytes);
 
   std::unique_ptr<File> open(const Path& path, OpenMode mode) override;
-  std::optional<FileInfo> stat(const Path& path, Follow follow) override;
+  std::optional<FileInfo> stat(const Path& path, Links links) override;
   std::vector<std::string> list(const Path& directory) override;
   void make_directory(const Path& path) override { refuse(path); }
   void rename(const Path& from, const Path& /*to*/, Overwrite /*overwrite*/) override {

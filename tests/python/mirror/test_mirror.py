@@ -244,7 +244,7 @@ def commit(folder, step, shape):
     )
     writer.begin(_core.Draft(file(step), _core.Shape.DIRECTORY, step, {}), False)
     for member in ("rank-0", "rank-1"):
-        writer.staging_path(member).write_bytes(b"\7" * 5000)
+        writer.scratch_path_of(member).write_bytes(b"\7" * 5000)
         writer.adopt(member)
     writer.commit()
     writer.release()
