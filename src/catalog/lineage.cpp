@@ -106,6 +106,8 @@ void Position::resumed(const Inventory& inventory, const Entry* entry, std::int6
       ancestors_.emplace_back(saved.record.step, commit);
     }
   }
+  // Steps only rise along a lineage. A higher one is of a run that was deleted and begun anew.
+  std::erase_if(ancestors_, [&](const auto& ancestor) { return ancestor.first > step; });
   std::sort(ancestors_.begin(), ancestors_.end(),
             [](const auto& a, const auto& b) { return a.second < b.second; });
 }

@@ -39,8 +39,8 @@ struct Member {
   std::string name;
   std::uint64_t size = 0;
   std::string checksum;  // Of the whole file, but for the two cases below.
-  bool has_trailer =
-      false;              // A Waypost file, which has checksums of its own. `checksum` is its last.
+  // A Waypost file has checksums of its own, and `checksum` is the one that ends it.
+  bool has_trailer = false;
   std::string scratch{};  // In a group: its hidden name until it is moved into place.
   bool imported = false;  // Another program wrote it, and `checksum` covers only its end.
 };

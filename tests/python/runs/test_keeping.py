@@ -291,3 +291,13 @@ def test_links_of_every_extension_that_the_run_has_had_stay_up_to_date(folder):
         assert links.pop("best.mine") == "1.pt"
         assert set(links.values()) == {newest}
     assert len(links) == 6
+
+
+def test_the_history_of_deleted_checkpoints_makes_no_rewind_of_a_resume(folder):
+    with Run(folder, keep=[Last(1)]) as run:
+        run.save(10).wait().path.unlink()
+    for step in (1, 2):
+        with Run(folder, keep=[Last(1)]) as run:
+            run.resume()
+            run.save(step)
+    assert steps(waypost.open(folder)) == [2]
