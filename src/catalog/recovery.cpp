@@ -1,5 +1,8 @@
 #include "catalog/recovery.hpp"
 
+#include <algorithm>
+
+#include "catalog/state/manifest.hpp"
 #include "catalog/transaction.hpp"
 #include "io/durable.hpp"
 
@@ -20,6 +23,21 @@ std::vector<Path> find_leftovers(const Folder& folder, bool alone) {
   return leftovers;
 }
 
+// Gives a group that only the journal knows its manifest back, if all its members are there.
+bool restore_manifest(const Folder& folder, const Entry& entry) {
+  const auto is_there = [&](const Member& member) {
+    const Path path = folder.path / member.name;
+    return folder.has_name(member.name) && is_member(folder.fs, path, member);
+  };
+  if (!entry.lacks_manifest || !std::ranges::all_of(entry.record.members, is_there)) {
+    return false;
+  }
+  make_directories(folder.fs, folder.groups());
+  replace_file(folder.fs, folder.groups() / entry.name, manifest_producer(entry.record),
+               Scratch::Catalog);
+  return true;
+}
+
 }  // namespace
 
 void sync_commit_in_place(const MetadataLock& lock, const Inventory& inventory) {
@@ -37,10 +55,15 @@ Recovery recover(const MetadataLock& lock, Inventory& inventory, bool alone) {
   // and the journal is about to name it.
   folder.sync_commits();
   sync_commit_in_place(lock, inventory);
+  bool restored = false;
   for (const Entry& entry : inventory.entries()) {
     if (entry.shape == Shape::Group) {
       settle_group(folder, entry.record);
+      restored = restore_manifest(folder, entry) || restored;
     }
+  }
+  if (restored) {
+    inventory.rescan();
   }
   Recovery recovery{find_leftovers(folder, alone), {}};
   for (const Path& leftover : recovery.leftovers) {

@@ -34,6 +34,9 @@ FolderCheckpoint checkpoint_of(const Folder& folder, const Entry& entry, Members
   }
   checkpoint.old = record.is_imported();
   checkpoint.pinned = entry.pinned;
+  if (entry.lacks_manifest) {  // A job must find it to resume from, before any writer restores it.
+    checkpoint.status = EntryStatus::Current;
+  }
   if (entry.shape == Shape::File) {
     checkpoint.files.push_back(
         {entry.name, folder.path / entry.name, !entry.integrity.is_damaged()});

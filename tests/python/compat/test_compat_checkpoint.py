@@ -357,3 +357,17 @@ def test_a_run_resumes_from_a_group_by_its_listed_path(tmp_path, folder):
         run.track(model_a=restored)
         assert run.resume(waypost.open(folder).latest, skip=["rng"]).step == 7
     assert torch.equal(restored.weight, saved.weight)
+
+
+def test_groups_that_lost_their_manifests_are_resumed_and_rotate_as_before(folder):
+    checkpoint = Checkpoint(folder, 2)
+    checkpoint.add_model("a", torch.nn.Linear(2, 2))
+    for suffix in ("b", "a"):
+        checkpoint.checkpoint(suffix)
+    shutil.rmtree(folder / ".waypost" / "groups")
+
+    restarted = Checkpoint(folder, 2)
+    restarted.add_model("a", torch.nn.Linear(2, 2))
+    restarted.add_checkpoints()
+    assert restarted.checkpoints == ["b", "a"] and restarted.load("a")
+    assert restarted.checkpoint("c") == ["b"]

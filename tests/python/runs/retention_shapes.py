@@ -92,9 +92,11 @@ class Trainer(OverwritingStory):
         self.drop_namesake(name)
         save = self.add(name, step, metrics, earlier[-1] if earlier else None, pinned)
         by_the_sound, *by_others = self.possible_rules(save)
-        self.rules = self.rules_sealed_with(save)
-        assert self.rules in [by_the_sound, *by_others]
-        save.rules = frozenset(self.rules)
+        # The rules are chosen anew after the seal if retiring finds damage.
+        sealed_with = self.rules_in(save.files[self.job.keys(name)[-1]])
+        self.rules = self.rules_in((self.folder / ".waypost/settings").read_bytes())
+        assert all(each in [by_the_sound, *by_others] for each in (sealed_with, self.rules))
+        save.rules = frozenset(sealed_with)
         line, in_doubt = self.here.line(), self.in_doubt_for_the_job()
         unwanted = self.here.to_retire(by_the_sound, in_doubt, among=line)
         going = self.here.to_retire(self.rules, in_doubt, among=line)
@@ -112,8 +114,8 @@ class Trainer(OverwritingStory):
                 line = [each for each in ancestry(save) if each in unseen or each in sound]
                 yield trainer_rules(limit, self.job.ranking, self.job.best, line)
 
-    def rules_sealed_with(self, save):
-        stored = parse_line(save.files[self.job.keys(save.name)[-1]])["rules"]
+    def rules_in(self, line):
+        stored = parse_line(line)["rules"]
         return [
             Last(x["last"]) if "last" in x else Best(x["best"], x["metric"], x["mode"])
             for x in stored
@@ -142,9 +144,6 @@ class Compat(OverwritingStory):
     def harm(self, place, root, harm, alive):
         super().harm(place, root, harm, alive)
         self.read_journal()
-
-    def is_copy(self, save):
-        return not (self.folder / ".waypost" / "groups" / save.name).exists()
 
     def read_journal(self):
         """Deletes groups that lost both their manifest and their line in the journal.

@@ -342,17 +342,12 @@ class Story(RuleBasedStateMachine):
         self.check_files()
         self.check_listing(self.view())
         known = [each for each in self.here.having(*Harm) if self.here.known_as(each)]
-        unnoticed = self.here.having(Harm.HIDDEN) + [each for each in known if self.is_copy(each)]
-        if self.unsound or set(known) - set(unnoticed):
+        if self.unsound or set(known) - set(self.here.having(Harm.HIDDEN)):
             assert status == 1
         else:
             assert status <= self.has_unclaimed_damage()
         self.read_journal()
         self.check_history()
-
-    def is_copy(self, save):
-        """Whether it no longer counts, although nothing in it is damaged."""
-        return False
 
     def has_unclaimed_damage(self):
         return bool(self.here.having(Harm.NO_RECORD, Harm.DISOWNED))
@@ -392,6 +387,8 @@ class Story(RuleBasedStateMachine):
             self.delete_by_hand(place, root, save)
             return
         key = keys[which % len(keys)]
+        if kind == "deleted" and key.startswith(".waypost/groups/"):
+            kind = "emptied"  # A writer restores a manifest that is gone, so that is no harm.
         note(f"{key} is {kind}")
         harm_file(root / key, kind, offset)
         left = [root / each for each in keys if (root / each).exists()]
