@@ -29,7 +29,7 @@ Selector parse_which(const std::string& text) {
 Path run_of(const Path& checkpoint) {
   FileSystem& fs = real_file_system();
   const auto info = fs.stat(checkpoint, Links::Resolve);
-  const Path folder = absolute_path(checkpoint).parent_path();
+  Path folder = absolute_path(checkpoint).parent_path();
   if (!info) {
     if (fs.stat(Folder{fs, folder}.groups() / checkpoint.filename(), Links::Resolve)) {
       return folder;  // No file has the name of a group.

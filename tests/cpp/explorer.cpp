@@ -112,7 +112,8 @@ Explorer::Take Explorer::play(const Moment& start, const Script& script, const F
         check_warnings(process, before);
       }
     } catch (const BrokenPromise& broken) {
-      throw BrokenPromise(std::string(broken.what()) + "\n  in: " + story + action);
+      throw BrokenPromise(
+          std::string(broken.what()).append("\n  in: ").append(story).append(action));
     } catch (const Error& error) {
       // Only the action with the fault may fail, and only with that fault.
       const auto* io = dynamic_cast<const IoError*>(&error);
