@@ -6,7 +6,7 @@ python=${PYTHON:-python3}
 
 declare -A system_packages=(
   [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
-  [test]="libgtest-dev unzip e2fsprogs iproute2"
+  [test]="libgtest-dev unzip e2fsprogs iproute2 bindfs sshfs rclone fuse3 openssh-sftp-server"
   [bench]="iproute2"
   [fuzz]="clang libclang-rt-dev"
   [lint]="clang-format clang-tidy"
