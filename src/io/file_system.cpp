@@ -1,6 +1,7 @@
 #include "io/file_system.hpp"
 
 #include <cerrno>
+#include <thread>
 
 #include "value/messages.hpp"
 
@@ -53,6 +54,10 @@ bool passes_through(FileSystem& fs, const Path& path, const Path& name, int& lin
 }
 
 }  // namespace
+
+void FileSystem::pause(std::chrono::milliseconds duration) {
+  std::this_thread::sleep_for(duration);
+}
 
 void read_all(File& file, std::uint64_t offset, std::span<std::byte> into, Cache cache,
               std::uint64_t file_bytes) {

@@ -1,6 +1,7 @@
 // The one seam between the core and the disk. A test can fail or cut off any call here.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -9,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "io/mount.hpp"
 #include "waypost/errors.hpp"
 
 namespace waypost {
@@ -97,6 +99,21 @@ class FileSystem {
   // another lock is in the way, whichever process holds it.
   virtual std::unique_ptr<FileLock> try_lock(const Path& path, std::uint64_t slot,
                                              LockMode mode) = 0;
+
+  // The rest are for files that several machines use, and report no failure. On a shared mount,
+  // `stat`, `open` and `list` may answer from a cache. Calls that change something never do.
+
+  // `path` need not exist yet.
+  virtual Mount mount(const Path& /*path*/) { return {}; }
+  // Makes the next `stat` or `open` of this path answer as the server does.
+  virtual void revalidate(const Path& /*path*/) {}
+  // Sets the time of a file or folder to now. Like any change that this machine makes to a folder,
+  // that makes the next `list` of it answer as the server does.
+  virtual void touch(const Path& /*path*/) {}
+  // Touches a file every few seconds, until the result is destroyed or the process dies.
+  virtual std::unique_ptr<FileLock> keep_touching(const Path& /*path*/) { return nullptr; }
+  // Lets time pass for other processes.
+  virtual void pause(std::chrono::milliseconds duration);
 };
 
 // The operating system's files.

@@ -7,6 +7,7 @@
 
 #include "io/descriptor.hpp"
 #include "io/file_system.hpp"
+#include "io/heartbeat.hpp"
 #include "io/posix_file.hpp"
 
 namespace waypost {
@@ -131,6 +132,14 @@ class PosixFileSystem final : public FileSystem {
       return nullptr;
     }
     throw IoError(errno, path, "could not lock");
+  }
+
+  Mount mount(const Path& path) override { return mount_of(path); }
+  void revalidate(const Path& path) override { revalidate_path(path); }
+  void touch(const Path& path) override { ::utimensat(AT_FDCWD, path.c_str(), nullptr, 0); }
+
+  std::unique_ptr<FileLock> keep_touching(const Path& path) override {
+    return start_heartbeat(*this, path);
   }
 };
 

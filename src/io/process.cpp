@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <fstream>
 #include <random>
 
 #include "io/crc32.hpp"
@@ -18,6 +19,15 @@ std::string host_name() {
   std::array<char, 256> name{};
   ::gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+std::uint32_t this_boot() {
+  static const std::uint32_t boot = [] {
+    std::string id;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+    return crc32(bytes_of(id + host_name()));
+  }();
+  return boot;
 }
 
 ProcessId this_process() {

@@ -17,6 +17,9 @@ struct ProcessId {
 
 ProcessId this_process();
 std::string host_name();
+// Differs between two machines even if they have one host name, and changes when a machine
+// restarts.
+std::uint32_t this_boot();
 
 // Returns nothing if the process belongs to another machine or container.
 std::optional<bool> is_alive(const ProcessId& process);

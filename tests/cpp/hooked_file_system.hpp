@@ -40,6 +40,15 @@ class HookedFileSystem final : public FileSystem {
   void sync_directory(const Path& path) override;
   std::unique_ptr<FileLock> try_lock(const Path& path, std::uint64_t slot, LockMode mode) override;
 
+  // These cannot fail, and have no hooks.
+  Mount mount(const Path& path) override { return base_.mount(path); }
+  void revalidate(const Path& path) override { base_.revalidate(path); }
+  void touch(const Path& path) override { base_.touch(path); }
+  std::unique_ptr<FileLock> keep_touching(const Path& path) override {
+    return base_.keep_touching(path);
+  }
+  void pause(std::chrono::milliseconds duration) override { base_.pause(duration); }
+
  private:
   class HookedFile;
 
