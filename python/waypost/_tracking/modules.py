@@ -1,4 +1,8 @@
-"""torch modules, under keys that show no DataParallel, DDP or torch.compile wrapper."""
+"""torch modules, under keys that show no wrapper.
+
+DataParallel, DDP and torch.compile put their names into a state dict's keys. FSDP1 and
+`checkpoint_wrapper` hide theirs there, but not in the names of modules and parameters.
+"""
 
 import copy
 from collections import OrderedDict
@@ -12,6 +16,12 @@ from waypost._errors import UsageError, some
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo, is_a
 
 _PREFIXES = ("module.", "_orig_mod.")
+_CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+
+
+def visible_name(name: str) -> str:
+    """A parameter's name, or a module's with a dot after it, as a state dict spells it."""
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_fsdp_wrapped_module.", "")
 
 
 def _wrapped_name(module: torch.nn.Module) -> str | None:
@@ -43,7 +53,9 @@ def _is_stock(function: Any) -> bool:
 
 
 def _loads_in_its_own_way(module: torch.nn.Module) -> bool:
-    return bool(module._load_state_dict_pre_hooks) or not _is_stock(module._load_from_state_dict)
+    renaming_hooks = int(is_a(module, _CHECKPOINTING, "ActivationWrapper"))
+    has_hooks = len(module._load_state_dict_pre_hooks) > renaming_hooks
+    return has_hooks or not _is_stock(module._load_from_state_dict)
 
 
 def _has_shape(value: Any) -> bool:
@@ -82,12 +94,13 @@ class TrackedModule(Tracked):
         if not any(map(_wrapped_name, one_of_each_type.values())):
             return None
         wrappers = [
-            (f"{prefix}.{name}.", f"{prefix}.")
+            (visible_name(f"{prefix}.{name}."), visible_name(f"{prefix}."))
             for prefix, module in self.obj.named_modules(remove_duplicate=False)
             if (name := _wrapped_name(module))
         ]
 
         def unwrap(key: str) -> str:
+            key = visible_name(key)
             for wrapped, bare in reversed(wrappers):  # The innermost wrapper goes first.
                 if key.startswith(wrapped):
                     key = bare + key[len(wrapped) :]
@@ -96,7 +109,7 @@ class TrackedModule(Tracked):
         return unwrap
 
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        unwrap = self._key_unwrapper() or str
+        unwrap = self._key_unwrapper() or visible_name
         for name, parameter in self.obj.named_parameters():
             yield f"{self.path}.{unwrap(name)}", parameter
 
@@ -113,7 +126,8 @@ class TrackedModule(Tracked):
     def _frozen_keys(self) -> set[str]:
         if self._trained is None:
             return set()
-        parameters = dict(self.obj.named_parameters(remove_duplicate=False))
+        named = self.obj.named_parameters(remove_duplicate=False)
+        parameters = {visible_name(name): each for name, each in named}
         self._trained.update(name for name, each in parameters.items() if each.requires_grad)
         return parameters.keys() - self._trained
 
@@ -145,17 +159,21 @@ class TrackedModule(Tracked):
         return sum(
             tensor.numel() * tensor.element_size()
             for name, tensor in tensors
-            if name not in frozen and _has_shape(tensor)
+            if visible_name(name) not in frozen and _has_shape(tensor)
         )
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         current = self.obj.state_dict()
-        unwrap = self._key_unwrapper() or str
+        unwrap = self._key_unwrapper() or visible_name
         keys = self._live_keys(current, unwrap)
         saved = _without_foreign_prefixes(restoring.expect_mapping(self.path, saved), keys)
         chosen = self._choose(saved, keys, restoring)
         modules = dict(self.obj.named_modules(remove_duplicate=False))
-        special = tuple(f"{name}." for name, each in modules.items() if _loads_in_its_own_way(each))
+        special = tuple(
+            visible_name(f"{name}.")
+            for name, each in modules.items()
+            if _loads_in_its_own_way(each)
+        )
         self._check_tensors(
             [
                 (key, saved[key], current[keys[key]], keys[key].startswith(special))
@@ -166,9 +184,10 @@ class TrackedModule(Tracked):
 
         state: Any = OrderedDict((keys[key], saved[key]) for key in chosen)
         if hasattr(saved, "_metadata"):
-            state._metadata = {
-                name: saved._metadata.get(unwrap(name + ".")[:-1], {}) for name in modules
+            versions = {
+                visible_name(f"{name}.")[:-1]: each for name, each in saved._metadata.items()
             }
+            state._metadata = {name: versions.get(unwrap(name + ".")[:-1], {}) for name in modules}
 
         def back_up() -> Undo:
             before: Any = OrderedDict((key, _copy_to_host(current[key])) for key in state)
@@ -277,9 +296,10 @@ def _is_plain(value: Any) -> bool:
 def _byte_copies(state: Mapping[str, Any], modules: Mapping[str, Any]) -> list[Any] | None:
     """Each live tensor with its source, if loading amounts to copying their bytes."""
     pairs = {}
+    owners = {visible_name(f"{name}.")[:-1]: module for name, module in modules.items()}
     for key, source in state.items():
         owner, _, name = key.rpartition(".")
-        module = modules.get(owner)
+        module = owners.get(owner)
         live = None if module is None else module._parameters.get(name, module._buffers.get(name))
         if live is None or type(live) not in (torch.Tensor, torch.nn.Parameter):
             return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo
+from waypost._tracking.modules import visible_name
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -47,11 +48,14 @@ class TrackedOptimizer(Tracked):
             for each in self.parameters()
         ]
 
-    def capture(self, capturing: Capturing) -> Any:
+    def _note(self, capturing: Capturing) -> None:
         capturing.notes[self.path] = {
             "class": type(self.obj).__name__,
             "parameters": self._describe(capturing.parameter_names()),
         }
+
+    def capture(self, capturing: Capturing) -> Any:
+        self._note(capturing)
         return self.obj.state_dict()
 
     def size_bytes(self) -> int:
@@ -108,7 +112,7 @@ class TrackedOptimizer(Tracked):
             restoring.refuse(self.path, f"it was {note['class']} and is now {kind}; {remedy}")
         pairs = zip(note.get("parameters", []), live, strict=False)
         for position, ((old_name, old_shape, _), (name, shape, _)) in enumerate(pairs):
-            renamed = old_name and name and old_name != name
+            renamed = old_name and name and visible_name(old_name) != name
             if renamed or (None not in (old_shape, shape) and old_shape != shape):
                 restoring.refuse(
                     self.path,
