@@ -7,6 +7,7 @@
 
 #include "catalog/retention/ranking.hpp"
 #include "catalog/state/codec.hpp"
+#include "io/threads.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -61,6 +62,7 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   std::erase_if(*engines, [](const auto& engine) { return engine.expired(); });
   const auto others = *engines;
   lock.unlock();
+  fs.revalidate(folder);  // Another machine may have made it since this one last looked.
   const auto info = fs.stat(folder, Links::Resolve);
   for (const auto& each : others) {
     const auto other = each.lock();
@@ -153,10 +155,34 @@ std::shared_ptr<detail::Outcome> Engine::submit(const Lock& lock, const Record& 
   return outcome;
 }
 
-Checkpoint Engine::commit(Transaction& transaction) {
-  Checkpoint checkpoint = catalog().commit(transaction);
-  catalog().retirer().apply_retention();
-  return checkpoint;
+void Engine::record_commit() {
+  catalog().retirer().apply_retention({.spares = [](const Entry& /*entry*/) { return true; }});
+}
+
+void Engine::retire() {
+  // Without this bound, a job that saves only when it is stopped would never retire anything.
+  constexpr std::size_t kMostPutOff = 2;
+  struct Stopped : std::exception {};
+
+  std::optional<InterruptScope> until_stopped;
+  if (schedule_.is_asked_to_stop()) {
+    const RetentionPlan plan = plan_retention(catalog().inventory());
+    if (plan.unverified() != nullptr && plan.unwanted.size() <= kMostPutOff) {
+      record_commit();
+      return;
+    }
+  } else if (writer_.is_on_its_thread()) {  // The job's last save would have to wait behind this.
+    until_stopped.emplace([this] {
+      if (schedule_.is_asked_to_stop()) {
+        throw Stopped();
+      }
+    });
+  }
+  try {
+    catalog().retirer().apply_retention();
+  } catch (const Stopped&) {
+    // The next save takes up what is left.
+  }
 }
 
 void Engine::note_new_position(const Lock& /*lock*/) {
@@ -182,6 +208,7 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
               [this, transaction, result](const Producer& produce) {
                 transaction->write(produce);
                 *result = commit(*transaction);
+                retire();
               },
               std::move(late)};
   transaction.reset();  // Only the job holds it now, so a failed save's files go when the job does.
@@ -219,7 +246,7 @@ void Engine::apply_retention() {
   const std::lock_guard lock(mutex_);
   if (pid_ == ::getpid() && catalog_ && !unfinished_.empty()) {
     writer_.drain();
-    catalog_->retirer().apply_retention();
+    retire();
   }
 }
 

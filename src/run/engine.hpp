@@ -64,12 +64,19 @@ class Engine {
                                      bool pin, Shape shape);
   std::shared_ptr<detail::Outcome> submit(const Lock& lock, const Record& record, SaveJob job,
                                           Feeder* feeder, bool wait);
-  // For inside a submitted job. Durable on return, and applies the keep rules.
-  Checkpoint commit(Transaction& transaction);
+  // These three are for inside a submitted job, in this order. The second may be left out.
+  // `commit` is durable on return. `record_commit` updates the history and the links, which is
+  // quick. `retire` does that too, and applies the keep rules, for which it may read every byte of
+  // older checkpoints. A job that is asked to stop leaves that reading to the next one.
+  Checkpoint commit(Transaction& transaction) { return catalog().commit(transaction); }
+  void record_commit();
+  void retire();
 
   const Position& position(const Lock& /*lock*/) const { return position_; }
   // Goes where another process has resumed.
   void move_to(const Lock& lock, std::int64_t step, Lineage lineage);
+  // Takes on a signal to stop that another process has had.
+  void stop() { schedule_.stop(); }
 
  private:
   struct Unfinished {

@@ -12,15 +12,15 @@
 
 namespace waypost {
 
-// `stopping` is for any thread, and the rest for one at a time.
+// `stop`, `stopping` and `is_asked_to_stop` are for any thread, and the rest for one at a time.
 class Schedule {
  public:
   explicit Schedule(const RunOptions& options)
       : every_(options.every), signals_(std::in_place, options.stop_on) {}
 
   bool is_due(std::int64_t step) {
-    if (signals_ && signals_->arrived()) {
-      stopping_ = true;
+    if (is_asked_to_stop()) {
+      stop();
     }
     const Seconds elapsed = Clock::now() - last_save_;
     return stopping_ || std::any_of(every_.begin(), every_.end(), [&](const Every& every) {
@@ -29,6 +29,10 @@ class Schedule {
   }
   // Whether `is_due` has reported a signal.
   bool stopping() const { return stopping_; }
+  // Whether a signal has arrived, reported or not. It must not be called during `close`.
+  bool is_asked_to_stop() const { return stopping_ || (signals_ && signals_->arrived()); }
+  // Goes on as if `is_due` had reported a signal.
+  void stop() { stopping_ = true; }
 
   // Intervals of time count from now.
   void restart() { last_save_ = Clock::now(); }

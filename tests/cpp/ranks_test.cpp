@@ -4,6 +4,7 @@
 #include <future>
 
 #include "format/pickle/python_values.hpp"
+#include "io/threads.hpp"
 #include "run/distributed/rank.hpp"
 #include "support.hpp"
 #include "value/messages.hpp"
@@ -16,10 +17,14 @@ class RanksTest : public FolderTest {
   static constexpr std::size_t kRanks = 4;
   static constexpr std::int64_t kRow = 1000;
 
-  RanksTest() {
+  RanksTest() { start_job(Last(1)); }
+
+  void start_job(const KeepRule& rule) {
+    ranks_.clear();
+    engines_ = {};
     RunOptions options;
     options.filename = "step-{step}";
-    options.keep = {Last(1)};
+    options.keep = {rule};
     for (std::size_t rank = 0; rank < kRanks; ++rank) {
       const Team team{static_cast<std::int64_t>(rank), kRanks, Seconds(3)};
       engines_.at(rank) = Engine::open(disks_.at(rank), root_, options, rank == 0);
@@ -39,7 +44,7 @@ class RanksTest : public FolderTest {
                               shape_value({kRow * std::int64_t{kRanks}}), shape_value({offset})}};
     const Value outline = Dict{{"w", std::string("\0w", 2)}};
     try {
-      ranks_.at(rank).save(ticket, {List{{item}}, outline, "{}"}, nullptr, true);
+      ranks_.at(rank).save(ticket, {List{{item}}, outline, "{}"}, nullptr, !in_background_).wait();
       return std::string();
     } catch (const Error& error) {
       return std::string(error.what());
@@ -63,6 +68,20 @@ class RanksTest : public FolderTest {
   }
 
   std::string begin(std::int64_t step) { return ranks_[0].begin(step, {}, false); }
+
+  // Leaves steps 1 and 2 to a new job, which must verify step 2 before it can retire step 1.
+  void restart_with_two_kept() {
+    start_job(Last(2));
+    for (const std::int64_t step : {1, 2}) {
+      ASSERT_EQ(save(begin(step), step), Names(kRanks));
+    }
+    start_job(Last(2));
+  }
+
+  static bool is_verifying(const std::string& call, const Path& path) {
+    return call == "read" && path.parent_path().filename() == "step-2" &&
+           path.filename() == dcp_member_name(1);
+  }
 
   // Fails each write, sync and rename of one rank in turn.
   void fail_each_change_of(std::size_t failing) {
@@ -104,6 +123,7 @@ class RanksTest : public FolderTest {
   std::array<HookedFileSystem, kRanks> disks_;
   std::array<std::shared_ptr<Engine>, kRanks> engines_;
   std::vector<Rank> ranks_;
+  bool in_background_ = false;
 };
 
 TEST_F(RanksTest, NoRankAcknowledgesWhatAnotherFailedToWrite) { fail_each_change_of(2); }
@@ -127,6 +147,53 @@ TEST_F(RanksTest, ARankThatFailsAfterRankZeroHasGivenUpLeavesNothingBehind) {
     disks_.at(rank).hook = nullptr;
     EXPECT_EQ(std::filesystem::exists(scratch), rank == 0);
   }
+}
+
+TEST_F(RanksTest, ACommitIsAnnouncedBeforeAnythingIsVerifiedOrRetired) {
+  restart_with_two_kept();
+  const std::string ticket = begin(3);
+  bool announced = false;
+  bool verified = false;
+  disks_[0].hook = [&](const std::string& call, const Path& path) {
+    if (call == "write" && path.filename() == "verdicts") {
+      announced = true;
+      EXPECT_FALSE(verified);
+      EXPECT_TRUE(std::filesystem::exists(root_ / "step-1"));
+      EXPECT_EQ(std::filesystem::read_symlink(root_ / "latest"), "step-3");
+    }
+    verified = verified || is_verifying(call, path);
+  };
+  EXPECT_EQ(save(ticket, 3), Names(kRanks));
+  disks_[0].hook = nullptr;
+  EXPECT_TRUE(announced && verified);
+  EXPECT_FALSE(std::filesystem::exists(root_ / "step-1"));
+}
+
+TEST_F(RanksTest, AStoppingJobPutsOffVerifyingButNotForEver) {
+  restart_with_two_kept();
+  for (const std::int64_t step : {3, 4, 5}) {
+    EXPECT_TRUE(std::filesystem::exists(root_ / "step-1")) << step;
+    ranks_[0].stop();
+    ASSERT_EQ(save(begin(step), step), Names(kRanks));
+    EXPECT_EQ(std::filesystem::read_symlink(root_ / "latest"), compose("step-{}", step));
+    start_job(Last(2));
+  }
+  EXPECT_EQ(open(root_).checkpoints().size(), 2U);
+}
+
+TEST_F(RanksTest, AStopCutsShortTheVerifyingThatTheLastSaveWouldWaitFor) {
+  restart_with_two_kept();
+  disks_[0].hook = [&](const std::string& call, const Path& path) {
+    if (is_verifying(call, path) && !engines_[0]->stopping()) {
+      ranks_[0].stop();
+      std::this_thread::sleep_for(kPollInterval);
+    }
+  };
+  in_background_ = true;
+  ASSERT_EQ(save(begin(3), 3), Names(kRanks));
+  disks_[0].hook = nullptr;
+  EXPECT_TRUE(engines_[0]->stopping());
+  EXPECT_EQ(open(root_).checkpoints().size(), 3U);
 }
 
 TEST_F(RanksTest, AFileLeftByAnEarlierAttemptIsNeverCommitted) {

@@ -40,6 +40,7 @@ void add_frames(const Blob& record, std::vector<Blob>& blobs) {
 }  // namespace
 
 DcpItems::Member DcpItems::open_member(const std::string& name) const {
+  fs_.revalidate(folder_ / name);
   if (!fs_.stat(folder_ / name, Links::Resolve)) {
     throw DamagedError("the whole file is missing");
   }

@@ -243,6 +243,7 @@ class DcpIndexer {
 }  // namespace
 
 DcpMetadata read_dcp_metadata(FileSystem& fs, const Path& folder) {
+  fs.revalidate(folder / kDcpMetadataName);
   const auto info = fs.stat(folder / kDcpMetadataName, Links::Resolve);
   if (!info) {
     fs.list(folder);  // A folder that is not there is no damage.

@@ -36,6 +36,7 @@ Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, 
       if (transaction) {
         part->assemble(*transaction, produce);
         *result = engine.commit(*transaction);
+        engine.record_commit();  // A rank that hears of the save may follow `latest` at once.
         part->announce(result->size);
       } else {
         const std::uint64_t size_bytes = part->deliver(produce);
@@ -44,6 +45,9 @@ Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, 
     } catch (...) {
       part->give_up(std::current_exception());
       throw;
+    }
+    if (transaction) {
+      engine.retire();
     }
   };
   try {

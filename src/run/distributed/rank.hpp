@@ -1,7 +1,9 @@
 // One process's part in a run that several save together. This class sends nothing: for each of its
 // three exchanges, the caller broadcasts a text from rank 0.
 //
-//   Opening   1. Rank 0 calls `invite`.           2. Every rank passes the text to `join`.
+//   Opening   1. Rank 0 opens its Engine, and calls `invite`.
+//             2. Only then does every other rank open its Engine, and pass the text to `join`. A
+//                network file system would remember that the folder was missing.
 //   A save    1. Rank 0 calls `begin`.            2. Every rank passes the text to `save`.
 //   A resume  1. Rank 0 resumes its Engine, and calls `export_position`.
 //             2. Every other rank passes the text to `import_position`.
@@ -26,6 +28,9 @@ class Rank {
                            bool wait);
   // Removes what `begin` made, if no `save` has followed.
   void abandon() { begun_.reset(); }
+
+  // Makes this rank stop too, after any rank has had a signal.
+  void stop() { engine_.stop(); }
 
   std::string export_position();
   void import_position(const std::string& text);

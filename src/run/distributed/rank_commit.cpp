@@ -160,8 +160,11 @@ std::string leave_mark(const Folder& folder) {
 }
 
 void find_mark(const Folder& folder, const Team& team, const std::string& mark) {
-  if (!poll_until(std::min(team.timeout / 2, kVisibleWithin),
-                  [&] { return read_slot(folder, kVerdictSlots, mark).has_value(); })) {
+  const auto is_there = [&] {
+    folder.fs.revalidate(verdicts_path(folder));
+    return read_slot(folder, kVerdictSlots, mark).has_value();
+  };
+  if (!poll_until(std::min(team.timeout / 2, kVisibleWithin), is_there)) {
     fail<UsageError>(
         "{} is not the folder that rank 0 opened; give all ranks one folder, on a file system that "
         "they share",
@@ -188,7 +191,9 @@ std::vector<std::string> RankCommit::await_receipts() const {
   for (std::int64_t rank = 1; rank < team_.size; ++rank) {
     silent.insert(rank);
   }
+  // A receipt is opened only once it is listed, since its absence would be remembered.
   const auto has_reported = [&](std::int64_t rank) {
+    folder_.fs.revalidate(scratch() / receipt_name(rank));
     const auto notice = notice_in(
         read_file(folder_.fs, scratch() / receipt_name(rank)).value_or(""), ticket_.attempt);
     if (notice && notice->code != 0) {
@@ -198,6 +203,7 @@ std::vector<std::string> RankCommit::await_receipts() const {
     return notice.has_value();
   };
   const bool complete = poll_until(team_.timeout, [&] {
+    folder_.fs.touch(scratch());
     const std::vector<std::string> listed = folder_.fs.list(scratch());
     const std::set<std::string> names(listed.begin(), listed.end());
     std::erase_if(silent, [&](std::int64_t rank) {
@@ -222,6 +228,7 @@ void RankCommit::assemble(Transaction& transaction, const Producer& produce) con
   for (std::int64_t rank = 0; rank < team_.size; ++rank) {
     const std::string name = dcp_member_name(rank);
     if (rank > 0) {
+      folder_.fs.revalidate(scratch() / name);
       transaction.adopt(name);
       folder_.fs.remove(scratch() / receipt_name(rank));
       if (fingerprint(transaction.record().members.back()) !=
@@ -269,6 +276,7 @@ std::optional<std::uint64_t> RankCommit::look_for_verdict() const {
 std::uint64_t RankCommit::deliver(const Producer& produce) {
   const std::string name = dcp_member_name(team_.rank);
   try {
+    folder_.fs.revalidate(scratch());
     write_new_file(folder_.fs, scratch() / name, produce);
     const Member member = describe_member(folder_.fs, scratch() / name, name);
     written_ = true;
@@ -286,6 +294,7 @@ std::uint64_t RankCommit::deliver(const Producer& produce) {
     fail<TimeoutError>("step {} is not known to be saved: rank 0 gave no verdict within {:g} s",
                        record().step, 2 * team_.timeout.count());
   }
+  folder_.fs.revalidate(folder_.path / record().name);  // The caller may open it at once.
   return *size_bytes;
 }
 

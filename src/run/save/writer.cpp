@@ -89,6 +89,7 @@ std::shared_ptr<detail::Outcome> Writer::enqueue(Queued queued) {
 }
 
 void Writer::work() {
+  worker_ = std::this_thread::get_id();
   std::unique_lock lock(mutex_);
   while (!queue_.empty()) {
     auto [queued, outcome] = std::move(queue_.front());
@@ -101,6 +102,7 @@ void Writer::work() {
     }
     lock.lock();
   }
+  worker_ = std::thread::id();
   working_ = false;
 }
 

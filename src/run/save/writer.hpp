@@ -1,6 +1,7 @@
 // Commits saves in order, in the background and in bounded memory.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -50,6 +51,8 @@ class Writer {
   // Waits for the saves so far. Throws TimeoutError, but not their failures.
   void drain(std::optional<Seconds> timeout = {});
   std::vector<Path> unfinished_paths();
+  // Whether the caller is a job that runs in the background.
+  bool is_on_its_thread() const { return worker_ == std::this_thread::get_id(); }
   // Throws the first failure that nobody was told of. Later ones were printed, and count as told.
   void throw_failure();
 
@@ -77,6 +80,7 @@ class Writer {
   std::deque<std::pair<Queued, std::shared_ptr<detail::Outcome>>> queue_;
   std::deque<Watched> watched_;  // Unfinished, or failed with nobody told.
   bool working_ = false;
+  std::atomic<std::thread::id> worker_;  // That of `thread_`, while it works.
   std::thread thread_;  // Lives only while there is work, so that forking is usually clean.
 };
 
