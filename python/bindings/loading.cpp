@@ -1,5 +1,6 @@
 #include "loading.hpp"
 
+#include "io/parallel_read.hpp"
 #include "ops/averaging.hpp"
 #include "run/files.hpp"
 #include "value/walk.hpp"
@@ -71,7 +72,9 @@ nb::list Loader::map() const {
   return mapped;
 }
 
-void Loader::read_into(const std::vector<std::uintptr_t>& addresses) {
+void Loader::read_into(const std::vector<std::uintptr_t>& addresses,
+                       std::optional<bool> is_shared) {
+  const ReadSharing sharing(is_shared);
   std::vector<Destination> destinations;
   destinations.reserve(storages_.size());
   for (std::size_t i = 0; i < storages_.size(); ++i) {
@@ -131,7 +134,7 @@ void bind_loading(nb::module_& module) {
                         const std::vector<std::string>& keys) { loader.reader().select(keys); })
       .def("plan", &Loader::plan, "allowed"_a.none(), "opaque"_a)
       .def("map", &Loader::map)
-      .def("read_into", &Loader::read_into, WithoutGil());
+      .def("read_into", &Loader::read_into, "addresses"_a, "is_shared"_a.none(), WithoutGil());
 
   module.def("is_safe_name", [](std::string in_module, std::string name) {
     return is_safe_name({std::move(in_module), std::move(name)});

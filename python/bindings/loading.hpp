@@ -29,7 +29,8 @@ class Loader {
   // Returns a private mapping for each storage of the plan, or None for one that must be read.
   nb::list map() const;
   // Takes an address for each storage of the plan, or 0 for one that is only checked.
-  void read_into(const std::vector<std::uintptr_t>& addresses);
+  // `is_shared` is as for ReadSharing.
+  void read_into(const std::vector<std::uintptr_t>& addresses, std::optional<bool> is_shared);
 
   // Throws the damage that `read_into` found, if any, as the core threw it.
   void rethrow_damage() const;

@@ -1,5 +1,7 @@
 // What `waypost.distributed` needs beside an Engine. Messages between ranks are bytes.
 #include "format/dcp/reader.hpp"
+#include "io/crc32.hpp"
+#include "io/threads.hpp"
 #include "loading.hpp"
 #include "run/distributed/rank.hpp"
 #include "snapshot.hpp"
@@ -14,6 +16,13 @@ struct DcpFolder {
   Path path;
   DcpMetadata metadata;
 };
+
+// Rank 0 may have made or fetched the checkpoint since this machine last looked for it.
+bool is_dcp_folder_now(const Path& path) {
+  real_file_system().revalidate(path);
+  real_file_system().revalidate(path / kDcpMetadataName);
+  return is_dcp_folder(real_file_system(), path);
+}
 
 DcpFolder open_dcp_folder(const Path& path) {
   try {
@@ -45,12 +54,29 @@ std::optional<Checkpoint> resume_by_path(Engine& engine, const Selector& source,
   });
 }
 
+// A row is an address, the size of a piece, the number of pieces, and the distance between them.
+std::vector<std::uint32_t> checksum_memory(const std::vector<std::array<std::uintptr_t, 4>>& rows) {
+  std::vector<std::uint32_t> crcs(rows.size());
+  std::uint64_t total_bytes = 0;
+  for (const auto& [address, size_bytes, pieces, stride_bytes] : rows) {
+    total_bytes += size_bytes * pieces;
+  }
+  constexpr std::uint64_t kBytesPerThread = 8U << 20U;
+  const std::size_t threads = std::min(compute_threads(), total_bytes / kBytesPerThread + 1);
+  parallel_for(rows.size(), threads, [&](std::size_t row, std::size_t /*worker*/) {
+    const auto& [address, size_bytes, pieces, stride_bytes] = rows[row];
+    for (std::size_t piece = 0; size_bytes > 0 && piece < pieces; ++piece) {
+      crcs[row] = crc32({to_pointer(address + piece * stride_bytes), size_bytes}, crcs[row]);
+    }
+  });
+  return crcs;
+}
+
 }  // namespace
 
 void bind_ranks(nb::module_& module) {
-  module.def(
-      "is_dcp_folder", [](const Path& path) { return is_dcp_folder(real_file_system(), path); },
-      WithoutGil());
+  module.def("checksum_memory", checksum_memory, WithoutGil());
+  module.def("is_dcp_folder", is_dcp_folder_now, WithoutGil());
   nb::class_<DcpFolder>(module, "DcpFolder")
       .def_static("open", open_dcp_folder, WithoutGil())
       .def_prop_ro("attempt", [](const DcpFolder& folder) { return folder.metadata.attempt; })
@@ -89,6 +115,7 @@ void bind_ranks(nb::module_& module) {
              return rank.save(text, {parts.at(0), parts.at(1), notes}, &snapshot, wait);
            })
       .def("abandon", &Rank::abandon, WithoutGil())
+      .def("stop", &Rank::stop)
       .def("export_position", &Rank::export_position, WithoutGil())
       .def("import_position", &Rank::import_position, WithoutGil());
 }

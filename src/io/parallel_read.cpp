@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
-#include <optional>
+#include <utility>
 
 #include "io/crc32.hpp"
 #include "io/memory.hpp"
@@ -15,6 +16,19 @@ namespace {
 
 constexpr std::uint64_t kTaskBytes = 4U << 20U;
 constexpr std::uint64_t kSmallBytes = 32U << 10U;  // Not worth a system call of its own.
+
+thread_local std::optional<bool> chosen_sharing;
+
+// The innermost launcher comes first, since srun may start one torchrun that starts many workers.
+bool has_launched_neighbours() {
+  for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+                           "SLURM_STEP_TASKS_PER_NODE"}) {
+    if (const char* count = std::getenv(name)) {
+      return std::strtol(count, nullptr, 10) > 1;  // SLURM's is as in "8(x2),4".
+    }
+  }
+  return false;
+}
 
 // The share of an extent in one task.
 struct Piece {
@@ -62,15 +76,16 @@ std::vector<std::span<Piece>> group(std::span<Piece> pieces) {
 
 class TaskReader {
  public:
-  TaskReader(const Source& source, Checksums checksums)
+  TaskReader(const Source& source, Checksums checksums, bool is_shared)
       : source_(source),
         checksums_(checksums == Checksums::Compute),
+        is_shared_(is_shared),
         scratch_(std::min(kTaskBytes, round_up(source.size(), kBlockBytes))) {}
 
   void read(std::span<Piece> task) {
     const std::uint64_t size = task.back().end() - task.front().offset;
     if (size >= kCacheSliceBytes && !source_.is_cached(task.front().offset, size)) {
-      read_together(task, Cache::Bypass);
+      read_together(task, is_shared_ ? Cache::Use : Cache::Bypass);
       return;
     }
     while (!task.empty()) {
@@ -128,10 +143,16 @@ class TaskReader {
 
   const Source& source_;
   bool checksums_;
+  bool is_shared_;
   Buffer scratch_;
 };
 
 }  // namespace
+
+ReadSharing::ReadSharing(std::optional<bool> is_shared)
+    : outer_(std::exchange(chosen_sharing, is_shared)) {}
+
+ReadSharing::~ReadSharing() { chosen_sharing = outer_; }
 
 std::vector<std::uint32_t> read_extents(const Source& source, std::span<const Extent> extents,
                                         Checksums checksums) {
@@ -147,12 +168,13 @@ std::vector<std::uint32_t> read_extents(const Source& source, std::span<const Ex
   const bool warm = tasks.size() < 2 || source.is_cached(0, source.size());
   const std::size_t threads =
       warm ? compute_threads() : std::max(compute_threads(), disk_threads());
+  const bool is_shared = chosen_sharing.value_or(has_launched_neighbours());
   std::vector<std::optional<TaskReader>> readers(threads);
   std::atomic<std::uint64_t> unreported = 0;
   expect_work(total_bytes);
   parallel_for(tasks.size(), threads, [&](std::size_t task, std::size_t worker) {
     if (!readers[worker]) {
-      readers[worker].emplace(source, checksums);
+      readers[worker].emplace(source, checksums, is_shared);
     }
     for (const Piece& piece : tasks[task]) {
       unreported += piece.size;

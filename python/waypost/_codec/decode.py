@@ -7,6 +7,7 @@ each slot in the pickle either the number of an allocation that is the tensor, o
 import functools
 import importlib.util
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -29,6 +30,7 @@ class Decoding:
     mmap: bool = False
     use_torch: bool = True
     map_location: Any = None
+    is_shared: bool | None = None  # Whether other processes here read the same, if that is known.
     # `decode` notes here, by id, the device that each tensor was saved from, unless it is the CPU.
     origins: dict[int, str] = field(default_factory=dict)
 
@@ -81,6 +83,16 @@ def _numpy_core() -> str:
     return "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
 
 
+def _is_shared(how: Decoding) -> bool | None:
+    """Whether other processes here read the same bytes. None lets the core ask the launcher."""
+    if how.is_shared is not None or "LOCAL_WORLD_SIZE" in os.environ:
+        return how.is_shared
+    dist = sys.modules.get("torch.distributed")  # Ranks from `spawn` have no launcher to ask.
+    if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return True
+    return None
+
+
 @collector_paused()
 def decode(loader: _core.Loader, how: Decoding) -> Any:
     allowed = None if how.allowed is None else set(how.allowed)
@@ -91,7 +103,7 @@ def decode(loader: _core.Loader, how: Decoding) -> Any:
 
         maker = TensorMaker(how.map_location)
     addresses = maker.allocate(allocations, loader.map() if how.mmap else None)
-    loader.read_into(addresses)
+    loader.read_into(addresses, _is_shared(how))
     table = maker.finish(slots)
     if any(device for _, _, _, device in allocations):
         for slot, made in zip(slots, table, strict=True):

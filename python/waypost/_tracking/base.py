@@ -36,6 +36,10 @@ def is_optimizer(obj: object) -> bool:
     return is_a(obj, "torch.optim", "Optimizer")
 
 
+def is_zero(obj: object) -> bool:
+    return is_a(obj, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+
+
 def is_loader(obj: object) -> bool:
     return is_a(obj, "torch.utils.data", "DataLoader")
 
@@ -113,6 +117,8 @@ class Capturing:
 
     parameter_names: Callable[[], Mapping[int, str]]
     notes: dict[str, Any] = field(default_factory=dict)
+    # The paths of dicts of which each rank has other items. It is None unless all ranks save.
+    scattered: list[str] | None = None
 
 
 @dataclass

@@ -9,12 +9,13 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from waypost._tracking.base import Tracked, is_loader, is_module, is_optimizer, is_stateful
+from waypost._tracking.base import Tracked, is_loader, is_module, is_optimizer, is_stateful, is_zero
 from waypost._tracking.generators import is_generator
 
 # A class is named, and is imported only when its test first passes, since its file may need torch.
 _KINDS: list[tuple[Callable[[Any], bool], str]] = [
     (is_module, "waypost._tracking.modules:TrackedModule"),
+    (is_zero, "waypost._tracking.zero:TrackedZero"),
     (is_optimizer, "waypost._tracking.optimizers:TrackedOptimizer"),
     (is_loader, "waypost._tracking.loaders:TrackedLoader"),
     (lambda obj: is_stateful(type(obj)), "waypost._tracking.stateful:TrackedStateful"),

@@ -80,6 +80,7 @@ class Tracker:
             added[name] = adapt(name, obj)
         for name, tracked in added.items():
             found: list[Any] = list(_descend(tracked))
+            self._check_added(found)
             tracked.first_paths = {each.path for each in found}
             for each in found:
                 if is_loader(each.obj):
@@ -89,6 +90,9 @@ class Tracker:
                 with encoded({name: tracked.capture(Capturing(dict))}):
                     pass  # A value that cannot be saved fails now, and not at the first save.
         self._tracked.update(added)
+
+    def _check_added(self, found: list[Tracked]) -> None:
+        """A subclass may refuse an object, or one inside it, by raising here."""
 
     def check_name(self, name: object) -> None:
         if not isinstance(name, str):
@@ -117,9 +121,11 @@ class Tracker:
                 state += each.state_values()
         return parameters, state, renormed
 
-    def capture(self, extra: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-        """Returns the file's entries, and its notes."""
-        capturing = Capturing(self._parameter_names())
+    def capture(
+        self, extra: Mapping[str, Any], scattered: list[str] | None = None
+    ) -> tuple[dict[str, Any], str]:
+        """Returns the file's entries, and its notes. `scattered` is as in `Capturing`."""
+        capturing = Capturing(self._parameter_names(), scattered=scattered)
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
         entries.update(extra)
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
@@ -173,8 +179,8 @@ class Tracker:
         wanted = [name for name in self._tracked if selection.wants(name)]
         found = [name for name in wanted if name in present]
         with_rng = selection.wants("rng")
-        loader.select(found + ["rng"] * (with_rng and "rng" in present))
-        saved = decode(loader, how)
+        names = found + ["rng"] * (with_rng and "rng" in present)
+        saved = self._read(loader, names, how, restoring)
 
         for name in wanted:
             if name not in present:
@@ -211,9 +217,9 @@ class Tracker:
         if not sources and len(models) == 1:
             usual = ("model", "state_dict", "model_state_dict", "model_state")
             sources = dict.fromkeys([key for key in usual if key in present][:1], models[0])
-        if sources:
-            loader.select(list(sources))
-        saved = decode(loader, how)
+        saved = (
+            self._read(loader, list(sources), how, restoring) if sources else decode(loader, how)
+        )
         for key, model in sources.items():
             restoring.add(model, saved[key])
         if not sources and len(models) == 1:
@@ -224,6 +230,13 @@ class Tracker:
                 complain(model.path, f"the file has no such entry, only {some(present)}")
         apply_changes(restoring, rng={})
         return restoring.warnings
+
+    def _read(
+        self, loader: _core.Loader, names: list[str], how: Decoding, restoring: Restoring
+    ) -> Any:
+        """Loads these top-level entries."""
+        loader.select(names)
+        return decode(loader, how)
 
     def _begin(
         self, loader: _core.Loader, options: ResumeOptions

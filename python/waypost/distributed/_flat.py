@@ -1,21 +1,46 @@
 """Nested state as flat entries, under the keys that stock DCP gives them.
 
 DCP is `torch.distributed.checkpoint`. It opens dicts, and lists that hold tensors; any other value
-is an entry. The outline is the opened containers, with a marker in place of each entry.
+is an entry. The outline is the opened containers, with a marker in place of each entry. A dict is
+scattered if each rank has other items of it, as with a ZeRO optimizer's state.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from waypost._errors import UsageError
-from waypost._trees import KeyPath, dotted
+from waypost._trees import KeyPath, dotted, walk
 
 _MOST_ITEMS = 1024  # A longer list, such as a replay memory, is stored whole.
 _CONTAINERS = (dict, list)
+
+Scattered = dict[str, dict[Any, Any]]  # The outlines of such dicts, by path.
+
+
+@dataclass(frozen=True)
+class Captured:
+    """One rank's state at a save."""
+
+    shared: dict[str, tuple[KeyPath, Any]]  # By key.
+    # These three are some of those keys.
+    extra: set[str]  # From the arguments of `save`, for which only rank 0 counts.
+    buffers: set[str]  # Modules' buffers, which may rightly differ, even in shape.
+    sole: set[str]  # Inside scattered dicts.
+    scattered: list[str]
+    outline: dict[str, Any]
+    whole: dict[str, Any]  # What `shared` was made from.
+    own: dict[str, Any]
+    notes: dict[str, Any]
+
+    def compared(self) -> dict[str, Any]:
+        """The entries that should be the same on all ranks."""
+        exempt = self.extra | self.sole
+        return {key: value for key, (_, value) in self.shared.items() if key not in exempt}
 
 
 def _is_opened(value: Any, above: tuple[int, ...], shard: type) -> bool:
@@ -70,3 +95,28 @@ def flatten(state: dict[str, Any]) -> tuple[dict[str, tuple[KeyPath, Any]], dict
         return marker(key)
 
     return entries, map_entries(state, (), take)
+
+
+def scattered_in(outline: dict[str, Any], paths: Collection[str]) -> Scattered:
+    """Finds the dicts at these paths."""
+    found: Scattered = {}
+    for path, value, _ in walk(outline) if paths else ():
+        if dotted(path) in paths:
+            found[dotted(path)] = value
+            if len(found) == len(paths):
+                break
+    return found
+
+
+def join_scattered(parts: list[Scattered]) -> Scattered:
+    """Puts together what the ranks have."""
+    joined: Scattered = {}
+    for part in parts:
+        for path, items in part.items():
+            if twice := items.keys() & joined.setdefault(path, {}).keys():
+                raise UsageError(
+                    f"several ranks hold '{path}.{min(twice)}', as its optimizer is sharded over "
+                    "only some of the run's ranks; pass that optimizer to track_local"
+                )
+            joined[path].update(items)
+    return {path: dict(sorted(items.items())) for path, items in joined.items()}

@@ -43,7 +43,7 @@ class Layouts:
         return {key: [shapes[key], *block_of(each)] for key, each in self._narrowed.items()}
 
     def fit(self, path: KeyPath, saved: Any) -> Any:
-        if not isinstance(saved, torch.Tensor):
+        if not isinstance(saved, torch.Tensor) or isinstance(saved, DTensor):
             return saved
         key = dotted(path)
         template = self._narrowed.get(key)

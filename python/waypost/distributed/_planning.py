@@ -5,7 +5,8 @@
 3. Each rank passes its assignment to `accept`, and writes what `items` returns.
 """
 
-from collections.abc import Container, Hashable, Mapping
+import copy
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +19,13 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
-from waypost._errors import UsageError, some, warn
+from waypost._errors import UsageError, some
 from waypost._tracking.base import is_a
-from waypost._trees import KeyPath
+from waypost.distributed._flat import Captured, Scattered, join_scattered, scattered_in
 from waypost.distributed._layouts import block_of
 
-Entries = Mapping[str, tuple[KeyPath, Any]]
-_SAMPLES = 64
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_LOCAL_ADVICE = "pass what belongs to one rank to track_local"
+LOCAL_ADVICE = "pass what belongs to one rank to track_local"
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,7 @@ class Offer:
     forms: dict[str, tuple[Any, ...]]  # Each tensor's shape, dtype and placements.
     items: list[WriteItem]  # The parts of those tensors that the rank could write.
     ties: dict[str, str]  # Keys, and the earlier ones whose memory they share.
-    # Each entry's shard, if any, and a sample of its values. Ranks with one shard should agree.
-    samples: dict[str, tuple[Any, str]]
+    scattered: Scattered
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,9 @@ class Assignment:
     """The tensors that one rank writes. Rank 0 also writes every entry that no rank is assigned."""
 
     offsets: dict[str, tuple[int, ...]]  # By key.
-    assigned: frozenset[str]  # The keys of all ranks. It is empty except on rank 0.
-    differing: list[str]
+    # These two are of all ranks together. They are empty except on rank 0.
+    assigned: frozenset[str]
+    scattered: Scattered
 
 
 def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -54,18 +53,18 @@ def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, placements
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     unusual = tensor.is_quantized or tensor.is_nested or tensor.is_meta
     return tensor.layout is torch.strided and not unusual
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
     """A value that is equal for tensors that are tied."""
-    if type(tensor) not in _PLAIN or not _is_dense(tensor):
+    if type(tensor) not in _PLAIN or not is_dense(tensor):
         return id(tensor)
     if not (tensor.is_cpu or tensor.is_cuda) or tensor.numel() == 0:
         return id(tensor)
@@ -73,35 +72,19 @@ def _place(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), view
 
 
-def _sample(value: Any, depth: int = 0) -> str:
-    """Some of a value, as text. It is empty for types whose equal values may print differently."""
-    if isinstance(value, torch.Tensor):
-        if not _is_dense(local := _local(value).detach()):
-            return ""
-        return repr(local.flatten()[:: local.numel() // _SAMPLES + 1].tolist())
-    if is_a(value, "numpy", "ndarray") and not value.dtype.hasobject:
-        return repr(value.flat[:: value.size // _SAMPLES + 1].tolist())
-    if isinstance(value, list | tuple) and depth < 2:
-        chosen = value[:: len(value) // _SAMPLES + 1]
-        return repr((len(value), [_sample(each, depth + 1) for each in chosen]))
-    is_number = isinstance(value, int | float) or is_a(value, "numpy", "number")
-    return repr(value) if is_number else ""
-
-
-def _shard_of(key: str, tensor: DTensor) -> Hashable:
-    """Returns which shard this rank holds. Refuses a shard that a resume could not restore."""
+def _check_shard(key: str, tensor: DTensor) -> None:
+    """Refuses a shard that a resume could not restore."""
     if any(each.is_partial() for each in tensor.placements):
         raise UsageError(
             f"{key!r} is a DTensor that is not yet reduced over the ranks ({tensor.placements}); "
             "save its full_tensor(), or redistribute it"
         )
-    held, (offsets, placed) = _local(tensor).shape, block_of(tensor)
+    held, (_, placed) = local_part(tensor).shape, block_of(tensor)
     if list(held) != placed and (held.numel() or (placed and all(placed))):
         raise UsageError(
             f"the shard of {key!r} has shape {tuple(held)}, but its placements give this rank "
-            f"{tuple(placed)}; split it as torch.chunk does, or {_LOCAL_ADVICE}"
+            f"{tuple(placed)}; split it as torch.chunk does, or {LOCAL_ADVICE}"
         )
-    return tuple(offsets), tuple(held)
 
 
 def refuse_nested_shards(snapshot: _core.Snapshot, own_key: str) -> None:
@@ -119,42 +102,34 @@ def _chunk_size(item: WriteItem) -> int:
     return 0 if item.tensor_data is None else item.tensor_data.chunk.sizes.numel()
 
 
-def _differing(offers: list[Offer]) -> list[str]:
-    def differs(key: str) -> bool:
-        seen = {offer.samples.get(key, (None, None)) for offer in offers}
-        return len(seen) > len({shard for shard, _ in seen})
-
-    return list(filter(differs, dict.fromkeys(key for each in offers for key in each.samples)))
-
-
 class Planner:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
         self._offered: Any = None  # The forms and shards behind the last offer.
         self._planned: Any = None  # Those behind the last offer that was accepted.
-        self._assignment = Assignment({}, frozenset(), [])
+        self._assignment = Assignment({}, frozenset(), {})
         self._offers: dict[int, Offer] = {}  # Rank 0 keeps the last of each rank.
-        self._warned: set[str] = set()
 
     @torch.no_grad()
-    def offer(self, entries: Entries, first_only: Container[str]) -> Offer | None:
-        """Returns None if the last offer still holds. Only rank 0 saves `first_only`."""
+    def offer(self, captured: Captured) -> Offer | None:
+        """Returns None if the last offer still holds."""
+        undealt = captured.extra | captured.buffers | captured.sole
         tensors: dict[str, torch.Tensor] = {}
         shards = []
-        for key, (_, value) in entries.items():
+        for key, (_, value) in captured.shared.items():
             if type(value) in _PLAIN:  # This usual case is first, since every save waits for it.
-                if key not in first_only and _is_dense(value):
+                if key not in undealt and is_dense(value):
                     tensors[key] = value
             elif isinstance(value, DTensor):
                 tensors[key] = value
-                shards.append((value.device_mesh, _local(value).shape))
+                shards.append((value.device_mesh, local_part(value).shape))
             elif isinstance(value, torch.Tensor):
                 if is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
                     raise TypeError(f"{key!r} is a ShardedTensor; use FSDP2 or DTensor instead")
-                if key not in first_only and _is_dense(value):
+                if key not in undealt and is_dense(value):
                     tensors[key] = value
         forms = {key: _form(tensor) for key, tensor in tensors.items()}
-        self._offered = (forms, shards)
+        self._offered = (forms, shards, captured.sole)
         if self._offered == self._planned:
             return None
         self._planned = None
@@ -162,18 +137,16 @@ class Planner:
         ties = {
             key: first
             for key, tensor in tensors.items()
-            if (first := firsts.setdefault((_place(_local(tensor)), forms[key]), key)) != key
+            if (first := firsts.setdefault((_place(local_part(tensor)), forms[key]), key)) != key
         }
-        places = {k: _shard_of(k, each) for k, each in tensors.items() if isinstance(each, DTensor)}
+        for key, tensor in tensors.items():
+            if isinstance(tensor, DTensor):
+                _check_shard(key, tensor)
         items = create_default_local_save_plan(tensors, self._rank == 0).items
         # An empty shard may have the offsets of one that is not.
         items = [each for each in items if _chunk_size(each) or not tensors[each.index.fqn].numel()]
-        samples = {
-            key: (places.get(key), _sample(value))
-            for key, (_, value) in entries.items()
-            if self._size > 1 and key not in first_only
-        }
-        return Offer(forms, items, ties, samples)
+        scattered = copy.deepcopy(scattered_in(captured.outline, captured.scattered))
+        return Offer(forms, items, ties, scattered)
 
     def assign(self, offers: list[Offer | None]) -> list[Assignment | None]:
         """Runs on rank 0. None leaves a rank's assignment as it is."""
@@ -194,54 +167,62 @@ class Planner:
             if odd := [key for key in keys if first.forms.get(key) != offer.forms.get(key)]:
                 raise UsageError(
                     f"rank 0 and rank {rank} do not both have {some(odd)} in one shape and dtype; "
-                    f"{_LOCAL_ADVICE}"
+                    f"{LOCAL_ADVICE}"
                 )
-        differing = _differing(offers)
-        # Where the ranks differ, rank 0 writes its value, unless that is only a DTensor's shard.
-        whole = {key for key in differing if first.samples.get(key, (None,))[0] is None}
-        unassigned = {*whole, *first.ties}
         plans = [
             # Taking the largest first evens out the shares.
             SavePlan(sorted(items, key=_chunk_size, reverse=True))
             for offer in offers
-            for items in [[each for each in offer.items if each.index.fqn not in unassigned]]
+            for items in [[each for each in offer.items if each.index.fqn not in first.ties]]
         ]
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         shares = [
             {item.index.fqn: tuple(item.index.offset or ()) for item in plan.items}
             for plan in planner.create_global_plan(plans)[0]
         ]
-        ties = [(key, twin) for key, twin in first.ties.items() if key not in whole]
         for share in shares:
-            share.update({key: share[twin] for key, twin in ties if twin in share})
+            share.update({key: share[twin] for key, twin in first.ties.items() if twin in share})
         assigned = frozenset(key for share in shares for key in share)
+        scattered = join_scattered([offer.scattered for offer in offers])
         return [
-            Assignment(share, frozenset() if rank else assigned, differing)
+            Assignment(share, frozenset(), {}) if rank else Assignment(share, assigned, scattered)
             for rank, share in enumerate(shares)
         ]
 
     def accept(self, assignment: Assignment | None) -> None:
         self._planned = self._offered
         self._assignment = assignment or self._assignment
-        if self._rank == 0 and (
-            new := [k for k in self._assignment.differing if k not in self._warned]
-        ):
-            self._warned.update(new)
-            warn(f"the ranks differ in {some(new)}, and only one rank's is saved; {_LOCAL_ADVICE}")
+
+    def outline(self, captured: Captured) -> dict[str, Any] | None:
+        """Rank 0's outline, with the other ranks' scattered items put in. The others have none."""
+        if self._rank > 0:
+            return None
+        for path, items in scattered_in(captured.outline, self._assignment.scattered).items():
+            items.clear()
+            items.update(self._assignment.scattered[path])
+        return captured.outline
 
     @torch.no_grad()
-    def items(self, entries: Entries) -> list[tuple[Any, ...]]:
-        """What this rank writes, as the core takes it: key, path, value, shape and offsets."""
+    def items(self, captured: Captured, differing: Container[str]) -> list[tuple[Any, ...]]:
+        """What this rank writes, as the core takes it: key, path, value, shape and offsets.
+
+        Where the ranks differ, rank 0 writes its value, unless that is only a DTensor's shard.
+        """
         items: list[tuple[Any, ...]] = []
         stored: dict[Hashable, torch.Tensor] = {}
-        for key, (path, value) in entries.items():
+        for key, (path, value) in captured.shared.items():
             offsets = self._assignment.offsets.get(key)
-            if offsets is None and (self._rank > 0 or key in self._assignment.assigned):
+            if (key in differing or path[0] in differing) and not isinstance(value, DTensor):
+                is_ours = self._rank == 0
+            else:
+                is_left = self._rank == 0 and key not in self._assignment.assigned
+                is_ours = offsets is not None or is_left
+            if not is_ours and key not in captured.sole:
                 continue
             if not isinstance(value, torch.Tensor) or value.is_nested:
                 items.append((key, path, value, None, None))
                 continue
-            local = _local(value)
+            local = local_part(value)
             local = stored.setdefault(_place(local), local)
             items.append((key, path, local, tuple(value.shape), offsets or (0,) * value.ndim))
         return items

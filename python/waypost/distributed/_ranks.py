@@ -11,14 +11,15 @@ and is the same for every backend. The messages are pickles, as in torch's own o
 import contextlib
 import os
 import pickle
+import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from waypost._errors import DamagedError, Error, UsageError, some
+from waypost._errors import DamagedError, Error, UsageError, some, warn
 
 _GRACE_S = 2.0  # A message that is already on its way gets this long.
 _OWN_ERRORS = [each for each in Error.__subclasses__() if each.__module__ == Error.__module__]
@@ -67,11 +68,30 @@ class Ranks:
         if not isinstance(group, dist.ProcessGroup):
             raise UsageError(f"group must be a process group that has this rank, not {group!r}")
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if self.size > 1 and "mpi" in (dist.get_backend(), dist.get_backend(group)):
+            raise UsageError(
+                "the ranks talk through the process group's store, and the MPI backend has none. "
+                "Use 'nccl' or 'gloo' in init_process_group; under mpirun, give it the rank and "
+                "the world size, and set MASTER_ADDR and MASTER_PORT"
+            )
         self._store: Any = dist.distributed_c10d._get_process_group_store(group)
         # torchrun's store outlives a restart, with what the earlier ranks left in it, and its
         # machines count restarts differently. So rank 0 hands out a fresh prefix for the keys.
         self._name = os.urandom(8).hex().encode()
         self._prefix = self._name.decode() if self.rank == 0 else None
+
+    def warn_of_fatal_signals(self, stop_on: Iterable[int]) -> None:
+        """A signal that kills torchrun takes the store away before the last save."""
+        if self.rank > 0 or self.size == 1 or not dist.is_torchelastic_launched():
+            return
+        handled = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT")
+        names = [each.name for each in signal.Signals if each in stop_on]
+        if fatal := [name for name in names if name not in map(str.strip, handled.split(","))]:
+            warn(
+                f"stop_on has {some(fatal, str)}, but torchrun dies if it gets that too, and then "
+                f"nothing can be saved. Start it with --signals-to-handle={handled},"
+                f"{','.join(fatal)}, or use SIGTERM if your torchrun lacks that option"
+            )
 
     def _greet(self) -> bool:
         """Asks rank 0 for the prefix. False if the time ran out."""
@@ -155,7 +175,10 @@ class Ranks:
         except RuntimeError as error:
             self.end_reason = "the process group's store cannot be reached"
             raise ConnectionError(
-                f"in {call}, {self.end_reason}; has rank 0, or the launcher, ended? ({error})"
+                f"in {call}, {self.end_reason}, so nothing more can be saved. It lives in rank 0, "
+                "or in the first machine's torchrun, which dies of a signal such as SIGUSR1 unless "
+                "its --signals-to-handle names it. Start the job again, with that option if need "
+                f"be, and it resumes from the last save ({error})"
             ) from error
         except BaseException:
             self.leave(f"it was interrupted in {call}")

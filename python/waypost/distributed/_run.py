@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import socket
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +13,7 @@ from waypost import _core
 from waypost._arguments import PathLike, to_list, to_metrics, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._codec.encode import encoded
-from waypost._errors import DamagedError, Error, UsageError, relaying, warn
+from waypost._errors import DamagedError, Error, UsageError, relaying, some, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
 from waypost._runs.rules import Interval, Rule
@@ -19,9 +21,11 @@ from waypost._runs.run import Run as _LocalRun
 from waypost._tracking import ResumeOptions
 from waypost._trees import dotted
 from waypost._urls import Url
-from waypost.distributed._planning import Planner, refuse_nested_shards
+from waypost.distributed._comparing import Comparer, Summary, find_differing, needs_details
+from waypost.distributed._flat import Captured
+from waypost.distributed._planning import LOCAL_ADVICE, Offer, Planner, refuse_nested_shards
 from waypost.distributed._ranks import Ranks
-from waypost.distributed._tracker import RANKS, Captured, RankTracker
+from waypost.distributed._tracker import RANKS, RankTracker
 
 _RESUME = "resume()"
 
@@ -49,7 +53,8 @@ class Run(_LocalRun):
     order, and what fails on one is raised on all. Any rank may use the other members alone.
 
     `track` takes objects that are the same on every rank, or sharded as DTensors. They are stored
-    once, and resume on any number of ranks. A loader counts as local; see `track_local`.
+    once, and resume on any number of ranks. Values in which the ranks differ are stored for each.
+    A loader and an FSDP1 optimizer count as local; see `track_local`.
 
     Args:
         group: The ranks that take part. By default all, or this process if there is no group.
@@ -85,7 +90,7 @@ class Run(_LocalRun):
         self._is_writer = ranks.rank == 0
         intervals, open_alone = to_list(every), super().__init__
 
-        def open_engine() -> tuple[str, Any]:
+        def open_engine() -> None:
             open_alone(
                 path,
                 keep=keep,
@@ -96,33 +101,44 @@ class Run(_LocalRun):
                 mirror=mirror if ranks.rank == 0 else None,
             )
             self._rank = _core.Rank(self._engine, ranks.rank, ranks.size, ranks.timeout_s)
-            invitation = self._rank.invite() if ranks.rank == 0 else ""
-            return invitation, (intervals, self._stop_on, mirror is not None)
 
-        def compare(opened: list[tuple[str, Any]]) -> list[tuple[str, bool]]:
-            for rank, (_, (their_intervals, signals, _)) in enumerate(opened):
-                if (their_intervals, signals) != opened[0][1][:2]:
+        def invite() -> tuple[str, bool] | None:
+            if ranks.rank > 0:
+                return None
+            open_engine()
+            return self._rank.invite(), mirror is not None
+
+        def join() -> tuple[Any, str]:
+            if (
+                ranks.rank > 0
+            ):  # NFS would remember it if this rank looked before the folder is made.
+                open_engine()
+            self._rank.join(invitation)
+            return (intervals, self._stop_on), socket.gethostname()
+
+        def compare(joined: list[tuple[Any, str]]) -> list[int]:
+            for rank, (schedule, _) in enumerate(joined):
+                if schedule != joined[0][0]:
                     raise UsageError(f"rank {rank} has another every= or stop_on= than rank 0")
-            return [(opened[0][0], opened[0][1][2])] * ranks.size
+            ranks_by_host = Counter(host for _, host in joined)
+            return [ranks_by_host[host] for _, host in joined]
 
         try:
-            invitation, self._is_mirrored = ranks.agree("Run()", open_engine, compare)
-            ranks.agree("Run()", lambda: self._rank.join(invitation))
+            invitation, self._is_mirrored = ranks.agree("Run()", invite)
+            ranks_here = ranks.agree("Run()", join, compare)
         except BaseException:
             if hasattr(self, "_tracker"):
                 super().close()
             raise
-        self._tracker = RankTracker(ranks.rank, ranks.size, lambda: ranks.agree(_RESUME))
+        self._tracker = RankTracker(
+            ranks.rank, ranks.size, ranks_here, lambda: ranks.agree(_RESUME)
+        )
         self._planner = Planner(ranks.rank, ranks.size)
-        self._stopping = False
+        self._comparer = Comparer()
+        ranks.warn_of_fatal_signals(self._stop_on)
         # By steps alone, the ranks reach one answer without asking each other.
         self._due_differs = bool(self._stop_on) or not all(type(each) is int for each in intervals)
         self._due_was_checked = False
-
-    @property
-    def stopping(self) -> bool:
-        """Whether `due` has reported a signal in `stop_on`, whichever rank it came to."""
-        return self._stopping
 
     def track_local(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
         """Names objects that are this rank's own. Like the random generators, they are stored for
@@ -132,7 +148,7 @@ class Run(_LocalRun):
 
     @relaying
     def due(self, step: int, last: bool = False) -> bool:
-        """Whether to save now. True on every rank if it is on any."""
+        """Whether to save now. True on every rank if it is on any, and so is `stopping`."""
         due_alone = super().due
         if self._due_was_checked and not self._due_differs:
             return due_alone(step, last)
@@ -140,9 +156,11 @@ class Run(_LocalRun):
         def combine(answers: list[tuple[bool, bool]]) -> list[tuple[bool, ...]]:
             return [tuple(map(any, zip(*answers, strict=True)))] * len(answers)
 
-        due, self._stopping = self._ranks.agree(
+        due, is_stopping = self._ranks.agree(
             f"due({step})", lambda: (due_alone(step, last), self._engine.stopping()), combine
         )
+        if is_stopping:
+            self._rank.stop()
         self._due_was_checked = True
         return bool(due)
 
@@ -164,24 +182,37 @@ class Run(_LocalRun):
         ranks, call = self._ranks, f"save({step})"
         captured: Captured
         snapshot: _core.Snapshot
+        notes: str
         native: _core.PendingCheckpoint
 
-        def capture() -> Any:
+        def capture() -> tuple[Offer | None, Summary]:
             nonlocal captured
             number, numbers = self._check_save(step, metrics, state)
             extra = {**(state or {}), "step": number, "metrics": numbers}
             captured = self._tracker.capture_share(extra)
-            return self._planner.offer(captured.shared, captured.first_only)
+            compared = captured.compared() if ranks.size > 1 else {}
+            return self._planner.offer(captured), self._comparer.summarize(compared)
 
-        def encode(assignment: Any) -> bool:
-            nonlocal snapshot
-            self._planner.accept(assignment)
-            items = self._planner.items(captured.shared)
+        def plan(posted: list[tuple[Offer | None, Summary]]) -> list[tuple[Any, bool]]:
+            must_compare = needs_details([summary for _, summary in posted])
+            assignments = self._planner.assign([offer for offer, _ in posted])
+            return [(assignment, must_compare) for assignment in assignments]
+
+        def encode() -> bool:
+            nonlocal snapshot, notes
+            if unexpected and ranks.rank == 0:
+                warn(
+                    f"the ranks differ in {some(unexpected)}, so each rank's is saved. Any other "
+                    "reader, or a resume on another number of ranks, gets rank 0's. If the ranks "
+                    f"are meant to differ, {LOCAL_ADVICE}"
+                )
+            items = self._planner.items(captured, self._comparer.differing)
+            own, notes = self._tracker.own_part(captured, self._comparer.differing)
             own_path = (RANKS, str(ranks.rank))
-            items.append((dotted(own_path), own_path, captured.own, None, None))
+            items.append((dotted(own_path), own_path, own, None, None))
             # The values come first under their keys, so that a message about one can name it.
             named = {key: value for key, _, value, _, _ in items}
-            outline = captured.outline if ranks.rank == 0 else None
+            outline = self._planner.outline(captured)
             snapshot = stack.enter_context(encoded({**named, "": (items, outline)}))
             if ranks.rank == 0:
                 refuse_nested_shards(snapshot, dotted(own_path))
@@ -194,13 +225,15 @@ class Run(_LocalRun):
 
         def submit(ticket: bytes) -> None:
             nonlocal native
-            native = self._rank.save(ticket, snapshot, captured.notes, bool(wait))
+            native = self._rank.save(ticket, snapshot, notes, bool(wait))
 
         with contextlib.ExitStack() as stack:
             stack.callback(self._rank.abandon)
             try:
-                assignment = ranks.agree(call, capture, self._planner.assign)
-                ticket, all_wait = ranks.agree(call, lambda: encode(assignment), begin)
+                assignment, must_compare = ranks.agree(call, capture, plan)
+                self._planner.accept(assignment)
+                unexpected = self._compare_in_full(call, captured) if must_compare else []
+                ticket, all_wait = ranks.agree(call, encode, begin)
                 if all_wait:  # The core then reports a failure to every rank itself.
                     submit(ticket)
                 else:
@@ -211,6 +244,17 @@ class Run(_LocalRun):
                 raise
         self._update_mirror(native.done)
         return to_pending(native, from_native)
+
+    def _compare_in_full(self, call: str, captured: Captured) -> list[str]:
+        """Returns the keys in which the ranks newly differ, but for buffers, which often do."""
+        compared = captured.compared()
+        differing = self._ranks.agree(
+            call,
+            lambda: self._comparer.details(compared),
+            lambda details: [find_differing(details)] * len(details),
+        )
+        self._comparer.accept(compared, differing)
+        return [key for key in differing if key not in captured.buffers]
 
     def _forget_failures(self) -> None:
         """A save fails on every rank, and those that learn of it later must not raise it again."""

@@ -1,13 +1,14 @@
 """The tracked objects of one rank.
 
 Shared objects are the same on every rank, or are DTensors, and are stored once. A rank's own
-objects are stored for each rank: those given to `track_local`, loaders, and the global generators.
+objects are stored for each rank: those given to `track_local`, loaders, FSDP1's optimizers, and the
+global generators. So are the entries of shared objects in which the ranks turn out to differ.
 """
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +22,13 @@ from waypost._tracking import ResumeOptions, Tracker
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_loader, is_module
 from waypost._tracking.modules import all_modules
 from waypost._tracking.optimizers import TrackedOptimizer
-from waypost._trees import KeyPath, dotted
-from waypost.distributed._flat import flatten, map_entries, marker
+from waypost._trees import KeyPath, dotted, walk
+from waypost.distributed._flat import Captured, flatten, map_entries, marker
 from waypost.distributed._layouts import Layouts
+from waypost.distributed._wrappers import fsdp1_optimizers, refuse_unrestorable
 
 RANKS = "ranks"  # The top-level dict of what each rank saved for itself.
-
-
-@dataclass(frozen=True)
-class Captured:
-    shared: dict[str, tuple[KeyPath, Any]]  # By key.
-    first_only: set[str]  # The keys whose values may rightly differ from rank 0's.
-    outline: dict[str, Any]
-    own: dict[str, Any]
-    notes: str
+_DIFFERING = "differing.entries"  # In there. No tracked name has a dot.
 
 
 class _FittingRestoring(Restoring):
@@ -45,12 +39,22 @@ class _FittingRestoring(Restoring):
 
 
 class RankTracker(Tracker):
-    def __init__(self, rank: int, size: int, confirm: Callable[[], object]) -> None:
-        """`confirm` returns once all ranks have come as far in a resume; it raises if one fails."""
+    def __init__(
+        self, rank: int, size: int, ranks_here: int, confirm: Callable[[], object]
+    ) -> None:
+        """`ranks_here` counts the ranks on this machine. `confirm` returns once all ranks have come
+        as far in a resume; it raises if one fails."""
         super().__init__()
+        self._ranks_here = ranks_here
         self._rank, self._size, self._confirm = rank, size, confirm
         self.local: set[str] = set()
         self._layouts = Layouts({}, {})
+        # These two describe the checkpoint that was opened last.
+        self._shared_keys: Collection[str] = ()
+        self._reads_overlap = ranks_here > 1
+
+    def _check_added(self, found: list[Tracked]) -> None:
+        refuse_unrestorable(found)
 
     def check_name(self, name: object) -> None:
         if name == RANKS:
@@ -59,9 +63,10 @@ class RankTracker(Tracker):
 
     def _own_names(self) -> set[str]:
         """A loader's position is a rank's own, however it was tracked."""
-        return self.local | {
-            each.path for each in self._all(is_loader) if each.path in self._tracked
-        }
+        everything = self._all()
+        loaders = {each.path for each in everything if is_loader(each.obj)} & self._tracked.keys()
+        sharded = {each.path.partition(".")[0] for each in fsdp1_optimizers(everything)}
+        return self.local | loaders | sharded
 
     def size_bytes(self) -> int:
         own = self._own_names()
@@ -71,29 +76,44 @@ class RankTracker(Tracker):
         return share + sum(size for is_own, size in sizes if is_own)
 
     def capture_share(self, extra: Mapping[str, Any]) -> Captured:
-        state, notes = self.capture(extra)
+        scattered: list[str] = []
+        state, notes = self.capture(extra, scattered)
         own = {name: state.pop(name) for name in (*sorted(self._own_names()), "rng")}
+        scattered = [path for path in scattered if path.partition(".")[0] not in own]
         shared, outline = flatten(state)
         outline[RANKS] = {rank: marker(f"{RANKS}.{rank}") for rank in range(self._size)}
-        # DDP sends rank 0's buffers to the others at each forward pass.
-        buffers = {
+        memory = {
             _memory_of(buffer)
             for each in self._all(is_module)
             for module in all_modules(each.obj)
             for buffer in module._buffers.values()
             if buffer is not None
         }
-        first_only = {
+        buffers = {
             key
-            for key, (path, value) in shared.items()
-            if path[0] in extra
-            or (buffers and isinstance(value, torch.Tensor) and _memory_of(value) in buffers)
+            for key, (_, value) in shared.items()
+            if memory and isinstance(value, torch.Tensor) and _memory_of(value) in memory
         }
-        facts = {
+        extra_keys = {key for key, (path, _) in shared.items() if path[0] in extra}
+        sole = {key for path in scattered for key in shared if key.startswith(path + ".")}
+        facts = json.loads(notes) | {
             "world_size": self._size,
             "dtensors": [key for key, (_, value) in shared.items() if isinstance(value, DTensor)],
         }
-        return Captured(shared, first_only, outline, own, json.dumps(json.loads(notes) | facts))
+        return Captured(shared, extra_keys, buffers, sole, scattered, outline, state, own, facts)
+
+    def own_part(self, captured: Captured, differing: set[str]) -> tuple[dict[str, Any], str]:
+        """Returns what this rank stores for itself, and its notes."""
+        values = {name: value for name, value in captured.whole.items() if name in differing}
+        values |= {
+            key: value
+            for key, (path, value) in (captured.shared.items() if differing else ())
+            if key in differing and path[0] not in differing
+        }
+        notes = captured.notes | {"differing": [k for k in values if k not in captured.buffers]}
+        if self._rank == 0:  # Its values are the shared ones, but any replica may supply a DTensor.
+            values = {key: value for key, value in values.items() if _holds_a_dtensor(value)}
+        return captured.own | ({_DIFFERING: values} if values else {}), json.dumps(notes)
 
     def _bare_names(self) -> dict[int, str]:
         """The parameters' names by id, as DCP's `get_state_dict` gives them."""
@@ -104,7 +124,7 @@ class RankTracker(Tracker):
         }
 
     def prepare_layouts(self) -> None:
-        own, capturing = self._own_names(), Capturing(dict)
+        own, capturing = self._own_names(), Capturing(dict, scattered=[])
         everything = [each for each in self._all() if each.path.partition(".")[0] not in own]
         holders = {each.path for each in everything if each.children()}
         live: dict[str, DTensor] = {}
@@ -128,6 +148,7 @@ class RankTracker(Tracker):
             if isinstance(parameter, DTensor)
         }
         self._layouts = Layouts(live, parameters)
+        self._shared_keys, self._reads_overlap = (), self._ranks_here > 1
 
     def open(self, path: Path) -> tuple[_core.Loader, str]:
         """Returns what this rank needs of a checkpoint, and the id of the save that made it."""
@@ -135,7 +156,11 @@ class RankTracker(Tracker):
         if not _core.is_dcp_folder(path):
             return _core.Loader.from_path(path, True), ""
         folder = _core.DcpFolder.open(path)
-        blocks = self._layouts.blocks(folder.shapes())
+        self._shared_keys = shapes = folder.shapes()
+        blocks = self._layouts.blocks(shapes)
+        # Ranks that mostly read shards of their own gain nothing from the page cache.
+        wanted = sum(math.prod(blocks[key][2] if key in blocks else shapes[key]) for key in shapes)
+        self._reads_overlap = wanted * self._ranks_here > 1.1 * sum(map(math.prod, shapes.values()))
         return folder.loader(self._rank, self._size, blocks), folder.attempt
 
     def restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
@@ -162,7 +187,48 @@ class RankTracker(Tracker):
         plain, how, names = super()._begin(loader, options)
         restoring = _FittingRestoring(**vars(plain))
         restoring.fit, restoring.confirm = self._fit, self._confirm
-        return restoring, how, names
+        return restoring, dataclasses.replace(how, is_shared=self._reads_overlap), names
+
+    def _read(
+        self, loader: _core.Loader, names: list[str], how: Decoding, restoring: Restoring
+    ) -> Any:
+        """Puts this rank's values in the place of rank 0's, where they differed."""
+        notes = json.loads(loader.notes or "{}")
+        saved_size = notes.get("world_size", 1)
+        self._check_fsdp1(names, saved_size, restoring)
+        lost = [key for key in notes.get("differing", ()) if key.partition(".")[0] in names]
+        if saved_size != self._size and (lost := list(filter(restoring.selection.wants, lost))):
+            restoring.warnings.append(
+                f"the resume is not exact: {some(lost)} differed between the {saved_size} ranks "
+                f"that saved it, and all {self._size} now get rank 0's"
+            )
+        if _DIFFERING not in loader.keys():  # noqa: SIM118 (a Loader is no dict)
+            return super()._read(loader, names, how, restoring)
+        saved = super()._read(loader, [*names, _DIFFERING], how, restoring)
+        ours = saved.pop(_DIFFERING)
+
+        def choose(path: KeyPath, value: Any) -> Any:
+            return ours.get(dotted(path), value)
+
+        changed = {key.partition(".")[0] for key in ours} & saved.keys()
+        return saved | {
+            name: ours[name] if name in ours else map_entries(saved[name], (name,), choose)
+            for name in changed
+        }
+
+    def _check_fsdp1(self, names: list[str], saved_size: int, restoring: Restoring) -> None:
+        """Waypost 0.1 stored one rank's shard of such an optimizer as if all ranks had it."""
+        for each in fsdp1_optimizers(self._all()) if saved_size > 1 else ():
+            is_wanted = each.path.partition(".")[0] in names and restoring.selection.wants(
+                each.path
+            )
+            if is_wanted and any(
+                key.startswith(f"{each.path}.state.") for key in self._shared_keys
+            ):
+                restoring.refuse_or_warn(
+                    each.path,
+                    "the file has one state for all ranks, and under FSDP1 each needs its own",
+                )
 
     def _fit(self, tracked: Tracked, saved: Any, restoring: Restoring) -> Any:
         if tracked.path in self._tracked and tracked.path not in self._own_names():
@@ -182,6 +248,10 @@ class RankTracker(Tracker):
         by_text = {str(label): label for label in labels}
         state = saved.get("state", {})
         return saved | {"state": {by_text.get(key, key): value for key, value in state.items()}}
+
+
+def _holds_a_dtensor(value: Any) -> bool:
+    return any(isinstance(each, DTensor) for _, each, _ in walk(value))
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
