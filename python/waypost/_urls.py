@@ -5,8 +5,23 @@ import re
 from typing import Any
 
 # A colon that no port follows starts a password, which people paste without escaping it.
-_USER = re.compile(r"(?<=://)(?:[^/?#@]*:(?!\d+[/?#]).*|[^?#]*)@")
-_QUERY = re.compile(r"[?#].*", re.DOTALL)
+_PASSWORD = r"[^/?#@]*:(?!\d+[/?#]).*"
+_WEB_USER = re.compile(rf"(?<=://)(?:{_PASSWORD}|[^?#]*)@")
+_WEB_QUERY = re.compile(r"[?#].*", re.DOTALL)
+# Off the web, "@", "?" and "#" may be part of a name. A query is known by what its fields are for.
+_USER = re.compile(rf"(?<=://)(?:{_PASSWORD}|[^/?#]*)@")
+SECRET_NAME = "key|secret|token|pass|credential|auth|connection_string|sas"
+_OPTION_NAME = f"{SECRET_NAME}|sig|endpoint|region|profile|anon|versionid|generation"
+_QUERY = re.compile(rf"\?(?:[^?]*&)?[\w.-]*(?:{_OPTION_NAME})[\w.-]*=.*", re.DOTALL | re.I)
+_NOTHING = re.compile("(?!)")
+
+
+def _patterns(url: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Returns what finds the user info in this URL, and what finds its query."""
+    protocols = set(re.findall(r"(\w+)://", url.lower()))
+    if protocols <= {"file", "local", "memory"}:
+        return _NOTHING, _NOTHING
+    return (_WEB_USER, _WEB_QUERY) if protocols & {"http", "https"} else (_USER, _QUERY)
 
 
 def is_url(value: object) -> bool:
@@ -15,13 +30,19 @@ def is_url(value: object) -> bool:
 
 
 def without_credentials(url: str) -> str:
-    return _QUERY.sub("", _USER.sub("", url))
+    user, query = _patterns(url)
+    return query.sub("", user.sub("", url))
+
+
+def query_in(url: str) -> bool:
+    return _patterns(url)[1].search(url) is not None
 
 
 def credentials_in(url: str) -> set[str]:
     """The user info and the query, whole and in their parts."""
-    users = [each.removesuffix("@") for each in _USER.findall(url)]
-    queries = [each[1:] for each in _QUERY.findall(url)]
+    user_pattern, query_pattern = _patterns(url)
+    users = [each.removesuffix("@") for each in user_pattern.findall(url)]
+    queries = [each[1:] for each in query_pattern.findall(url)]
     parts = [part for user in users for part in user.split(":", 1)]
     values = [field.partition("=")[2] for query in queries for field in query.split("&")]
     return {*users, *queries, *parts, *values}
@@ -33,9 +54,11 @@ class Url(str):
     whole: str
 
     def __new__(cls, url: Any) -> "Url":
+        if isinstance(url, Url):
+            return url
         text = os.fspath(url)
         self = super().__new__(cls, without_credentials(text))
-        self.whole = getattr(text, "whole", text)
+        self.whole = text
         return self
 
     @property
@@ -43,7 +66,9 @@ class Url(str):
         return self.rstrip("/").rpartition("/")[2]
 
     def __truediv__(self, name: str) -> "Url":
-        return Url(f"{self.whole.rstrip('/')}/{name}")
+        below = str.__new__(Url, f"{self.rstrip('/')}/{name}")  # A name holds no credentials.
+        below.whole = f"{self.whole.rstrip('/')}/{name}"
+        return below
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)

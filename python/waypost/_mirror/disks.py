@@ -7,9 +7,9 @@ from pathlib import Path
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
-def sync(path: str | Path) -> None:
-    """A file system that cannot is let off, but one that tries and fails is not."""
-    descriptor = os.open(path, os.O_RDONLY)
+def sync(target: int | str | Path) -> None:
+    """Syncs a descriptor or a path. A file system that cannot is let off; one that fails is not."""
+    descriptor = os.dup(target) if isinstance(target, int) else os.open(target, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:

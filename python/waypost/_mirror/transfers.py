@@ -8,8 +8,9 @@ from pathlib import Path
 
 from waypost import _core
 from waypost._errors import Error, UsageError
-from waypost._mirror.bucket import INCOMING, Bucket, Listing
+from waypost._mirror.bucket import Bucket, Listing
 from waypost._mirror.reading import read_folder
+from waypost._mirror.uploads import INCOMING
 
 _PROBE = ".waypost/mirror"
 
@@ -65,15 +66,17 @@ class Transfers:
         self._look()
         if not self._plan.reconcile(resuming=False):
             return
-        self._bucket.abort_unfinished()
         self._do_chores()
         blocked = []
-        for transfer in self._plan.missing():
+        transfers = self._plan.missing()
+        self._bucket.clear_up_parts({key for transfer in transfers for key in transfer.keys})
+        for transfer in transfers:
             if transfer.blocked:
                 blocked.append(transfer.name)
             elif self._upload(transfer):
                 self._has_sent = True
                 self._retire()
+        self._bucket.clear_up_parts()
         if self._has_sent:  # Opening a run deletes nothing, here as in the folder.
             self._retire()
         if blocked:

@@ -1,18 +1,18 @@
 """When a mirror's transfers happen: in a thread of their own, until the run or the process ends."""
 
-import concurrent.futures.thread  # noqa: F401  Its exit hook must be older than ours; see below.
+import contextlib
 import errno
 import os
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from waypost import _core
 from waypost._arguments import PathLike, to_path
 from waypost._errors import UsageError, some
+from waypost._mirror import exiting
 from waypost._mirror.bucket import Bucket
 from waypost._mirror.transfers import Transfers
 from waypost._urls import Url, is_url
@@ -25,19 +25,22 @@ class Mirror:
     """Keeps a copy of a run's folder behind a URL, for the process that is the folder's writer.
 
     Call `take_over` on becoming the writer, `fetch` before resuming, `notify` after each save, and
-    `drain` and `close` at the end. New checkpoints should not take any of `names`. Warnings go by
-    way of the core's.
+    `drain` and `close` at the end. Save and close inside `exclusive`. New checkpoints should not
+    take any of `names`. Warnings go by way of the core's.
     """
 
     def __init__(self, folder: Path, url: PathLike) -> None:
-        """Touches neither the folder nor the network."""
+        """Tries out a mirror on a mounted disk. Touches neither the folder nor any other store."""
         self._folder = folder.resolve()
         place = Url(url if is_url(url) else to_path(url, "mirror").absolute())
         if Path(place.removeprefix("file://")).resolve() == self._folder:
             raise UsageError(f"the mirror {place!r} is the run's own folder; choose another place")
         self._url = place
-        self._transfers = Transfers(self._folder, Bucket(place, folder=True))
+        bucket = Bucket(place, folder=True)
+        bucket.check_disk()
+        self._transfers = Transfers(self._folder, bucket)
         self._pid = os.getpid()
+        self._saving = threading.RLock()  # See `exclusive`.
         self._turn = threading.Lock()  # For `_transfers`.
         self._changed = threading.Condition()  # For the rest.
         self._requests: deque[Callable[[], bool]] = deque()
@@ -61,18 +64,40 @@ class Mirror:
             with self._turn:
                 self._transfers.fetch(source)
 
+    @contextlib.contextmanager
+    def exclusive(self, timeout_s: float | None = None) -> Iterator[None]:
+        """Keeps other threads from saving, which could go on for as long as this one waits."""
+        if not self.is_open:
+            yield
+            return
+        if not self._saving.acquire(timeout=-1 if timeout_s is None else timeout_s):
+            raise TimeoutError("another thread is saving to the run or closing it; close again")
+        try:
+            yield
+        finally:
+            self._saving.release()
+
     def notify(self, is_done: Callable[[], bool] = lambda: True) -> None:
-        """Has the mirror brought up to date, once a save is done. Never waits."""
+        """Has the mirror brought up to date, once a save is done. Waits only at the exit."""
         if not self.is_open:
             return
         with self._changed:
             self._requests.append(is_done)
             self._changed.notify_all()
+        if exiting.is_ending:
+            self._finish_or_fail()
+        else:
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        with self._changed:
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._work, name="waypost mirror", daemon=True
-                )
-                self._thread.start()
+                thread = threading.Thread(target=self._work, name="waypost mirror", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def _has_work(self) -> bool:
+        return bool(self._requests) or self._busy or self._failure is not None
 
     def _await_work(self, retry_s: float | None) -> bool:
         retry_at = None if retry_s is None else time.monotonic() + retry_s
@@ -112,7 +137,9 @@ class Mirror:
             return
         with self._changed:
             if not self._requests:
-                self.notify()
+                self._requests.append(lambda: True)
+                self._changed.notify_all()
+            self._start_thread()
             if not self._changed.wait_for(lambda: not (self._requests or self._busy), timeout_s):
                 raise TimeoutError(
                     f"the mirror {self._url!r} is not up to date yet; the uploads go on, so close "
@@ -123,7 +150,25 @@ class Mirror:
         """Call `drain` first. Raises `OSError` naming what was not uploaded."""
         if self.is_open:
             self._stop()
-            self._raise_if_behind()
+            try:
+                self._raise_if_behind()
+            except OSError as error:
+                if exiting.main_has_ended():  # No exception sets the exit status any more.
+                    exiting.fail(error)
+                raise
+
+    def _finish_or_fail(self) -> None:
+        """Drains, or has the process end with status 1. The mirror stays open for later saves."""
+        try:
+            with self.exclusive():
+                if self.is_open and (self._requests or self._thread is not None):
+                    self.drain(None)
+                    self._raise_if_behind()
+                else:  # A hook that saves later may not be able to.
+                    with contextlib.suppress(RuntimeError):
+                        self._start_thread()
+        except Exception as error:
+            exiting.fail(error)
 
     def _raise_if_behind(self) -> None:
         if self._failure is None:
@@ -150,28 +195,27 @@ class Mirror:
     @staticmethod
     def take_over(folder: Path, engine: _core.Engine, successor: "Mirror | None") -> None:
         """For a new writer. Stops the mirror of the earlier handle that opening it has closed."""
-        if (earlier := _open.get(folder.resolve())) is not None:
+        earlier = _open.get(folder.resolve())
+        inherits = False
+        if earlier is not None:
+            inherits = earlier._has_work()
+            if inherits and (successor is None or successor._url.whole != earlier._url.whole):
+                inherits = False
+                earlier._finish_or_fail()
             earlier._stop()
             with earlier._turn:
                 pass
         if successor is not None:
             successor._transfers.serve(engine)
             _open[successor._folder] = successor
+            exiting.watch(_finish_all, lambda: any(map(Mirror._has_work, list(_open.values()))))
+            if inherits:
+                successor.notify()
 
 
-def _finish_at_exit() -> None:
+def _finish_all() -> None:
     for mirror in list(_open.values()):
-        if mirror._thread is None:
-            continue
-        try:
-            mirror.drain(None)
-            mirror._raise_if_behind()  # It stays open, for a thread that is still saving.
-        except OSError as error:
-            print(f"waypost: {error}", file=sys.stderr)
-            _core.fail_at_exit()
+        mirror._finish_or_fail()
 
 
 os.register_at_fork(after_in_child=_open.clear)
-# `atexit` is too late: no thread can start by then, asyncio's executor is shut, and children of
-# `multiprocessing` skip it. These hooks run newest first.
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

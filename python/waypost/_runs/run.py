@@ -1,5 +1,7 @@
 """The writer of a run."""
 
+import concurrent.futures.thread  # noqa: F401  fsspec needs it, and it cannot load once main has ended.
+import contextlib
 import functools
 import os
 import sys
@@ -235,12 +237,15 @@ class Run(RunView):
         step, numbers = self._check_save(step, metrics, state)
         entries, notes = self._tracker.capture(state or {})
         self._avoid_mirrored_names()
-        with encoded(entries) as snapshot:
-            save = functools.partial(
-                self._engine.save, step, numbers, snapshot, notes, bool(pin), bool(wait)
-            )
-            native = save() if wait or self._overlap is None else self._overlap.save(snapshot, save)
-        self._update_mirror(native.done)
+        with self._exclusive():
+            with encoded(entries) as snapshot:
+                save = functools.partial(
+                    self._engine.save, step, numbers, snapshot, notes, bool(pin), bool(wait)
+                )
+                native = (
+                    save() if wait or self._overlap is None else self._overlap.save(snapshot, save)
+                )
+            self._update_mirror(native.done)
         return to_pending(native, from_native)
 
     def _check_save(
@@ -255,6 +260,11 @@ class Run(RunView):
         self._engine.check_save(step)
         self._tracker.check_restored()
         return step, numbers
+
+    def _exclusive(self, timeout_s: float | None = None) -> contextlib.AbstractContextManager[None]:
+        return (
+            contextlib.nullcontext() if self._mirror is None else self._mirror.exclusive(timeout_s)
+        )
 
     def _avoid_mirrored_names(self) -> None:
         if self._mirror is not None:
@@ -294,6 +304,10 @@ class Run(RunView):
         After a timeout the run is still open. Raises `OSError` if the mirror lacks a checkpoint.
         """
         timeout_s, started_s = to_timeout(timeout), time.monotonic()
+        with self._exclusive(timeout_s):
+            self._close(timeout_s, started_s)
+
+    def _close(self, timeout_s: float | None, started_s: float) -> None:
         finish_copies()
         if self._overlap is not None:
             self._overlap.close()

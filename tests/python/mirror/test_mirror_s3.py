@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import waypost
-from support import ROOT, cli, names, steps
+from support import ROOT, cli, names, run_python, steps
 from support.s3_server import HOST, KEY, SECRET, Proxy, Seaweed
 from waypost import Best, Last
 from waypost._mirror import bucket, calls
@@ -179,6 +179,102 @@ def test_a_lost_reply_to_the_commit_is_settled_by_reading_back(folder, url, prox
     # The HTTP client itself repeats a PUT once, if a connection that it reused is cut.
     assert 1 <= sum(map(is_commit, proxy.requests)) <= (2 if size < PART else 1)
     assert_latest(url, 1, size)
+
+
+def parts_sent(proxy):
+    return sorted(each.part for each in proxy.requests if each.part)
+
+
+def test_each_part_may_fail_and_only_that_part_is_sent_again(folder, url, proxy, monkeypatch):
+    monkeypatch.setattr(calls, "_PARTS_AT_ONCE", 1)
+
+    def first_try_fails(request):
+        return (500, "InternalError") if parts_sent(proxy).count(request.part) == 1 else None
+
+    proxy.trouble = first_try_fails
+    with waypost.Run(folder, mirror=url) as run:
+        save(run, 1, 3 * PART)
+    assert parts_sent(proxy) == [1, 1, 2, 2, 3, 3, 4, 4]
+    assert_latest(url, 1, 3 * PART)
+
+
+@pytest.mark.filterwarnings("ignore:the mirror .* is falling behind")
+def test_the_next_writer_goes_on_with_the_parts_that_hold_its_bytes(folder, url, proxy, server):
+    proxy.trouble = lambda request: (500, "InternalError") if request.part == 3 else None
+    with pytest.raises(OSError, match=FIRST), waypost.Run(folder, mirror=url) as run:
+        save(run, 1, 2 * PART)
+    (upload,) = unfinished_uploads(server, url)
+    names = {"Bucket": Seaweed.BUCKET, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+    server.client().call_s3("upload_part", PartNumber=2, Body=bytes(PART), **names)
+    proxy.heal()
+    proxy.requests.clear()
+    waypost.Run(folder, mirror=url).close()
+    assert parts_sent(proxy) == [2, 3] and unfinished_uploads(server, url) == []
+    assert_latest(url, 1, 2 * PART)
+
+
+def test_an_upload_whose_parts_the_bucket_has_dropped_begins_again(folder, url, proxy, server):
+    def abort_once(request):
+        if request.completes and sum(each.completes for each in proxy.requests) == 1:
+            return 404, "NoSuchUpload"
+        return None
+
+    proxy.trouble = abort_once
+    with waypost.Run(folder, mirror=url) as run:
+        save(run, 1, 2 * PART)
+    assert_latest(url, 1, 2 * PART)
+    assert unfinished_uploads(server, url) == []
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_download_that_is_cut_again_and_again_goes_on_with_one_version(
+    tmp_path, url, proxy, server, replaced
+):
+    def publish(step):
+        waypost.save({"weights": weights(step, PART + 1000)}, tmp_path / "file.pt")
+        server.client().put_file(str(tmp_path / "file.pt"), f"{url}/file.pt")
+
+    def starts():
+        return [each.span[0] for each in proxy.requests if each.span and each.span[0] < PART]
+
+    def cut(request):
+        if not request.span or request.span[0] >= PART:
+            return None
+        if replaced and len(starts()) == 2:
+            publish(2)
+        return "cut" if len(starts()) <= 5 else None
+
+    publish(1)
+    proxy.trouble = cut
+    loaded = waypost.load(f"{url}/file.pt", framework="numpy")["weights"]
+    assert np.array_equal(loaded, weights(1 + replaced, PART + 1000))
+    assert len(starts()) == 6 and starts().count(0) == 1 + replaced
+
+
+def test_any_name_works_in_a_bucket(tmp_path, url):
+    name = "a::b [1]*?x=1#%41 é@c"
+    with waypost.Run(tmp_path / "a", filename=name + "{step}.pt", mirror=f"{url}/{name}") as run:
+        save(run, 1)
+    with waypost.Run(tmp_path / "b", mirror=f"{url}/{name}") as run:
+        assert run.resume().path.name == name + "1.pt"
+    assert waypost.open(f"{url}/{name}").latest.path == f"{url}/{name}/{name}1.pt"
+    assert_latest(f"{url}/{name}", 1)
+
+
+def test_a_hook_at_exit_reaches_a_bucket_whose_host_must_be_looked_up(folder, url, monkeypatch):
+    monkeypatch.setenv(
+        "AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"].replace(HOST, "localhost")
+    )
+    monkeypatch.setenv("no_proxy", "localhost")
+    code = """
+        import atexit, sys, waypost
+        atexit.register(waypost.Run(sys.argv[1], mirror=sys.argv[2]).save, 1)
+    """
+    run_python(code, folder, url)
+    monkeypatch.setenv(
+        "AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"].replace("localhost", HOST)
+    )
+    assert steps(waypost.open(url)) == [1]
 
 
 def test_an_outage_neither_stops_training_nor_fills_the_disk(folder, url, proxy):

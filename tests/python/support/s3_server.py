@@ -110,10 +110,11 @@ class Seaweed:
 
 
 class Request:
-    def __init__(self, method, target, size):
+    def __init__(self, method, target, size, span):
         parts = urlsplit(target)
         query = parse_qs(parts.query, keep_blank_values=True)
         self.method, self.path, self.size = method, parts.path, size
+        self.span = span and tuple(map(int, span.removeprefix("bytes=").split("-")))
         self.part = int(query.get("partNumber", [0])[0])
         self.completes = method == "POST" and "uploadId" in query
         self.publishes = self.completes or (method == "PUT" and not self.part)
@@ -125,7 +126,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, len(body))
+        request = Request(self.command, self.path, len(body), self.headers["Range"])
         self.server.requests.append(request)
         trouble = self.server.trouble(request)
         if isinstance(trouble, tuple):
@@ -147,7 +148,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             fields = [each for each in response.getheaders() if each[0] != "Transfer-Encoding"]
             if response.getheader("Content-Length") is None:
                 fields.append(("Content-Length", len(data)))
-            self.reply(response.status, fields, data)
+            self.reply(
+                response.status, fields, data[: len(data) // 2] if trouble == "cut" else data
+            )
 
     def reply(self, status, fields, data):
         self.send_response_only(status)
@@ -163,7 +166,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`trouble(request)` gives None, "refuse", "stall", "drop reply", or a status and a code."""
+    """`trouble(request)` gives None, "refuse", "stall", "cut", "drop reply", or (status, code)."""
 
     def __init__(self, upstream):
         super().__init__((HOST, 0), _Handler)

@@ -1,0 +1,92 @@
+"""How the end of the process waits for the mirrors, and fails if one of them lacks a save.
+
+Python ends in three stages: it runs `threading`'s hooks, waits for the threads that are not
+daemons, and runs the `atexit` hooks. A child of `multiprocessing` may skip the last. So:
+  1. In the first stage, our hook starts one more thread, which the second stage waits for.
+  2. That thread waits for all the others, since they may still save.
+  3. It sets `is_ending`, and has the mirrors finish their uploads.
+  4. Nothing of ours is sure to run later, so from then on each save waits for its own upload.
+"""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from waypost import _core
+
+is_ending = False
+_watched_pid = 0
+_has_failed = False
+
+
+def main_has_ended() -> bool:
+    return not threading.main_thread().is_alive()
+
+
+def fail(reason: object) -> None:
+    """Has the process end with status 1."""
+    global _has_failed
+    _has_failed = True
+    print(f"waypost: {reason}", file=sys.stderr)
+    _core.fail_at_exit()
+
+
+def _join_other_threads() -> None:
+    # The main thread counts as ended once `threading`'s hooks have run.
+    while others := [
+        each
+        for each in threading.enumerate()
+        if each.is_alive() and not each.daemon and each is not threading.current_thread()
+    ]:
+        others[0].join()
+
+
+def _end(finish: Callable[[], None]) -> None:
+    global is_ending
+    is_ending = True
+    finish()
+    multiprocessing = sys.modules.get("multiprocessing")
+    if _has_failed and multiprocessing and multiprocessing.parent_process() is not None:
+        # The core sets the status in `exit`, which such a child may never call.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def watch(finish: Callable[[], None], has_work: Callable[[], bool]) -> None:
+    """Has `finish` called at the end of this process. Only the first call counts."""
+    global _watched_pid, _has_failed, is_ending
+    if _watched_pid == os.getpid():
+        return
+    pid = _watched_pid = os.getpid()
+    is_ending = _has_failed = False
+
+    def end_last() -> None:
+        _join_other_threads()
+        _end(finish)
+        finished.set()
+
+    def start_last_thread() -> None:
+        if pid != os.getpid():  # A forked child inherits the hooks.
+            return
+        try:
+            threading.Thread(target=end_last, name="waypost exit", daemon=False).start()
+        except RuntimeError:  # Some versions of Python start no thread this late.
+            _end(finish)
+            finished.set()
+
+    def check_finished() -> None:
+        if pid == os.getpid() and not finished.is_set() and has_work():
+            fail("the wait for the mirror was interrupted; open and close the run to finish it")
+
+    finished = threading.Event()
+    if main_has_ended() and threading.current_thread() is threading.main_thread():
+        is_ending = True  # This is an `atexit` hook.
+        return
+    atexit.register(check_finished)
+    try:
+        threading._register_atexit(start_last_thread)  # type: ignore[attr-defined]
+    except RuntimeError:  # The first stage is over.
+        start_last_thread()
