@@ -84,8 +84,8 @@ class TaskReader {
 
   void read(std::span<Piece> task) {
     const std::uint64_t size = task.back().end() - task.front().offset;
-    if (size >= kCacheSliceBytes && !source_.is_cached(task.front().offset, size)) {
-      read_together(task, is_shared_ ? Cache::Use : Cache::Bypass);
+    if (!is_shared_ && size >= kCacheSliceBytes && !source_.is_cached(task.front().offset, size)) {
+      read_together(task, Cache::Bypass);
       return;
     }
     while (!task.empty()) {

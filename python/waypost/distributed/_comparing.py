@@ -29,7 +29,7 @@ from waypost._tracking.base import is_a
 from waypost._trees import SCALARS
 from waypost.distributed._planning import is_dense, local_part
 
-_FULL_BYTES = 16 << 20  # Every save compares this much in full, which takes about a millisecond.
+_FULL_BYTES = 8 << 20  # Every save compares this much in full.
 _SAMPLES = 32
 
 Checksums = dict[Hashable, dict[str, int]]  # By shard, and then by key.
@@ -77,12 +77,12 @@ def _checksum_tensors(tensors: Mapping[str, torch.Tensor], sampled: set[str]) ->
 
 def _as_tensor(value: Any) -> torch.Tensor | None:
     """The value as a plain tensor, if that takes no copy."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        return value if is_dense(value) else None
     if is_a(value, "numpy", "ndarray") and value.flags.carray and not value.dtype.hasobject:
         is_plain = value.size > 0 and type(value).__name__ in ("ndarray", "memmap")
         return torch.from_numpy(value.reshape(-1).view("uint8")) if is_plain else None
-    if isinstance(value, DTensor):
-        value = local_part(value)
-    return value if type(value) in (torch.Tensor, torch.nn.Parameter) and is_dense(value) else None
+    return _as_tensor(local_part(value)) if isinstance(value, DTensor) else None
 
 
 class _Checksummer(pickle.Pickler):
