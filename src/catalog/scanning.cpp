@@ -129,7 +129,8 @@ class Scanner {
         found_.foreign.push_back(name);
       }
     } catch (const IoError& error) {
-      if (error.code() == ENOENT) {
+      // NFS answers ESTALE for an open file that another machine has removed.
+      if (error.code() == ENOENT || (error.code() == ESTALE && is_gone(name, shape))) {
         return;  // It was retired meanwhile.
       }
       // Passing over a checkpoint that cannot be read would look like a run without it.
@@ -138,6 +139,12 @@ class Scanner {
       }
       found_.foreign.push_back(name);
     }
+  }
+
+  bool is_gone(const std::string& name, Shape shape) const {
+    const Path anchor = anchor_path(folder_, name, shape);
+    folder_.fs.revalidate(anchor);
+    return !folder_.fs.stat(anchor, Links::Keep);
   }
 
   std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const {

@@ -50,7 +50,8 @@ struct flock one_byte(short type, std::uint64_t at) {
 // The mutex is not held across open and close, where a stalled disk would stall every fork. A child
 // forked in those instants keeps its copy, so locks are taken after opening and undone explicitly.
 Descriptor::Descriptor(int folder, const Path& path, int flags)
-    : number_(retrying([&] { return ::openat(folder, path.c_str(), flags | O_CLOEXEC, 0666); })) {
+    : number_(retrying_by_path(
+          [&] { return ::openat(folder, path.c_str(), flags | O_CLOEXEC, 0666); })) {
   if (valid()) {
     const std::lock_guard lock(open_descriptors().mutex);
     open_descriptors().numbers.insert(number_);
@@ -75,6 +76,12 @@ struct stat Descriptor::status() const {
   struct stat result {};
   ::fstat(number_, &result);
   return result;
+}
+
+// Linux tells the file system of every close, and not only of the last.
+bool Descriptor::flush() const {
+  const int copy = ::fcntl(number_, F_DUPFD_CLOEXEC, 0);
+  return copy >= 0 && ::close(copy) == 0;
 }
 
 bool Descriptor::lock_byte(short type, std::uint64_t at) const {

@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cstdint>
+#include <thread>
 
 #include "waypost/errors.hpp"
 
@@ -16,6 +18,24 @@ auto retrying(const Call& call) {
   auto result = call();
   while (result < 0 && errno == EINTR) {
     result = call();
+  }
+  return result;
+}
+
+// On NFS and gcsfuse, ESTALE means that a name now leads to another file than this machine knew,
+// and that the call did nothing. Looking the name up again cures that, given a moment.
+inline constexpr int kTriesWhenStale = 5;
+inline void pause_when_stale(int tries) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(1 << tries));
+}
+
+// As `retrying`, for a call that takes a path. An open descriptor that is stale stays so.
+template <class Call>
+auto retrying_by_path(const Call& call) {
+  auto result = retrying(call);
+  for (int tries = 1; result < 0 && errno == ESTALE && tries < kTriesWhenStale; ++tries) {
+    pause_when_stale(tries);
+    result = retrying(call);
   }
   return result;
 }
@@ -36,6 +56,9 @@ class Descriptor {
   int number() const { return number_; }
   // A failure gives all zeros, and so a file that has no links.
   struct stat status() const;
+  // Has the file system do what it does when the descriptor is closed, and leaves it open. Returns
+  // false, with errno set, on failure.
+  bool flush() const;
   // Sets or clears the open-file-description lock on one byte, which unlike a classic lock also
   // excludes this process's own threads. Never waits. Returns false, with errno set, on failure.
   bool lock_byte(short type, std::uint64_t at) const;

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "io/descriptor.hpp"
 #include "io/process.hpp"
 #include "io/source.hpp"
 #include "value/messages.hpp"
@@ -155,14 +156,19 @@ void replace_file(FileSystem& fs, const Path& target, const Producer& produce, S
 }
 
 std::optional<std::string> read_file(FileSystem& fs, const Path& path) {
-  try {
-    const auto source = open_source(fs, path);
-    return source->read_string(0, source->size());
-  } catch (const IoError& error) {
-    if (error.code() == ENOENT || error.code() == ENOTDIR) {
-      return std::nullopt;
+  for (int tries = 1;; ++tries) {
+    try {
+      const auto source = open_source(fs, path);
+      return source->read_string(0, source->size());
+    } catch (const IoError& error) {
+      if (error.code() == ENOENT || error.code() == ENOTDIR) {
+        return std::nullopt;
+      }
+      // Another machine may have replaced or removed the file while it was open here.
+      if (error.code() != ESTALE || tries == kTriesWhenStale) {
+        throw;
+      }
     }
-    throw;
   }
 }
 

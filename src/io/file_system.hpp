@@ -31,7 +31,8 @@ class File {
   virtual std::uint64_t size() = 0;
   // Reserves space up to `size_bytes` where that is supported.
   virtual void allocate(std::uint64_t size_bytes) = 0;
-  // Makes the contents durable, though not the name. After a failure the contents are unknown.
+  // Makes the contents durable, though not the name, and reports any failure that closing the file
+  // would. After a failure the contents are unknown.
   virtual void sync() = 0;
   // A guess at whether reading this range would be served from memory.
   virtual bool is_cached(std::uint64_t offset, std::uint64_t size_bytes) = 0;
@@ -127,6 +128,8 @@ inline bool has_type(FileSystem& fs, const Path& path, FileType type) {
 
 // Whether an errno value means that the file system lacks a feature.
 bool means_unsupported(int code);
+// The same for the calls that a save cannot do without, which mounted buckets refuse in more ways.
+bool means_weak_file_system(int code);
 
 // Resolves `path` against the working folder as it is now, and drops a trailing separator.
 Path absolute_path(const Path& path);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -42,9 +43,12 @@ class PosixFile final : public File {
     }
   }
 
+  // gcsfuse uploads a file when it is closed, and sshfs reports a failed write only to the
+  // descriptor that made it. So each descriptor is flushed as well.
   void sync() override {
-    if (retrying([&] { return ::fdatasync(descriptor_.number()); }) < 0) {
-      throw IoError(errno, path_, "could not sync");
+    if ((has_direct_ && !direct_->flush()) ||
+        retrying([&] { return ::fdatasync(descriptor_.number()); }) < 0 || !descriptor_.flush()) {
+      throw failure("could not sync");
     }
   }
 
@@ -81,13 +85,23 @@ class PosixFile final : public File {
     return result;
   }
 
+  // The error of the call that has just failed. sshfs says EIO for a full disk, so ask the disk.
+  IoError failure(const char* action) const {
+    const int code = errno;
+    struct statvfs disk {};
+    const bool full = code == EIO && access_ != O_RDONLY &&
+                      ::fstatvfs(descriptor_.number(), &disk) == 0 && disk.f_blocks > 0 &&
+                      disk.f_bavail == 0;
+    return {full ? ENOSPC : code, path_, action};
+  }
+
   // O_DIRECT belongs to a descriptor, so direct I/O takes a second one.
   bool can_go_direct() {
     std::call_once(direct_once_, [&] {
       Descriptor direct(path_, access_ | O_DIRECT);
       if (direct.valid() && status(direct).st_ino == status(descriptor_).st_ino) {
         direct_.emplace(std::move(direct));
-        direct_works_ = true;
+        has_direct_ = direct_works_ = true;
       }
     });
     return direct_works_;
@@ -105,7 +119,7 @@ class PosixFile final : public File {
       moved = call(descriptor_.number());
     }
     if (moved < 0) {
-      throw IoError(errno, path_, action);
+      throw failure(action);
     }
     return static_cast<std::size_t>(moved);
   }
@@ -115,6 +129,7 @@ class PosixFile final : public File {
   int access_;
   std::once_flag direct_once_;
   std::optional<Descriptor> direct_;
+  std::atomic<bool> has_direct_ = false;  // Whether `direct_` is set, for any thread to read.
   std::atomic<bool> direct_works_ = false;
 };
 

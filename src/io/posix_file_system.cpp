@@ -15,9 +15,15 @@ namespace {
 
 template <class Call>
 void checked(const Path& path, const char* action, const Call& call) {
-  if (retrying(call) < 0) {
+  if (retrying_by_path(call) < 0) {
     throw IoError(errno, path, action);
   }
+}
+
+// Turns the result of a std::filesystem call into that of a system call.
+int status_from(const std::error_code& error) {
+  errno = error.value();
+  return error ? -1 : 0;
 }
 
 class PosixLock final : public FileLock {
@@ -40,7 +46,7 @@ class PosixFileSystem final : public FileSystem {
   std::optional<FileInfo> stat(const Path& path, Links links) override {
     struct stat status {};
     const int flags = links == Links::Resolve ? 0 : AT_SYMLINK_NOFOLLOW;
-    if (retrying([&] { return ::fstatat(AT_FDCWD, path.c_str(), &status, flags); }) < 0) {
+    if (retrying_by_path([&] { return ::fstatat(AT_FDCWD, path.c_str(), &status, flags); }) < 0) {
       if (errno == ENOENT || errno == ENOTDIR) {
         return std::nullopt;
       }
@@ -57,14 +63,15 @@ class PosixFileSystem final : public FileSystem {
 
   std::vector<std::string> list(const Path& directory) override {
     std::vector<std::string> names;
-    std::error_code error;
-    for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
-         entry.increment(error)) {
-      names.push_back(entry->path().filename());
-    }
-    if (error) {
-      throw IoError(error.value(), directory, "could not list");
-    }
+    checked(directory, "could not list", [&] {
+      names.clear();
+      std::error_code error;
+      for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
+           entry.increment(error)) {
+        names.push_back(entry->path().filename());
+      }
+      return status_from(error);
+    });
     return names;
   }
 
@@ -90,7 +97,7 @@ class PosixFileSystem final : public FileSystem {
   }
 
   void remove(const Path& path) override {
-    if (retrying([&] { return std::remove(path.c_str()); }) < 0 && errno != ENOENT) {
+    if (retrying_by_path([&] { return std::remove(path.c_str()); }) < 0 && errno != ENOENT) {
       throw IoError(errno, path, "could not remove");
     }
   }
@@ -100,11 +107,12 @@ class PosixFileSystem final : public FileSystem {
   }
 
   Path read_link(const Path& link) override {
-    std::error_code error;
-    Path target = std::filesystem::read_symlink(link, error);
-    if (error) {
-      throw IoError(error.value(), link, "could not read the link");
-    }
+    Path target;
+    checked(link, "could not read the link", [&] {
+      std::error_code error;
+      target = std::filesystem::read_symlink(link, error);
+      return status_from(error);
+    });
     return target;
   }
 
@@ -154,6 +162,10 @@ bool means_unsupported(int code) {
   constexpr int kKernelNotSupported = 524;  // ENOTSUPP, which some cluster file systems leak.
   return code == ENOSYS || code == EOPNOTSUPP || code == EINVAL || code == EPERM ||
          code == ENOLCK || code == kKernelNotSupported;
+}
+
+bool means_weak_file_system(int code) {
+  return means_unsupported(code) || code == EXDEV || code == ESPIPE;
 }
 
 }  // namespace waypost

@@ -47,6 +47,7 @@ def in_child(function, *args):
 
 # By name: the number on x86-64, and on aarch64.
 _CALLS = {
+    "close": (3, 57),
     "fallocate": (285, 47),
     "fcntl": (72, 25),
     "fdatasync": (75, 83),
