@@ -31,7 +31,7 @@ bool try_symlink(FileSystem& fs, const std::string& target, const Path& link) {
   try {
     fs.symlink(target, scratch.path());
   } catch (const IoError& error) {
-    if (means_unsupported(error.code())) {
+    if (means_unsupported(error.code()) || error.code() == EIO) {  // rclone answers EIO.
       return false;
     }
     throw;
@@ -121,27 +121,48 @@ Occupant settle_occupant(const Inventory& inventory, const std::string& name, co
   return right ? Occupant::UpToDate : Occupant::Stale;
 }
 
-// False if the name holds something that must not be replaced. A change is durable on return, so
-// that a power cut leaves no link to a checkpoint that is retired next.
-bool update_link(const Inventory& inventory, const std::string& name, const Entry* target,
-                 bool may_copy) {
+// False if the target can be neither linked to nor copied.
+bool link_or_copy(const Folder& folder, const Path& link, const Entry& target, bool may_copy) {
+  if (target.shape != Shape::Group && try_symlink(folder.fs, target.name, link)) {
+    return true;
+  }
+  if (may_copy && target.shape == Shape::File) {
+    copy_file(folder, target, link);
+    return true;
+  }
+  return false;
+}
+
+// Returns a warning, or nothing. A change is durable on return, so that a power cut leaves no link
+// to a checkpoint that is retired next.
+std::optional<std::string> update_link(const Inventory& inventory, const std::string& name,
+                                       const Entry* target, bool may_copy) {
   const Folder& folder = inventory.folder();
   const Path link = folder.path / name;
   const Occupant occupant = settle_occupant(inventory, name, target, may_copy);
+  if (occupant == Occupant::Foreign && target != nullptr) {
+    return compose(
+        "{} is not a link of this run, so it is left as it is and not kept up to date; move it "
+        "away to get the link back",
+        quote_path(link));
+  }
   if (occupant == Occupant::UpToDate || occupant == Occupant::Foreign) {
-    return occupant == Occupant::UpToDate || target == nullptr;
+    return std::nullopt;
   }
-  const bool linkable = target != nullptr && target->shape != Shape::Group;
-  if (linkable && try_symlink(folder.fs, target->name, link)) {
-    return true;
+  std::optional<std::string> warning;
+  try {
+    if (target != nullptr && link_or_copy(folder, link, *target, may_copy)) {
+      return std::nullopt;
+    }
+  } catch (const IoError& error) {
+    // Retiring must go on without the link, and may free the very space that it lacks.
+    warning = compose("{} is left out until the next save: {}", quote_path(link), error.reason());
   }
-  if (linkable && may_copy && target->shape == Shape::File) {
-    copy_file(folder, *target, link);
-  } else if (occupant == Occupant::Stale) {
+  if (occupant == Occupant::Stale) {
     folder.fs.remove(link);
     folder.fs.sync_directory(folder.path);
   }
-  return true;
+  return warning;
 }
 
 }  // namespace
@@ -169,11 +190,9 @@ std::vector<std::string> update_links(const MetadataLock& /*lock*/, const Invent
 
   std::vector<std::string> warnings;
   const auto update = [&](const std::string& name, const Entry* target, bool may_copy) {
-    if (!name.empty() && !update_link(inventory, name, target, may_copy)) {
-      warnings.push_back(
-          compose("{} is not a link of this run, so it is left as it is and not kept up to "
-                  "date; move it away to get the link back",
-                  quote_path(inventory.folder().path / name)));
+    if (auto warning =
+            name.empty() ? std::nullopt : update_link(inventory, name, target, may_copy)) {
+      warnings.push_back(std::move(*warning));
     }
   };
   const Entry* best = ranked.empty() ? nullptr : ranked.front();

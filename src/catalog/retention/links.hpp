@@ -10,7 +10,8 @@ namespace waypost {
 //
 // A foreign file under a link's name stays in a run. In a folder that another program began, it is
 // removed if it is a copy of a sound checkpoint, and otherwise gets a new name.
-// Returns a warning for each name that stays taken. Throws IoError.
+// Returns a warning for each name that stays taken, and for each link that could not be made.
+// Throws IoError if a link may still lead to its old checkpoint.
 std::vector<std::string> update_links(const MetadataLock& lock, const Inventory& inventory,
                                       Entries leaving = {});
 
