@@ -16,10 +16,10 @@ void bind_trainers(nb::module_& module) {
   nb::class_<TrainerFolder>(module, "TrainerFolder")
       .def_static(
           "open",
-          [](const Path& path) {
-            return std::make_shared<TrainerFolder>(real_file_system(), path);
+          [](const Path& path, bool retires) {
+            return std::make_shared<TrainerFolder>(real_file_system(), path, retires);
           },
-          WithoutGil())
+          "path"_a, "retires"_a = false, WithoutGil())
       .def(
           "seal",
           [](TrainerFolder& folder, std::int64_t step, Metrics metrics, std::int64_t total_limit,

@@ -306,7 +306,7 @@ def free_name(
 
 class TrainerFolder:
     @staticmethod
-    def open(path: _Path, /) -> TrainerFolder: ...
+    def open(path: _Path, retires: bool = False) -> TrainerFolder: ...
     def seal(
         self,
         step: int,

@@ -61,7 +61,8 @@ class SealCheckpoints(TrainerCallback):
             warn("the checkpoints of a hyperparameter search are not sealed")
             return
         if args.should_save:
-            self._folder = _core.TrainerFolder.open(_output_dir(args))
+            limit = args.save_total_limit or getattr(args, _LIMIT, 0)
+            self._folder = _core.TrainerFolder.open(_output_dir(args), retires=limit > 0)
             self._seen = _save_times(args)
             self._sealed_step = state.global_step
         # The Trainer would rotate before `on_save`, when the new folder is not yet durable.

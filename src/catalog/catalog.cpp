@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "catalog/probe.hpp"
 #include "catalog/recovery.hpp"
 #include "catalog/state/codec.hpp"
 #include "catalog/state/manifest.hpp"
+#include "io/late_upload.hpp"
 #include "io/process.hpp"
 #include "value/messages.hpp"
 
@@ -26,9 +28,16 @@ Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options
                  Settings{random_id(), options.filename, options.best_link, options.latest_link,
                           options.rules, options.convention}),
       retirer_(inventory_) {
+  const auto mirroring =
+      options.convention.layout.empty() ? Mirroring::Possible : Mirroring::Impossible;
+  make_directories(fs, path);
+  const bool proven = probe_before_claiming(folder_, mirroring);
   become_writer();
-  probe();
+  if (!proven) {
+    probe_as_writer(folder_, mirroring);
+  }
   adopt_scan();
+  warn_of_late_uploads(fs, path);
 }
 
 void Catalog::reacquire() {
@@ -62,23 +71,6 @@ void Catalog::become_writer() {
   unfinished_ = std::move(recovery.unfinished);
   retirer_.destroy_remains(recovery.leftovers);
   retirer_.update_bookkeeping(lock);
-}
-
-// Finds out now, and not at the first save an hour later, whether a commit can work here.
-void Catalog::probe() const {
-  const ScratchGuard first(folder_.fs, scratch_path(folder_.path / "probe", Scratch::Catalog));
-  const ScratchGuard second(folder_.fs, scratch_path(folder_.path / "probe", Scratch::Catalog));
-  try {
-    folder_.fs.open(first.path(), OpenMode::Create)->sync();
-    folder_.fs.rename(first.path(), second.path(), Overwrite::No);
-  } catch (const IoError& error) {
-    const bool weak = means_unsupported(error.code()) || error.code() == EXDEV;
-    throw IoError(error.code(), folder_.path,
-                  weak ? "this folder cannot sync and rename files, so saves could be torn; choose "
-                         "one on a local or POSIX network file system, and name this one as its "
-                         "mirror"
-                       : "cannot write checkpoints to this folder");
-  }
 }
 
 void Catalog::rescan() {

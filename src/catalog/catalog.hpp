@@ -89,7 +89,6 @@ class Catalog {
   using Lock = std::lock_guard<std::mutex>;
 
   void become_writer();
-  void probe() const;
   // Stores the settings, and takes over the run id and the commit numbers that a scan has found.
   void adopt_scan();
   std::string choose_name(const Lock& lock, const Draft& draft, Collision collision);

@@ -4,6 +4,7 @@
 #include <cerrno>
 
 #include "catalog/lineage.hpp"
+#include "catalog/probe.hpp"
 #include "catalog/selection.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/layouts/scan.hpp"
@@ -114,8 +115,11 @@ bool awaits_first_seal(const Inventory& inventory) {
 
 }  // namespace
 
-TrainerFolder::TrainerFolder(FileSystem& fs, const Path& path)
+TrainerFolder::TrainerFolder(FileSystem& fs, const Path& path, bool retires)
     : catalog_(fs, absolute_path(path), trainer_options(fs, absolute_path(path))) {
+  if (retires) {
+    probe_renaming_folders(catalog_.folder(), FolderRename::ToRetire, Mirroring::Impossible);
+  }
   catalog_.release();
 }
 

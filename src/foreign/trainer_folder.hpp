@@ -22,7 +22,8 @@ struct TrainerSave {
 class TrainerFolder {
  public:
   // Creates the folder, and clears up after a kill. Throws as Catalog's constructor does.
-  TrainerFolder(FileSystem& fs, const Path& path);
+  // `retires` says that seals will come with a limit, for which folders must be renamed.
+  TrainerFolder(FileSystem& fs, const Path& path, bool retires = false);
 
   // Makes the folder of that step durable and checksummed, and only then retires sealed ones beyond
   // the limit. The newest and the best stay, as do all that have no seal.

@@ -8,6 +8,7 @@
 #include "format/safetensors/writer.hpp"
 #include "io/durable.hpp"
 #include "io/interruptible_mutex.hpp"
+#include "io/late_upload.hpp"
 #include "io/process.hpp"
 #include "run/save/writer.hpp"
 #include "value/messages.hpp"
@@ -44,6 +45,22 @@ void sweep_once(FileSystem& fs, const Path& folder) {
   }
 }
 
+// A single file is not worth a probe: its own save finds out what the file system lacks.
+void write_plain_file(FileSystem& fs, const Path& path, const Producer& produce,
+                      Overwrite overwrite) {
+  sweep_once(fs, path.parent_path());
+  try {
+    replace_file(fs, path, produce, Scratch::File, overwrite);
+  } catch (const IoError& error) {
+    if (!means_weak_file_system(error.code())) {
+      throw;
+    }
+    throw IoError(error.code(), error.path(),
+                  error.action() + " in this folder; save to a local disk, and copy the file");
+  }
+  warn_of_late_uploads(fs, path.parent_path());
+}
+
 SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrite overwrite) {
   const Path path = absolute_path(given);
   const auto existing = fs.stat(path, Links::Resolve);
@@ -57,8 +74,7 @@ SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrit
   make_directories(fs, path.parent_path());
   return {quote_path(path.filename()), path, std::move(plan),
           [&fs, path, overwrite](const Producer& produce) {
-            sweep_once(fs, path.parent_path());
-            replace_file(fs, path, produce, Scratch::File, overwrite);
+            write_plain_file(fs, path, produce, overwrite);
           }};
 }
 

@@ -3,6 +3,10 @@
 #include <future>
 #include <thread>
 
+#include "foreign/trainer_folder.hpp"
+#include "io/descriptor.hpp"
+#include "io/durable.hpp"
+#include "run/distributed/rank.hpp"
 #include "run/engine.hpp"
 #include "run/files.hpp"
 #include "support.hpp"
@@ -152,7 +156,7 @@ TEST_F(Faults, SavesAgainstASlowWriterUseNoMoreBuffersThreadsOrDescriptorsAsThey
 }
 
 TEST_F(Faults, WithoutSymlinksBestAndLatestStillResolve) {
-  for (const int code : {ENOSYS, EPERM, EOPNOTSUPP}) {
+  for (const int code : {ENOSYS, EPERM, EOPNOTSUPP, EIO}) {
     const Path path = root_ / std::to_string(code);
     refuse("symlink", code);
     open_run(path, {{Last(1), Best(1, "loss", Mode::Min)}});
@@ -165,6 +169,19 @@ TEST_F(Faults, WithoutSymlinksBestAndLatestStillResolve) {
     EXPECT_EQ(resumed(), 3);
   }
   EXPECT_EQ(take_warnings(), "");
+}
+
+TEST_F(Faults, ALinkThatCannotBeMadeIsLeftOutAndRetiringGoesOn) {
+  open_run(root_, {{Last(1), Best(1, "loss", Mode::Min)}});
+  save_step(1, 0.5).wait();
+  refuse("symlink", EDQUOT);
+  save_step(2, 0.1).wait();
+  EXPECT_MENTIONS(take_warnings(), "latest.pt' is left out");
+  EXPECT_EQ(names_in(root_), Names{"step-00000002.pt"});
+  fs_.hook = {};
+  save_step(3, 0.7).wait();
+  EXPECT_EQ(names_in(root_),
+            (Names{"best.pt", "latest.pt", "step-00000002.pt", "step-00000003.pt"}));
 }
 
 TEST_F(Faults, WithoutLocksItWarnsOnceAndWorks) {
@@ -189,6 +206,156 @@ TEST_F(Faults, AFolderWhoseRenamesAreRefusedIsRefusedWithTheReason) {
     EXPECT_MENTIONS(message_of<IoError>([&] { open_run(root_, {}); }), "cannot sync and rename");
     EXPECT_EQ(names_in(root_), Names{});
   }
+}
+
+TEST_F(Faults, AFolderThatLacksWhatASaveNeedsIsRefusedBeforeItIsClaimed) {
+  struct Lack {
+    std::string call;
+    int allowed_before;
+    int code;
+    std::string said;
+  };
+  for (const Lack& lack :
+       {Lack{"write", 0, EINVAL, "out of order"},  // Mountpoint for S3.
+        Lack{"write", 0, ESPIPE, "out of order"},  // rclone with no cache.
+        Lack{"sync", 0, EINVAL, "cannot sync"},
+        Lack{"rename", 1, EPERM, "cannot replace"},  // A plain SFTP server.
+        Lack{"write", 2, EOPNOTSUPP, "cannot append"}, Lack{"remove", 0, EPERM, "cannot remove"}}) {
+    fs_.hook = [&, calls = 0](const std::string& call, const Path& path) mutable {
+      if (call == lack.call && calls++ >= lack.allowed_before) {
+        throw IoError(lack.code, path, call);
+      }
+    };
+    const std::string message = message_of<IoError>([&] { open_run(root_, {}); });
+    fs_.hook = {};
+    EXPECT_MENTIONS(message, lack.said);
+    EXPECT_MENTIONS(message, "name this one as its mirror");
+    EXPECT_EQ(std::filesystem::is_empty(root_), lack.call != "remove") << lack.said;
+  }
+}
+
+TEST_F(Faults, AFolderThatGivesBackOtherBytesIsRefused) {
+  fs_.after = [](const std::string& call, const Path& path) {
+    if (call == "sync") {
+      overwrite(path, std::string(contents(path).size(), '\0'));
+    }
+  };
+  EXPECT_MENTIONS(message_of<IoError>([&] { open_run(root_, {}); }), "cannot read back");
+}
+
+// gcsfuse does this on a bucket with a flat namespace.
+TEST_F(Faults, WhereFoldersCannotBeRenamedOnlyThoseWhoNeedThatAreRefused) {
+  fs_.moves = [](const Path& from, const Path& to) {
+    if (std::filesystem::is_directory(from) && !std::filesystem::is_empty(from)) {
+      throw IoError(EMFILE, to, "rename");
+    }
+    std::filesystem::rename(from, to);
+  };
+  open_run(root_ / "run", {{Last(1)}});
+  save_step(1).wait();
+  save_step(2).wait();
+  EXPECT_MENTIONS(message_of<IoError>([&] { Rank(*engine_, {}).invite(); }),
+                  "cannot rename a folder");
+  EXPECT_EQ(names_in(root_ / "run"), (Names{"latest.pt", "step-00000002.pt"}));
+  EXPECT_NO_THROW(TrainerFolder(fs_, root_ / "trainer", false));
+  const auto message = message_of<IoError>([&] { TrainerFolder(fs_, root_ / "trainer", true); });
+  EXPECT_MENTIONS(message, "cannot rename a folder");
+  EXPECT_MENTIONS(message, "hierarchical namespace");
+  EXPECT_MENTIONS(message, "copy the checkpoints from there");
+  EXPECT_EQ(names_in(root_ / "trainer"), Names{});
+}
+
+TEST_F(Faults, OnAFullDiskARunOpensWithAWarningAndResumes) {
+  for (const char* call : {"allocate", "write"}) {
+    fs_.hook = {};
+    open_run(root_ / call, {});
+    save_step(1).wait();
+    engine_->close({});
+    refuse(call, EDQUOT);
+    open_run(root_ / call, {});
+    EXPECT_MENTIONS(take_warnings(), "can be resumed from, but saves will fail");
+    EXPECT_EQ(resumed(), 1);
+    EXPECT_EQ(names_in(root_ / call), (Names{"latest.pt", "step-00000001.pt"}));
+  }
+}
+
+TEST_F(Faults, AProbeThatAnotherWriterSweepsAwayIsMadeAgain) {
+  int syncs = 0;
+  fs_.after = [&](const std::string& call, const Path& path) {
+    if (call == "sync" && path.filename().native().starts_with(".probe") && ++syncs == 1) {
+      std::filesystem::remove(path);
+    }
+  };
+  open_run(root_, {});
+  fs_.after = {};
+  EXPECT_GT(syncs, 1);
+  EXPECT_EQ(take_warnings(), "");
+}
+
+TEST_F(Faults, AStaleHandleInAnyCallOfAResumeIsNeverTakenForDamage) {
+  open_run(root_, {{Last(2)}});
+  save_step(1).wait();
+  save_step(2).wait();
+  int calls = 0;
+  for (int stale = 0; stale <= calls; ++stale) {
+    engine_->close({});
+    open_run(root_, {{Last(2)}});
+    calls = 0;
+    fs_.hook = [&](const std::string& call, const Path& path) {
+      if (calls++ == stale) {
+        throw IoError(ESTALE, path, call);
+      }
+    };
+    try {
+      EXPECT_EQ(resumed(), 2) << stale;
+    } catch (const IoError& error) {
+      EXPECT_EQ(error.code(), ESTALE);
+    }
+    fs_.hook = {};
+    EXPECT_EQ(resumed(), 2) << stale;
+    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "damage", take_warnings());
+  }
+  EXPECT_GT(calls, 10);
+}
+
+TEST_F(Faults, AStaleNameIsLookedUpAgainButNotForEver) {
+  int calls = 0;
+  const auto stale_for = [&](int times) {
+    calls = 0;
+    return retrying_by_path([&] {
+      errno = ESTALE;
+      return ++calls > times ? 0 : -1;
+    });
+  };
+  EXPECT_EQ(stale_for(2), 0);
+  EXPECT_EQ(calls, 3);
+  EXPECT_EQ(stale_for(1000), -1);
+  EXPECT_EQ(errno, ESTALE);
+
+  overwrite(root_ / "small", "old");
+  fs_.hook = [&](const std::string& call, const Path& path) {
+    if (call == "read" && contents(path) == "old") {  // Another machine replaces it just now.
+      overwrite(path, "newer");
+      throw IoError(ESTALE, path, call);
+    }
+  };
+  EXPECT_EQ(read_file(fs_, root_ / "small"), "newer");
+}
+
+TEST_F(Faults, ACheckpointThatAnotherMachineRetiresDuringAScanIsPassedOver) {
+  open_run(root_, {});
+  save_step(1).wait();
+  save_step(2).wait();
+  fs_.hook = [](const std::string& call, const Path& path) {
+    if (call == "read" && path.filename() == "step-00000001.pt") {
+      std::filesystem::remove(path);
+      throw IoError(ESTALE, path, call);
+    }
+  };
+  Inventory inventory(Folder{fs_, root_});
+  inventory.rescan();
+  ASSERT_EQ(inventory.entries().size(), 1);
+  EXPECT_EQ(inventory.entries().front().name, "step-00000002.pt");
 }
 
 TEST_F(Faults, ARenameThatIsACopyAndStopsHalfwayIsNeverLoaded) {

@@ -124,8 +124,10 @@ class Saboteur {
 
 TEST(Sabotage, DroppingAnyOneSyncIsCaught) {
   Saboteur saboteur;
-  // This one is of an empty file that is thrown away. It only asks whether syncs work here.
+  // These are of files that are thrown away. They only ask whether syncs work here.
   EXPECT_EQ(saboteur.syncs.erase("open: .probe~ 1"), 1);
+  EXPECT_EQ(saboteur.syncs.erase("open: .probe~ 2"), 1);
+  EXPECT_EQ(saboteur.syncs.erase("open: member 1"), 1);
   for (const auto& [sync, places] : saboteur.syncs) {
     EXPECT_TRUE(saboteur.is_missed(sync)) << sync;
   }

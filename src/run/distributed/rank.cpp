@@ -1,5 +1,6 @@
 #include "run/distributed/rank.hpp"
 
+#include "catalog/probe.hpp"
 #include "catalog/state/codec.hpp"
 #include "value/messages.hpp"
 
@@ -7,6 +8,7 @@ namespace waypost {
 
 std::string Rank::invite() {
   const auto lock = engine_.enter();
+  probe_renaming_folders(engine_.folder(), FolderRename::ToCommit, Mirroring::Possible);
   return leave_mark(engine_.folder());
 }
 

@@ -1,6 +1,7 @@
-"""File systems that are full, or that lack direct I/O, links, locks or renaming."""
+"""File systems that are full, remote, or that lack direct I/O, links, locks or renaming."""
 
 import errno
+import functools
 import itertools
 import os
 import shutil
@@ -9,7 +10,7 @@ import warnings
 import pytest
 
 import waypost
-from support import cli_json, steps
+from support import cli_json, mounts, steps
 from support.faults import LINKS, LOCKS, RENAMES, in_child, refuse, weaken
 from support.jobs import (
     JOBS,
@@ -20,10 +21,18 @@ from support.jobs import (
     check,
     leftovers,
     load,
+    weights,
 )
+from support.shapes import SHAPES, DistributedFolders
 
 each_job = pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+each_shape = pytest.mark.parametrize("shape", SHAPES)
 RUN = JOBS["Run"]
+WORKING_MOUNTS = {
+    "bindfs": mounts.bindfs,
+    "sshfs": mounts.sshfs,
+    "rclone": functools.partial(mounts.rclone, cache_mode="writes"),
+}
 
 
 def use_up_bytes(filler, spare_pages):
@@ -145,7 +154,7 @@ def test_without_renaming_a_run_is_refused_at_once_and_a_file_stays_whole(folder
         refuse(RENAMES, code)
         with pytest.raises(OSError, match="cannot sync and rename"):
             waypost.Run(folder)
-        with pytest.raises(OSError, match="could not rename"):
+        with pytest.raises(OSError, match="could not rename.*save to a local disk"):
             waypost.save("new", path)
 
     with waypost.Run(folder) as run:
@@ -154,3 +163,100 @@ def test_without_renaming_a_run_is_refused_at_once_and_a_file_stays_whole(folder
     in_child(work)
     assert waypost.load(path) == "old" and steps(waypost.open(folder)) == [1]
     assert not leftovers(path.parent)
+
+
+@pytest.fixture(params=WORKING_MOUNTS)
+def remote(request, tmp_path):
+    with WORKING_MOUNTS[request.param](tmp_path / "server", tmp_path / "mount") as point:
+        yield point / "run"
+
+
+@each_job
+@pytest.mark.filterwarnings("ignore:.*some time after its save")
+def test_on_a_real_mount_every_size_is_exact(remote, job, request):
+    for step in (4, 8):
+        advance(job, remote, 4)
+        assert_tidy(job, remote, step, links="rclone" not in request.node.name)
+
+
+@each_shape
+@pytest.mark.filterwarnings("ignore:.*some time after its save")
+def test_on_a_real_mount_every_shape_works_or_is_refused_at_once(remote, shape, request):
+    job = shape(remote)
+    if shape is DistributedFolders and "rclone" in request.node.name:
+        with pytest.raises(OSError, match="folder that was just renamed.*as its mirror"):
+            job.open([waypost.Last(2)])
+        assert os.listdir(remote) == [".waypost"]
+        return
+    with job.running([waypost.Last(2)]):
+        names = [job.save(step, step, {}) for step in range(1, 5)]
+    left = [name for name in names if any((remote / key).exists() for key in job.keys(name))]
+    assert left == names[-2:]
+    assert not [path for path in leftovers(remote) if "probe" in path.name or "txn" in path.name]
+    job = shape(remote)
+    with job.running([waypost.Last(2)]):
+        assert job.resume() == (names[-1], 4)
+
+
+def test_rclone_without_a_write_cache_is_refused_with_a_remedy(tmp_path):
+    with mounts.rclone(tmp_path / "server", tmp_path / "mount", "off") as point:
+        for shape in SHAPES:
+            job = shape(point / "run")
+            with pytest.raises(OSError, match="out of order.*add --vfs-cache-mode writes"):
+                job.open([waypost.Last(1)])
+                job.save(1, 1, {})  # A compat class takes its folder only now.
+        with pytest.raises(OSError, match="save to a local disk, and copy the file"):
+            waypost.save(weights(1), point / "run" / "file.pt")
+        waypost.save(weights(1), tmp_path / "file.pt")
+        shutil.copyfile(tmp_path / "file.pt", point / "run" / "file.pt")
+        assert os.listdir(point / "run") == ["file.pt"]
+    assert_exact(load(tmp_path / "server" / "run" / "file.pt"), 1)
+
+
+@each_job
+@pytest.mark.parametrize(
+    ("mounting", "remedy"),
+    [
+        (WORKING_MOUNTS["rclone"], "keep rclone running"),
+        (lambda *folders: mounts.bindfs(*folders, "subtype=drive"), "flush_and_unmount"),
+    ],
+    ids=["rclone", "drive"],
+)
+def test_a_mount_that_uploads_later_is_warned_of_once(tmp_path, job, mounting, remedy):
+    with mounting(tmp_path / "server", tmp_path / "mount") as point, pytest.warns() as warned:
+        advance(job, point / "run", 2)
+        advance(job, point / "run")
+    (message,) = [str(each.message) for each in warned if "can upload" in str(each.message)]
+    assert remedy in message
+
+
+def test_a_save_that_fills_the_disk_behind_sshfs_fails_and_the_run_still_resumes(mount, tmp_path):
+    server = mount("tmpfs", "size=4m")
+    with mounts.sshfs(server, tmp_path / "mount") as point:
+        advance(RUN, point / "run", 2)
+        use_up_bytes(server, spare_pages=32)
+        # The size is one whose last bytes fit, and whose direct writes do not.
+        with pytest.raises(OSError) as raised:
+            waypost.save(weights(1), point / "file.pt")
+        assert raised.value.errno == errno.ENOSPC and not (server / "file.pt").exists()
+        (server / "bytes").unlink()
+        use_up_bytes(server, spare_pages=0)
+        with pytest.warns(UserWarning, match="No space left"), RUN.open(point / "run") as (step, _):
+            assert step == 2
+
+
+def test_a_save_whose_file_cannot_be_closed_is_not_acknowledged(folder, path):
+    """gcsfuse uploads a file in `close`, and only there says that the upload failed."""
+
+    def work():
+        run = waypost.Run(folder)
+        run.save(1).wait()
+        refuse(["close"], errno.EIO)
+        with pytest.raises(OSError, match="could not sync"):
+            run.save(2).wait()
+        with pytest.raises(OSError, match="could not sync"):
+            waypost.save("new", path)
+
+    waypost.save("old", path)
+    in_child(work)
+    assert waypost.load(path) == "old" and steps(waypost.open(folder)) == [1]

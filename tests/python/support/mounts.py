@@ -55,10 +55,14 @@ def _served(command, source, point):
 
 
 @contextlib.contextmanager
-def bindfs(source, point):
-    """Caches sizes, names and the absence of names for 30 s, as an NFS client does."""
-    caches = "attr_timeout=30,negative_timeout=30,entry_timeout=30"
-    with _served([_program("bindfs", "bindfs"), "-f", "-o", caches, source, point], source, point):
+def bindfs(source, point, *options):
+    """Caches sizes, names and the absence of names for 30 s, as an NFS client does.
+
+    `options` are more mount options. With "subtype=drive" the mount's type is "fuse.drive".
+    """
+    all_options = ",".join(["attr_timeout=30,negative_timeout=30,entry_timeout=30", *options])
+    command = [_program("bindfs", "bindfs"), "-f", "-o", all_options, source, point]
+    with _served(command, source, point):
         yield Path(point)
 
 
