@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 
-.PHONY: setup demo s3-server test test-sanitizers fuzz bench lint format dist clean
+.PHONY: setup demo s3-server test test-nfs test-sanitizers fuzz bench lint format dist clean
 
 setup:
 	@$(SETUP) build
@@ -31,6 +31,11 @@ test: setup
 	cmake --build --preset release -j $(JOBS)
 	ctest --preset release -j $(JOBS) --progress
 	python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# Not in CI, since under emulation it takes minutes.
+test-nfs: setup
+	@$(SETUP) nfs
+	tests/nfs/run.sh $(PYTEST_ARGS)
 
 # The fuzz group brings clang, which the tsan preset uses since it compiles faster.
 test-sanitizers:

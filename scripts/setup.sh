@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the named groups (build, demo, test, bench, fuzz, lint, package) need and do not have yet.
+# Installs what the named groups (build, demo, test, nfs, bench, fuzz, lint, package) need and do not have yet.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -7,6 +7,7 @@ python=${PYTHON:-python3}
 declare -A system_packages=(
   [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
   [test]="libgtest-dev unzip e2fsprogs iproute2 bindfs sshfs rclone fuse3 openssh-sftp-server"
+  [nfs]="qemu-system-x86 kmod"
   [bench]="iproute2"
   [fuzz]="clang libclang-rt-dev"
   [lint]="clang-format clang-tidy"
@@ -15,6 +16,7 @@ declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy torchdata scikit-learn tqdm"
   [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs"
+  [nfs]="torch numpy pytest pytest-timeout"
   [bench]="torch numpy safetensors matplotlib transformers lightning orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy types-PyYAML"
