@@ -4,8 +4,10 @@ Python ends in three stages: it runs `threading`'s hooks, waits for the threads 
 daemons, and runs the `atexit` hooks. A child of `multiprocessing` may skip the last. So:
   1. In the first stage, our hook starts one more thread, which the second stage waits for.
   2. That thread waits for all the others, since they may still save.
-  3. It sets `is_ending`, and has the mirrors finish their uploads.
+  3. It has the mirrors finish their uploads.
   4. Nothing of ours is sure to run later, so from then on each save waits for its own upload.
+Before all that, a child of `multiprocessing` waits for a moment at which no save is being written.
+So that one comes, its daemon threads wait for their uploads as soon as its target has returned.
 """
 
 import atexit
@@ -16,13 +18,29 @@ from collections.abc import Callable
 
 from waypost import _core
 
-is_ending = False
+_is_ending = False
+_daemons_wait = False
 _watched_pid = 0
 _has_failed = False
 
 
 def main_has_ended() -> bool:
     return not threading.main_thread().is_alive()
+
+
+def save_must_wait() -> bool:
+    """Whether a save by this thread has to wait for its upload."""
+    return _is_ending or (_daemons_wait and threading.current_thread().daemon)
+
+
+def _is_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def _have_daemons_wait() -> None:
+    global _daemons_wait
+    _daemons_wait = True
 
 
 def fail(reason: object) -> None:
@@ -44,11 +62,10 @@ def _join_other_threads() -> None:
 
 
 def _end(finish: Callable[[], None]) -> None:
-    global is_ending
-    is_ending = True
+    global _is_ending
+    _is_ending = True
     finish()
-    multiprocessing = sys.modules.get("multiprocessing")
-    if _has_failed and multiprocessing and multiprocessing.parent_process() is not None:
+    if _has_failed and _is_child():
         # The core sets the status in `exit`, which such a child may never call.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -57,11 +74,15 @@ def _end(finish: Callable[[], None]) -> None:
 
 def watch(finish: Callable[[], None], has_work: Callable[[], bool]) -> None:
     """Has `finish` called at the end of this process. Only the first call counts."""
-    global _watched_pid, _has_failed, is_ending
+    global _watched_pid, _has_failed, _is_ending, _daemons_wait
     if _watched_pid == os.getpid():
         return
     pid = _watched_pid = os.getpid()
-    is_ending = _has_failed = False
+    _is_ending = _daemons_wait = _has_failed = False
+    if _is_child():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _have_daemons_wait, exitpriority=0)
 
     def end_last() -> None:
         _join_other_threads()
@@ -83,7 +104,7 @@ def watch(finish: Callable[[], None], has_work: Callable[[], bool]) -> None:
 
     finished = threading.Event()
     if main_has_ended() and threading.current_thread() is threading.main_thread():
-        is_ending = True  # This is an `atexit` hook.
+        _is_ending = True  # This is an `atexit` hook.
         return
     atexit.register(check_finished)
     try:

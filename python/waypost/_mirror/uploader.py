@@ -84,7 +84,7 @@ class Mirror:
         with self._changed:
             self._requests.append(is_done)
             self._changed.notify_all()
-        if exiting.is_ending:
+        if exiting.save_must_wait():
             self._finish_or_fail()
         else:
             self._start_thread()

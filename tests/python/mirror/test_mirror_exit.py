@@ -51,20 +51,30 @@ def test_a_last_save_that_cannot_be_uploaded_fails_the_process(folder, tmp_path,
     assert "not uploaded to the mirror: 'step-00000001.pt'" in done.stderr
 
 
-@pytest.mark.parametrize("ending", ["", "run.close()"])
+@pytest.mark.parametrize("ending", ["main returns", "close", "a child returns"])
 def test_a_daemon_that_goes_on_saving_does_not_hold_up_the_end(folder, tmp_path, ending):
     code = """
-        import itertools
-        run, busy = open_run(), threading.Event()
-        def save_for_ever():
-            for step in itertools.count():
-                run.save(step)
-                if step == 3:
-                    busy.set()
-        threading.Thread(target=save_for_ever, daemon=True).start()
-        busy.wait()
+        import itertools, numpy
+        def job():
+            run, busy = open_run(), threading.Event()
+            run.track(weights=numpy.ones(300_000))
+            def save_for_ever():
+                for step in itertools.count():
+                    run.save(step)
+                    if step == 3:
+                        busy.set()
+            threading.Thread(target=save_for_ever, daemon=True).start()
+            busy.wait()
+            if sys.argv[3] == "close":
+                run.close()
+        if sys.argv[3] == "a child returns":
+            process = multiprocessing.get_context("fork").Process(target=job)
+            process.start()
+            process.join()
+            sys.exit(process.exitcode)
+        job()
     """
-    run_python(START + textwrap.dedent(code) + ending, folder, tmp_path / "store")
+    run_python(START + textwrap.dedent(code), folder, tmp_path / "store", ending)
     uploaded = waypost.open(tmp_path / "store").latest.step
     # Without `close`, the exit may overtake one save that has not returned.
-    assert uploaded >= max(3, waypost.open(folder).latest.step - (0 if ending else 1))
+    assert uploaded >= max(3, waypost.open(folder).latest.step - (ending != "close"))
