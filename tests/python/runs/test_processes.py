@@ -119,7 +119,7 @@ def test_a_run_on_a_full_disk_still_resumes(mount):
         run.save(1)
     with contextlib.suppress(OSError):
         (root / "filler").write_bytes(bytes(2 << 20))
-    with Run(root / "run") as run:
+    with pytest.warns(UserWarning, match="saves will fail for now"), Run(root / "run") as run:
         assert run.resume().step == 1
 
 
