@@ -23,7 +23,7 @@ class Repair final : public Command {
       const MetadataLock lock(inventory.folder());
       inventory.rescan();
       Retirer(inventory).record_history(lock);
-      for (const auto& [offset, line] : inventory.journal().damaged_lines()) {
+      for (const std::string& line : inventory.journal().damaged_lines()) {
         dropped.push_back(printable(line));
       }
       inventory.journal().repair(lock);

@@ -15,7 +15,7 @@ namespace waypost {
 namespace {
 
 std::optional<Settings> stored_settings(const Folder& folder) {
-  return decode_settings(checked_json(read_file(folder.fs, folder.settings()).value_or("")));
+  return decode_settings(checked_json(folder.read(folder.settings()).value_or("")));
 }
 
 }  // namespace
@@ -70,6 +70,11 @@ void Catalog::become_writer() {
   Recovery recovery = recover(lock, inventory_, alone);
   unfinished_ = std::move(recovery.unfinished);
   retirer_.destroy_remains(recovery.leftovers);
+  // A writer that was taken for dead can commit no more once its files are gone, but may just have.
+  if (lock_->has_replaced_another()) {
+    folder_.fs.touch(folder_.path);
+    recover(lock, inventory_, alone);
+  }
   retirer_.update_bookkeeping(lock);
 }
 
@@ -80,7 +85,7 @@ void Catalog::rescan() {
 
 void Catalog::adopt_scan() {
   const std::string line = checksummed_line(encode(inventory_.settings()));
-  if (read_file(folder_.fs, folder_.settings()) != line) {
+  if (folder_.read(folder_.settings()) != line) {
     replace_file(folder_.fs, folder_.settings(), text_producer(line), Scratch::Catalog);
     if (inventory_.has_damaged_settings()) {
       warn(compose("{} was damaged, and now holds this writer's rules again",

@@ -48,6 +48,7 @@ void read_manifest_entry(const Folder& folder, const Path& manifest, Entry& entr
     return;
   }
   entry.record = std::move(*record);
+  revalidate_members(folder, entry);
   entry.member_infos = stat_members(folder, entry);
   auto info = entry.member_infos.begin();
   for (const Member& member : entry.record.members) {
@@ -80,9 +81,19 @@ Path member_path(const Folder& folder, const Entry& entry, const Member& member)
   if (entry.shape == Shape::Directory) {
     return folder.path / entry.name / member.name;
   }
-  const bool waiting =
-      !member.scratch.empty() && folder.fs.stat(folder.path / member.scratch, Links::Keep);
+  // A hidden name is used once, so only that it is still there can be out of date.
+  const bool waiting = !member.scratch.empty() &&
+                       folder.fs.stat(folder.path / member.scratch, Links::Keep) &&
+                       folder.has_name(member.scratch);
   return folder.path / (waiting ? member.scratch : member.name);
+}
+
+void revalidate_members(const Folder& folder, const Entry& entry) {
+  if (entry.shape != Shape::File && folder.mount().is_shared) {
+    for (const Member& member : entry.record.members) {
+      folder.revalidate(member_path(folder, entry, member));
+    }
+  }
 }
 
 std::vector<FileInfo> stat_members(const Folder& folder, const Entry& entry) {

@@ -55,6 +55,8 @@ using Entries = std::span<const Entry* const>;
 Path anchor_path(const Folder& folder, const std::string& name, Shape shape);
 Path member_path(const Folder& folder, const Entry& entry, const Member& member);
 
+// Makes the next look at each member get past this machine's caches.
+void revalidate_members(const Folder& folder, const Entry& entry);
 // What `Entry::member_infos` would be now.
 std::vector<FileInfo> stat_members(const Folder& folder, const Entry& entry);
 

@@ -11,13 +11,23 @@ void Folder::check_identity() const {
     return;
   }
   const auto folder = fs.stat(path, Links::Resolve);
+  if (!folder || !folder->is_same_file(identity->folder)) {
+    refuse_replaced(folder.has_value());
+  }
   // A folder that was emptied is the same, but whoever opens it next makes a new lock file. So does
   // anyone who finds that file deleted, but only a writer also stores settings and names itself.
-  const auto lock_file = fs.stat(locks(), Links::Resolve);
-  if (!folder || !folder->is_same_file(identity->folder) ||
-      (lock_file && !lock_file->is_same_file(identity->locks) &&
-       fs.stat(settings(), Links::Resolve) && read_file(fs, writer()) != identity->holder)) {
-    refuse_replaced(folder.has_value());
+  const auto has_other_writer = [&] {
+    return stat(settings()) && read(writer()) != identity->holder;
+  };
+  const auto lock_file = stat(locks());
+  if (lock_file && !lock_file->is_same_file(identity->locks) && has_other_writer()) {
+    refuse_replaced(true);
+  }
+  if (!identity->claim.empty() && !stat(identity->claim) && has_other_writer() &&
+      identity->locked) {
+    throw IoError(ESTALE, path,
+                  "another job has opened this run, since this one showed no sign of life for a "
+                  "while. Nothing more is changed there; stop this job, or save to another folder");
   }
 }
 
@@ -27,16 +37,45 @@ void Folder::refuse_replaced(bool exists) const {
                 "is changed there; open the run again at the path that it has now");
 }
 
+const Mount& Folder::mount() const {
+  std::call_once(known_mount->once, [&] { known_mount->mount = fs.mount(path); });
+  return known_mount->mount;
+}
+
+void Folder::revalidate(const Path& file) const {
+  if (mount().is_shared) {
+    fs.revalidate(file);
+  }
+}
+
+std::optional<FileInfo> Folder::stat(const Path& file, Links links) const {
+  revalidate(file);
+  return fs.stat(file, links);
+}
+
+std::optional<std::string> Folder::read(const Path& file) const {
+  revalidate(file);
+  return read_file(fs, file);
+}
+
+std::vector<std::string> Folder::list_if_present(const Path& directory) const {
+  return stat(directory) ? fs.list(directory) : std::vector<std::string>();
+}
+
 void Folder::sync_commits() const {
   fs.sync_directory(path);
-  if (fs.stat(groups(), Links::Resolve)) {
+  if (stat(groups())) {
     fs.sync_directory(groups());
   }
 }
 
+bool means_read_only(const IoError& error) {
+  return error.code() == EROFS || error.code() == EACCES;
+}
+
 Folder existing_folder(FileSystem& fs, const Path& path) {
   Folder folder{fs, absolute_path(path)};
-  const auto info = fs.stat(folder.path, Links::Resolve);
+  const auto info = folder.stat(folder.path);
   if (!info || info->type != FileType::Directory) {
     throw IoError(info ? ENOTDIR : ENOENT, path, "expected the folder of a run");
   }

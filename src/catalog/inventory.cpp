@@ -25,12 +25,12 @@ Inventory::Inventory(Folder folder, Scope scope, std::optional<Settings> setting
     : folder_(std::move(folder)),
       scope_(scope),
       own_settings_(std::move(settings)),
-      journal_(folder_) {}
+      journal_(folder_, own_settings_ ? Journal::Role::Writer : Journal::Role::Visitor) {}
 
 void Inventory::rescan() {
   folder_.check_identity();
   journal_.refresh();
-  const auto line = read_file(folder_.fs, folder_.settings());
+  const auto line = folder_.read(folder_.settings());
   const auto stored = decode_settings(checked_json(line.value_or("")));
   Settings settings = own_settings_.value_or(stored.value_or(Settings()));
   if (stored) {
@@ -139,7 +139,7 @@ std::vector<BookkeepingDamage> Inventory::bookkeeping_damage() const {
          "the keep rules cannot be read, so nothing is retired by them. Start the program that "
          "saves here again, which stores its rules"});
   }
-  if (const auto& lines = journal_.damaged_lines(); !lines.empty() || lost_lines_) {
+  if (const auto lines = journal_.damaged_lines(); !lines.empty() || lost_lines_) {
     damage.push_back(
         {folder_.journal(),
          compose(
@@ -149,7 +149,7 @@ std::vector<BookkeepingDamage> Inventory::bookkeeping_damage() const {
              lost_lines_ ? kLostLines
                          : compose("{} cannot be read, starting with {}",
                                    lines.size() == 1 ? "1 line" : compose("{} lines", lines.size()),
-                                   quote(lines.begin()->second)),
+                                   quote(lines.front())),
              quote_path(folder_.path))});
   }
   return damage;
@@ -248,16 +248,38 @@ const Entry* Inventory::best() const {
 }
 
 std::vector<Checkpoint> Inventory::history() const {
+  std::vector<std::uint64_t> commits;
+  commits.reserve(journal_.saves().size());
+  for (const auto& [commit, saved] : journal_.saves()) {
+    commits.push_back(commit);
+  }
+  return history_among(commits, [](const Record& /*record*/) { return true; });
+}
+
+std::vector<Checkpoint> Inventory::history_at(std::int64_t step) const {
+  return history_among(journal_.commits_at(step),
+                       [&](const Record& record) { return record.step == step; });
+}
+
+std::vector<Checkpoint> Inventory::history_named(const std::string& name) const {
+  return history_among(journal_.commits_named(name),
+                       [&](const Record& record) { return record.name == name; });
+}
+
+std::vector<Checkpoint> Inventory::history_among(
+    std::span<const std::uint64_t> commits,
+    const std::function<bool(const Record&)>& wanted) const {
   std::map<std::uint64_t, Checkpoint> by_commit;
-  for (const auto& [commit, event] : journal_.saves()) {
-    if (event.record.run_id == settings_.run_id) {
-      by_commit[commit] =
-          to_checkpoint(folder_.path / event.record.name, event.record, event.size, false);
-      journal_.add_late_metrics(event.record, by_commit[commit].metrics);
+  for (const std::uint64_t commit : commits) {
+    const Event& saved = journal_.saves().at(commit);
+    if (saved.record.run_id == settings_.run_id && wanted(saved.record)) {
+      Checkpoint& each = by_commit[commit] =
+          to_checkpoint(folder_.path / saved.record.name, saved.record, saved.size, false);
+      journal_.add_late_metrics(saved.record, each.metrics);
     }
   }
   for (const Entry& entry : entries_) {
-    if (entry.is_usable()) {
+    if (entry.is_usable() && wanted(entry.record)) {
       by_commit[entry.record.commit] = to_checkpoint(folder_, entry);
     }
   }
@@ -287,8 +309,8 @@ std::uint64_t Inventory::next_commit() const {
 }
 
 bool Inventory::is_unchanged(const Entry& entry) const {
-  return folder_.fs.stat(anchor_path(folder_, entry.name, entry.shape), Links::Resolve) ==
-             entry.info &&
+  revalidate_members(folder_, entry);
+  return folder_.stat(anchor_path(folder_, entry.name, entry.shape)) == entry.info &&
          stat_members(folder_, entry) == entry.member_infos;
 }
 

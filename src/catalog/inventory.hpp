@@ -4,6 +4,7 @@
 // abandoned.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -73,6 +74,9 @@ class Inventory {
   const Entry* best() const;
   // Every save of the run, retired ones too, oldest first.
   std::vector<Checkpoint> history() const;
+  // Those of them with this step or name. These take no longer for a long history.
+  std::vector<Checkpoint> history_at(std::int64_t step) const;
+  std::vector<Checkpoint> history_named(const std::string& name) const;
   // Whether a pin names a commit that neither the folder nor the journal knows.
   bool has_stray_pin() const;
   // Above every commit number that the folder has seen.
@@ -87,6 +91,9 @@ class Inventory {
   void set_integrity(const std::string& name, Integrity integrity);
 
  private:
+  // `commits` are the saves of the journal that may be wanted.
+  std::vector<Checkpoint> history_among(std::span<const std::uint64_t> commits,
+                                        const std::function<bool(const Record&)>& wanted) const;
   void adopt_run_id();
   void apply_finding(Entry& entry) const;
   bool lacks_old_saves() const;

@@ -11,7 +11,7 @@ namespace {
 
 std::vector<Path> find_leftovers(const Folder& folder, bool alone) {
   std::vector<Path> leftovers;
-  for (const Path& directory : {folder.path, folder.state(), folder.groups()}) {
+  for (const Path& directory : {folder.path, folder.state(), folder.groups(), folder.additions()}) {
     for (const std::string& name : folder.list_if_present(directory)) {
       const bool ours = is_scratch_name(name, Scratch::Catalog);
       if ((ours && alone) || ((ours || is_scratch_name(name, Scratch::File)) &&
@@ -50,6 +50,7 @@ void sync_commit_in_place(const MetadataLock& lock, const Inventory& inventory) 
 
 Recovery recover(const MetadataLock& lock, Inventory& inventory, bool alone) {
   const Folder& folder = lock.folder();
+  lock.sweep_claims();
   inventory.rescan();
   // A killed writer may have renamed a checkpoint without syncing. Others will go in its favour,
   // and the journal is about to name it.

@@ -82,6 +82,21 @@ class Scanner {
     }
   }
 
+  // A committed file never changes, so the server is asked only about a name that is new here, or
+  // that may have been given to another checkpoint since the last scan.
+  std::optional<FileInfo> look(const std::string& name, const Path& path, Links links) const {
+    if (!folder_.mount().is_shared) {
+      return folder_.fs.stat(path, links);
+    }
+    const auto known = known_.find(name);
+    const Event* saved = journal_.last_save_as(name);
+    const bool is_same = known != known_.end() && saved != nullptr &&
+                         saved->record.commit == known->second->record.commit &&
+                         !known->second->integrity.is_damaged();
+    const auto cached = is_same ? folder_.fs.stat(path, links) : std::nullopt;
+    return cached ? cached : folder_.stat(path, links);
+  }
+
   void scan(const std::string& name, Shape shape) {
     poll_interrupt();
     if (name.starts_with('.')) {
@@ -89,7 +104,7 @@ class Scanner {
     }
     try {
       const Path anchor = anchor_path(folder_, name, shape);
-      auto info = folder_.fs.stat(anchor, Links::Keep);
+      auto info = look(name, anchor, Links::Keep);
       if (info && info->type == FileType::Symlink) {
         if (const Path target = folder_.fs.read_link(anchor); !target.has_parent_path()) {
           if (is_earlier_link(name, target)) {
@@ -107,7 +122,7 @@ class Scanner {
       }
       if (info && info->type == FileType::Directory && shape == Shape::File) {
         shape = Shape::Directory;
-        info = folder_.fs.stat(anchor_path(folder_, name, shape), Links::Resolve);
+        info = look(name, anchor_path(folder_, name, shape), Links::Resolve);
         const Event* saved = info ? nullptr : journal_.last_save_as(name);
         if (saved != nullptr && is_dcp_folder(folder_.fs, anchor)) {
           found_.entries.push_back(
@@ -144,7 +159,7 @@ class Scanner {
   bool is_gone(const std::string& name, Shape shape) const {
     const Path anchor = anchor_path(folder_, name, shape);
     folder_.fs.revalidate(anchor);
-    return !folder_.fs.stat(anchor, Links::Keep);
+    return !folder_.stat(anchor, Links::Keep);
   }
 
   std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const {

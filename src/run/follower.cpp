@@ -40,13 +40,13 @@ struct Follower::State {
 
   void show_place() {
     const Folder& folder = viewer->folder();
-    if (shown == reached || !folder.fs.stat(folder.state(), Links::Resolve)) {
+    if (shown == reached || !folder.stat(folder.state())) {
       return;
     }
     try {
       const MetadataLock lock(folder);
       place.reset();
-      place = take_place(lock, reached);
+      place = lock.take_place(reached);
     } catch (const IoError& error) {
       if (!means_read_only(
               error)) {  // A follower that cannot write cannot report, so none waits for it.

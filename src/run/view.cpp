@@ -40,12 +40,13 @@ Checkpoint choose_reported(const detail::Viewer& viewer, const Inventory& invent
     return std::tuple(viewer.holds(each.commit), !abandoned, each.commit);
   };
   std::optional<Checkpoint> chosen;
-  if (step != nullptr || (path && entry_for(inventory, *path) == nullptr)) {
-    for (Checkpoint& each : inventory.history()) {
-      if ((step != nullptr ? each.step == *step : each.path == path) &&
-          (!chosen || preference(each) > preference(*chosen))) {
-        chosen = std::move(each);
-      }
+  for (Checkpoint& each : step != nullptr ? inventory.history_at(*step)
+                          : path && entry_for(inventory, *path) == nullptr
+                              ? inventory.history_named(path->filename())
+                              : std::vector<Checkpoint>()) {
+    if ((step != nullptr || each.path == path) &&
+        (!chosen || preference(each) > preference(*chosen))) {
+      chosen = std::move(each);
     }
   }
   return chosen ? *chosen : chooser_of(selector)(inventory);

@@ -9,12 +9,12 @@ namespace waypost::detail {
 Viewer::Viewer(Folder folder) : inventory_(std::move(folder), is_governed_by) {}
 
 Hold Viewer::hold(const MetadataLock& lock, Checkpoint checkpoint) {
-  auto held = std::make_shared<Held>(Held{checkpoint.commit, take_hold(lock, checkpoint.commit)});
+  auto held = std::make_shared<Held>(Held{checkpoint.commit, lock.take_hold(checkpoint.commit)});
   if (!held->lock) {
-    warn_once_(
-        compose("no file lock can be taken in {}, so a held checkpoint can still be retired; "
-                "pin it instead",
-                quote_path(folder().path)));
+    warn_once_(compose(
+        "this process can neither write in {} nor take a lock that reaches its writer, so a "
+        "held checkpoint can still be retired; pin it where the folder can be written",
+        quote_path(folder().path)));
   }
   std::erase_if(holds_, [](const auto& each) { return each.expired(); });
   holds_.push_back(held);
@@ -26,6 +26,15 @@ bool Viewer::holds(std::uint64_t commit) const {
     const auto held = each.lock();
     return held && held->commit == commit;
   });
+}
+
+void Viewer::warn_if_seen_late(const MetadataLock& lock) {
+  if (lock.may_miss_changes()) {
+    warn_once_(compose(
+        "another machine is using {}, and a mounted bucket can hide a pin, hold or report from it "
+        "for minutes, in which the checkpoint may be retired; a network file system would not",
+        quote_path(folder().path)));
+  }
 }
 
 void Viewer::warn_of_damaged_bookkeeping() {

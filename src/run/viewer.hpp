@@ -35,9 +35,19 @@ class Viewer {
   // first scan takes no lock.
   template <class Choose, class Act>
   auto with_chosen(MetadataLock::Purpose purpose, const Choose& choose, const Act& act) {
-    look(choose);
+    try {
+      look(choose);
+    } catch (const UsageError&) {
+      // A listing from this machine's cache may lack the checkpoint. Under the lock, none does.
+      if (!folder().mount().is_shared || !folder().stat(folder().state())) {
+        throw;
+      }
+    }
     const MetadataLock lock(folder(), purpose);
-    return look([&](Inventory& inventory) { return act(lock, inventory, choose(inventory)); });
+    return look([&](Inventory& inventory) {
+      warn_if_seen_late(lock);
+      return act(lock, inventory, choose(inventory));
+    });
   }
 
   // These three are for inside `look`.
@@ -46,6 +56,8 @@ class Viewer {
   void warn_of_damaged_bookkeeping();
 
  private:
+  void warn_if_seen_late(const MetadataLock& lock);
+
   InterruptibleMutex mutex_;
   Inventory inventory_;
   std::vector<std::weak_ptr<Held>> holds_;

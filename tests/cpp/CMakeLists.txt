@@ -2,11 +2,11 @@ include(GoogleTest)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 # The crash tests spend their time in these, which use no GoogleTest and so are worth optimizing.
 set(simulation explorer hooked_file_system promises simulated_crash simulated_disk
-  simulated_programs stories story)
+  simulated_machine simulated_programs stories story)
 list(TRANSFORM simulation REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/\\0.cpp")
 list(REMOVE_ITEM sources ${simulation})
 if(WAYPOST_SANITIZE STREQUAL "thread")  # These start no thread, so they can show no race.
-  list(FILTER sources EXCLUDE REGEX "/(crash|sabotage)_test.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/(crash|machines|sabotage)_test.cpp$")
 endif()
 add_library(waypost_simulation OBJECT ${simulation})
 waypost_internal(waypost_simulation)

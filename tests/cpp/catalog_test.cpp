@@ -231,7 +231,7 @@ TEST_F(CatalogTest, WithoutSymlinksBestIsACopy) {
   EXPECT_EQ(contents(root_ / "best"), contents(root_ / "s2"));
 }
 
-TEST_F(CatalogTest, WithoutWorkingLocksItWarnsAndStillNeverOverwrites) {
+TEST_F(CatalogTest, WithoutWorkingLocksItWarnsAndStillRefusesASecondWriter) {
   HookedFileSystem refusing;
   refusing.hook = [](const std::string& call, const Path& path) {
     if (call == "lock") {
@@ -245,11 +245,9 @@ TEST_F(CatalogTest, WithoutWorkingLocksItWarnsAndStillNeverOverwrites) {
   const auto slow = first.begin(draft_of(1));
   slow->write(torch_file("slow", encode(slow->record())));
 
-  Catalog second(pretending, root_, {"s{step}"});
-  EXPECT_NE(take_warnings().find("locks do not work"), std::string::npos);
-  commit(second, draft_of(1), "quick");
-  EXPECT_THROW(first.commit(*slow), IoError);
-  EXPECT_EQ(tags_in(root_), Names{"quick"});
+  EXPECT_THROW(Catalog(pretending, root_, {"s{step}"}), BusyError);
+  first.commit(*slow);
+  EXPECT_EQ(tags_in(root_), Names{"slow"});
 }
 
 TEST_F(CatalogTest, AFolderThatCannotRenameIsRefusedWhenOpened) {

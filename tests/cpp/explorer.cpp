@@ -122,6 +122,7 @@ Explorer::Take Explorer::play(const Moment& start, const Script& script, const F
         throw BrokenPromise(story + action + " then threw: " + error.what());
       }
     }
+    process.browse();
     striking = false;
     ledger.interrupted = before.interrupted;
     version.reset();

@@ -26,8 +26,6 @@ std::string message_of(const Work& work) {
   return "nothing was thrown";
 }
 
-#define EXPECT_MENTIONS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
-
 class Faults : public FolderTest {
  protected:
   void open_run(const Path& path, const RunOptions& options) {
@@ -427,8 +425,6 @@ TEST_F(Faults, AnyNameSurvivesShortAndInterruptedCalls) {
   }
   EXPECT_EQ(take_warnings(), "");
 }
-
-#undef EXPECT_MENTIONS
 
 }  // namespace
 }  // namespace waypost

@@ -350,6 +350,7 @@ void check_warnings(Process& process, const Ledger& before) {
                           : says("settings' is damaged") || says("settings' was damaged")
                               ? before.settings_damaged != false
                           : says("ended before it had saved") ? before.interrupted || before.failed
+                          : says("shows no sign of life")     ? process.setting.machines.has_value()
                           : says("the first save in")         ? unsealed
                           : says("passing over:")             ? damaged || unsealed
                                                               : damaged && says("damaged");

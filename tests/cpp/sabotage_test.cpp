@@ -71,6 +71,9 @@ class Saboteur {
  public:
   Saboteur() {
     for (const Story& story : stories()) {
+      if (story.setting.machines) {  // machines_test.cpp sabotages what is particular to those.
+        continue;
+      }
       Explorer& explorer = explorers_.try_emplace(&story, story, 0).first->second;
       explorer.checks = false;
       for (const Way way : {Way::Plainly, Way::AfterAKill}) {

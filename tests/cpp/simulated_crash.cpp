@@ -112,6 +112,12 @@ std::uint64_t SimulatedDisk::version() const {
 }
 
 std::string without_scratch_id(const std::string& name) {
+  if (name.find(',') != std::string::npos) {  // A claim, which matters only to other machines.
+    return name.find(",00000000,") == std::string::npos ? name.substr(0, name.find(',')) : "";
+  }
+  if (name.starts_with("0000") || name.starts_with(".0000")) {
+    return name.starts_with('.') ? ".addition~" : "addition";
+  }
   if (!is_scratch_name(name, Scratch::Catalog) && !is_scratch_name(name, Scratch::File)) {
     return name;
   }
@@ -126,7 +132,9 @@ std::string SimulatedDisk::outline_of(Inode inode) const {
   }
   std::string text = "{";
   for (const auto& [name, child] : node.names) {
-    text.append(without_scratch_id(name)).append(" ").append(outline_of(child)).append(", ");
+    if (const std::string plain = without_scratch_id(name); !plain.empty()) {
+      text.append(plain).append(" ").append(outline_of(child)).append(", ");
+    }
   }
   return text + "}";
 }
@@ -141,7 +149,9 @@ std::string SimulatedDisk::outline_with_unsynced() const {
   std::string text = outline_of(kRoot) + " unsynced:";
   for (const auto& made : unsynced_) {
     for (const auto& [name, inode] : made->names) {
-      text.append(inode == kNone ? " -" : " +").append(without_scratch_id(name));
+      if (name.find(',') == std::string::npos) {  // Claims are never synced.
+        text.append(inode == kNone ? " -" : " +").append(without_scratch_id(name));
+      }
     }
     text += made->names.empty() ? " " + std::to_string(made->bytes.size()) + " bytes" : "";
   }

@@ -98,7 +98,7 @@ class SimulatedDisk final : public FileSystem {
   std::map<std::pair<Inode, std::uint64_t>, int> locks_;  // Sharers, or -1 if exclusive.
 };
 
-// A scratch name without the part that makes it unique; any other as it is.
+// A name without the part that makes it unique, if it has one. Empty for a claim on a local disk.
 std::string without_scratch_id(const std::string& name);
 
 }  // namespace waypost

@@ -1,4 +1,6 @@
 // Every way in which the product changes a folder.
+#include <algorithm>
+
 #include "story.hpp"
 
 namespace waypost {
@@ -124,6 +126,16 @@ std::vector<Story> special_stories() {
   };
 }
 
+// The writer's machine has cached the folder before each change that the visitor makes.
+Story visiting_story(const Setting& use) {
+  return {"Visiting",
+          use,
+          {open(1, true), save(1, 5)},
+          {open(), save(2, 6), report(2, 4), save(3), pin(3), save(4), prune(), report(4, 3),
+           pin(3, false), save(5), prune()},
+          {}};
+}
+
 std::vector<Story> all_stories() {
   using Kind = Setting::Kind;
   const std::vector<std::pair<std::string, Setting>> shapes = {
@@ -144,6 +156,21 @@ std::vector<Story> all_stories() {
         story.name += "_" + shape;
         all.push_back(std::move(story));
       }
+    }
+  }
+  for (auto [shape, use] : shapes) {
+    use.machines = SimulatedMachine::Kind::OwnLocks;
+    std::vector<Story> told = {visiting_story(use)};
+    for (const auto tell : {common_stories, damage_stories}) {
+      std::ranges::move(tell(use), std::back_inserter(told));
+    }
+    use.machines = SimulatedMachine::Kind::SharedLocks;
+    told.push_back(visiting_story(use));
+    told.back().name += "WithSharedLocks";
+    for (Story& story : told) {
+      story.sampled = true;
+      story.name += "_" + shape + "_OnTwoMachines";
+      all.push_back(std::move(story));
     }
   }
   return all;

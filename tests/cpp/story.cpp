@@ -9,6 +9,7 @@
 #include "format/safetensors/writer.hpp"
 #include "io/parallel_write.hpp"
 #include "run/files.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -46,12 +47,16 @@ void flip_bit_at(Process& process, const Path& path, std::string_view bytes) {
 // Calls `change` with the chosen checkpoint, if there is one, and its line in the ledger.
 void change_from_outside(Process& process, const Selector& which,
                          const std::function<void(RunView&, const Checkpoint&, Attempt&)>& change) {
-  if (!process.fs.stat(process.folder, Links::Resolve)) {
+  if (!process.disk.stat(process.folder, Links::Resolve)) {
     return;
   }
-  RunView view(std::make_shared<detail::Viewer>(Folder{process.fs, process.folder}));
+  const auto view_through = [&](FileSystem& fs) {
+    return RunView(std::make_shared<detail::Viewer>(Folder{fs, process.folder}));
+  };
+  RunView view = view_through(process.visitor);
   const auto* step = std::get_if<std::int64_t>(&which);
-  const auto checkpoints = view.checkpoints();
+  // What the visitor has cached must not keep the story from asking for a checkpoint.
+  const auto checkpoints = (process.away ? view_through(process.disk) : view).checkpoints();
   for (auto each = checkpoints.rbegin(); each != checkpoints.rend(); ++each) {
     if (step == nullptr || each->step == *step) {
       Attempt& attempt =
@@ -113,12 +118,41 @@ std::string Setting::link(const std::string& stem) const {
 }
 
 Process::Process(FileSystem& seam, SimulatedDisk& beneath, const Setting& use, Ledger& promises)
-    : fs(seam),
+    : home(use.machines ? network.add_machine(seam, *use.machines) : nullptr),
+      away(use.machines ? network.add_machine(seam, *use.machines) : nullptr),
+      fs(home ? *home : seam),
+      visitor(away ? *away : seam),
       disk(beneath),
       setting(use),
       ledger(promises),
       folder(new_mount_point() / "runs" / "demo") {
   set_warning_handler([this](const std::string& message) { warnings.push_back(message); });
+  browse();
+}
+
+void Process::browse() {
+  if (!home) {
+    return;
+  }
+  const Folder run{disk, folder};
+  std::vector<Path> paths = {run.settings(),
+                             run.journal(),
+                             run.writer(),
+                             run.claims(),
+                             run.pins(),
+                             run.groups(),
+                             run.additions(),
+                             run.followers(),
+                             folder / setting.link("best"),
+                             folder / setting.link("latest")};
+  for (int number = 1; number <= 4; ++number) {
+    paths.push_back(folder / compose("step-{:08}.pt", number));
+    paths.push_back(run.pins() / compose("{}.pinned", number));
+    paths.push_back(run.pins() / compose("{}.unpinned", number));
+  }
+  for (SimulatedMachine* machine : {home.get(), away.get()}) {
+    machine->browse(disk, folder, paths);
+  }
 }
 
 Process::~Process() {
@@ -255,7 +289,7 @@ Action act::remove_latest() {
 
 Action act::prune() {
   return {"prune", [](Process& process) {
-            Inventory inventory({process.fs, process.folder}, is_governed_by);
+            Inventory inventory({process.visitor, process.folder}, is_governed_by);
             prune_any_folder(inventory, false);
           }};
 }
@@ -269,7 +303,7 @@ Action act::resume() {
 
 Action act::repair() {
   return {"repair", [](Process& process) {
-            const Folder folder{process.fs, process.folder};
+            const Folder folder{process.visitor, process.folder};
             process.ledger.journal_damaged.reset();
             Journal(folder).repair(MetadataLock(folder));
             process.ledger.journal_damaged = false;
@@ -295,7 +329,11 @@ Action act::damage_latest() {
 
 Action act::damage_last_report() {
   return {"damage", [](Process& process) {
-            flip_bit_at(process, Folder{process.fs, process.folder}.journal(), "loss");
+            const Folder folder{process.disk, process.folder};
+            const auto added = folder.list_if_present(folder.additions());
+            flip_bit_at(process,
+                        added.empty() ? folder.journal() : folder.additions() / added.back(),
+                        "loss");
             process.ledger.attempts.back().report_damaged = true;
             process.ledger.journal_damaged = true;
           }};

@@ -9,6 +9,7 @@
 #include "hooked_file_system.hpp"
 #include "run/engine.hpp"
 #include "simulated_disk.hpp"
+#include "simulated_machine.hpp"
 
 namespace waypost {
 
@@ -64,6 +65,8 @@ struct Setting {
   Collision collision = Collision::Suffix;
   bool has_links = true;
   bool refuses_symlinks = false;
+  // If set, the disk is a server's. The writer runs on one machine, and all else on another.
+  std::optional<SimulatedMachine::Kind> machines{};
 
   CatalogOptions options(const Ledger& ledger) const;
   // The name of the link "best" or "latest".
@@ -90,7 +93,14 @@ struct Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
+  // Has both machines cache what the folder holds and lacks, as a look around would.
+  void browse();
+
+  SimulatedNetwork network;
+  std::unique_ptr<SimulatedMachine> home;  // These two are null on a local disk.
+  std::unique_ptr<SimulatedMachine> away;
   FileSystem& fs;
+  FileSystem& visitor;  // For those who pin, report, prune and repair.
   SimulatedDisk& disk;
   const Setting& setting;
   Ledger& ledger;

@@ -11,6 +11,8 @@
 #include "hooked_file_system.hpp"
 #include "waypost/waypost.hpp"
 
+#define EXPECT_MENTIONS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
+
 namespace waypost {
 
 // Gives each test an empty folder, and collects its warnings.

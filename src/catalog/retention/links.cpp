@@ -95,7 +95,7 @@ Occupant settle_occupant(const Inventory& inventory, const std::string& name, co
                          bool may_copy) {
   const Folder& folder = inventory.folder();
   const Path link = folder.path / name;
-  const auto info = folder.fs.stat(link, Links::Keep);
+  const auto info = folder.stat(link, Links::Keep);
   if (!info) {
     return Occupant::None;
   }

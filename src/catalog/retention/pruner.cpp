@@ -52,7 +52,7 @@ Pruning prune(Inventory& inventory, bool dry_run,
     }
     if (plan.unverified() != nullptr) {
       // Were a busy writer to retire the newest meanwhile, an older one would stay in its place.
-      hold = take_hold(lock, plan.considered.back()->record.commit);
+      hold = lock.take_hold(plan.considered.back()->record.commit);
     }
     if (!dry_run) {  // A killed writer may have renamed a survivor without syncing.
       lock.folder().sync_commits();

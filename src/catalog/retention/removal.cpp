@@ -36,7 +36,13 @@ Path withdraw(const MetadataLock& lock, const Entry& entry) {
   }
   // The rename stays within one folder, because a power cut can tear a rename between two.
   Path remains = group ? retired_manifest_path(folder) : scratch_path(from, Scratch::Catalog);
+  lock.confirm();
   folder.fs.rename(from, remains, Overwrite::Yes);
+  if (lock.is_lost()) {  // The rename stalled, and another machine may have pinned it meanwhile.
+    folder.fs.rename(remains, from, Overwrite::No);
+    folder.fs.sync_directory(from.parent_path());
+    lock.confirm();
+  }
   return remains;
 }
 

@@ -6,7 +6,7 @@
 
 namespace waypost {
 
-// Returns the remains.
+// Returns the remains. Throws BusyError, with the checkpoint in its place, if the lock was lost.
 Path withdraw(const MetadataLock& lock, const Entry& entry);
 
 // Also takes what a crash left over. Spares the files of the checkpoints in `inventory`. The

@@ -7,6 +7,19 @@
 #include "catalog/retention/removal.hpp"
 
 namespace waypost {
+namespace {
+
+// What the rules did not want even before the saves of the last few minutes.
+std::vector<const Entry*> unwanted_before_the_lag(const Inventory& inventory,
+                                                  RetentionOptions options) {
+  const auto then = std::chrono::system_clock::now().time_since_epoch() - kLongestLag;
+  options.considers = [then, also = std::move(options.considers)](const Entry& entry) {
+    return std::chrono::microseconds(entry.record.time_us) < then && (!also || also(entry));
+  };
+  return plan_retention(inventory, options).unwanted;
+}
+
+}  // namespace
 
 bool Retirer::or_warn(const char* what, const std::function<void()>& work) {
   try {
@@ -49,7 +62,7 @@ std::vector<std::string> Retirer::apply_retention(const RetentionOptions& option
       made = plan(lock, options);
     }
     // With a follower at work, the metric is probably on its way.
-    if (made.absent_metric && !last_place(lock)) {
+    if (made.absent_metric && !lock.last_place()) {
       warn_once_(compose(
           "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
           "pass it to save or report, or correct the rule",
@@ -67,7 +80,7 @@ std::vector<std::string> Retirer::remove(const std::set<std::string>& names) {
     inventory_.rescan();
     RetentionPlan made;
     for (const Entry& entry : inventory_.entries()) {
-      if (names.contains(entry.name) && !entry.pinned && !is_held(lock, entry.record.commit)) {
+      if (names.contains(entry.name) && !entry.pinned && !lock.is_held(entry.record.commit)) {
         made.unwanted.push_back(&entry);
       }
     }
@@ -75,13 +88,22 @@ std::vector<std::string> Retirer::remove(const std::set<std::string>& names) {
   });
 }
 
-RetentionPlan Retirer::plan(const MetadataLock& lock, RetentionOptions options) const {
-  const auto place = lock.is_enforced() ? last_place(lock) : std::nullopt;
+RetentionPlan Retirer::plan(const MetadataLock& lock, RetentionOptions options) {
+  const auto place = lock.last_place();
+  std::optional<std::vector<const Entry*>> long_unwanted;
+  if (lock.may_miss_changes()) {
+    warn_once_(compose(
+        "another machine is using {}, and a mounted bucket can hide its pins, holds and reports "
+        "for minutes; so each checkpoint is kept for {} minutes longer than the rules say",
+        quote_path(inventory_.folder().path), kLongestLag.count()));
+    long_unwanted = unwanted_before_the_lag(inventory_, options);
+  }
   options.spares = [&, also = std::move(options.spares)](const Entry& entry) {
     const bool awaited = place && entry.record.commit > *place &&
                          entry.status == EntryStatus::Current &&
                          find_absent_metric(std::array{&entry}, inventory_.settings().rules);
-    return awaited || is_held(lock, entry.record.commit) || (also && also(entry));
+    return awaited || lock.is_held(entry.record.commit) || (also && also(entry)) ||
+           (long_unwanted && !std::ranges::binary_search(*long_unwanted, &entry));
   };
   return plan_retention(inventory_, options);
 }
@@ -113,9 +135,7 @@ bool Retirer::rests_on_unchanged_files(const RetentionPlan& plan) {
 
 void Retirer::verify(const Entry& entry) {
   const Folder& folder = inventory_.folder();
-  const auto is_gone = [&] {
-    return !folder.fs.stat(anchor_path(folder, entry.name, entry.shape), Links::Resolve);
-  };
+  const auto is_gone = [&] { return !folder.stat(anchor_path(folder, entry.name, entry.shape)); };
   Integrity found;
   try {
     found = Integrity::from(verify_entry(folder, entry));

@@ -39,8 +39,9 @@ class Retirer {
   // Removes these whatever the rules say, unless they are pinned or held.
   std::vector<std::string> remove(const std::set<std::string>& names);
 
-  // `plan_retention`, which also spares what is held, or awaits the metrics of a follower.
-  RetentionPlan plan(const MetadataLock& lock, RetentionOptions options) const;
+  // `plan_retention`, which also spares what is held, or awaits the metrics of a follower, or could
+  // be wanted by a machine whose changes show late.
+  RetentionPlan plan(const MetadataLock& lock, RetentionOptions options);
 
   // Notes what a check of every byte found, in the journal too if it is news.
   void record_integrity(const std::string& name, const Integrity& integrity);

@@ -179,8 +179,14 @@ Record record_from(const Json& json) {
   return record;
 }
 
+// Only the line that marks a journal as shared has the second version. A folder without it can
+// still be used by release 0.1.
+int version_of(const Json& json) {
+  return json.contains("shared") ? kSharedVersion : kFormatVersion;
+}
+
 std::string versioned(Json json) {
-  json["version"] = kFormatVersion;
+  json["version"] = version_of(json);
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
@@ -188,7 +194,7 @@ template <class Convert>
 auto decode(std::string_view text, const Convert& convert) -> decltype(convert(Json())) {
   try {
     const Json json = Json::parse(text);
-    if (const int version = json.at("version"); version > kFormatVersion) {
+    if (const int version = json.at("version"); version > version_of(json)) {
       fail<Error>("the run has format version {}; upgrade Waypost to open it", version);
     }
     return convert(json);
@@ -219,12 +225,17 @@ std::string encode(const Event& event) {
   if (event.type == Event::Type::Saved) {
     return versioned({{"saved", record_json(event.record)}, {"size", event.size}});
   }
+  if (event.type == Event::Type::Shared) {
+    return versioned({{"shared", true}});
+  }
   if (event.type == Event::Type::Reported) {
     return versioned({{"reported", event.record.commit},
+                      {"order", event.order},
                       {"run", event.record.run_id},
                       {"metrics", metrics_json(event.record.metrics)}});
   }
   return versioned({{"damaged", escaped(event.record.name)},
+                    {"order", event.order},
                     {"size", event.size},
                     {"modified_ns", event.modified_ns},
                     {"problem", event.problem}});
@@ -246,6 +257,11 @@ std::optional<Settings> decode_settings(std::string_view json) {
 std::optional<Event> decode_event(std::string_view json) {
   return decode(json, [](const Json& fields) {
     Event event;
+    event.order = fields.value("order", std::uint64_t{0});
+    if (fields.contains("shared")) {
+      event.type = Event::Type::Shared;
+      return std::optional(std::move(event));
+    }
     if (fields.contains("reported")) {
       event.type = Event::Type::Reported;
       event.record.commit = fields.at("reported");

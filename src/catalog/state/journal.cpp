@@ -1,6 +1,9 @@
 #include "catalog/state/journal.hpp"
 
 #include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <numeric>
 
 #include "catalog/state/codec.hpp"
 #include "io/durable.hpp"
@@ -10,6 +13,10 @@ namespace waypost {
 namespace {
 
 constexpr std::size_t kLongLine = 1024;
+// With this many additions, any process makes the journal's file its own, to be rid of them.
+constexpr std::size_t kMostAdditions = 256;
+// Each line that is appended costs a sync, so more than this go in by a copy of the file.
+constexpr std::size_t kMostLinesToMove = 64;
 
 // Whether a crash can have left this of the last line: its end, after zeros or stale bytes.
 bool has_lost_its_start(std::string_view line) {
@@ -17,20 +24,71 @@ bool has_lost_its_start(std::string_view line) {
   return line.starts_with('\0') || (line.size() > 1 && is_stale(line[0]) && is_stale(line[1]));
 }
 
+// Each has its line end, but for a last one that lacks it.
+std::vector<std::string_view> lines_in(std::string_view text) {
+  std::vector<std::string_view> lines;
+  do {
+    lines.push_back(text.substr(0, std::min(text.find('\n'), text.size()) + 1));
+    text.remove_prefix(lines.back().size());
+  } while (!text.empty());
+  return lines;
+}
+
+std::string line_marked_lost(std::string_view text) { return "lost: " + printable(text) + "\n"; }
+
+std::string concatenated(std::span<const std::string> lines) {
+  return std::accumulate(lines.begin(), lines.end(), std::string());
+}
+
 }  // namespace
 
+// The additions come first. One that is moved into the file meanwhile is then seen in either.
 void Journal::refresh() {
-  const FileInfo info = folder_.fs.stat(folder_.journal(), Links::Resolve).value_or(FileInfo());
-  if (info.inode == read_.inode && info.size >= read_.settled_bytes) {
+  for (int tries_left = 3;; --tries_left) {
+    try {
+      additions_.refresh();
+      refresh_file();
+      read_additions();
+      return;
+    } catch (const IoError& error) {
+      // On NFS, a file that another machine replaces or removes cannot be read to its end.
+      if (error.code() != ESTALE || tries_left == 1) {
+        throw;
+      }
+    }
+  }
+}
+
+void Journal::refresh_file() {
+  const FileInfo info = folder_.stat(folder_.journal()).value_or(FileInfo());
+  if (continues_what_was_read(info)) {
     const std::size_t damaged = read_.damaged.size();
     read_lines(info.size);
+    read_.info = info;
     // A new damaged line may only mean that the file was edited, and its lines have moved.
     if (read_.damaged.size() <= damaged) {
       return;
     }
   }
-  read_ = {info.inode};
+  forget();
+  read_.info = info;
   read_lines(info.size);
+}
+
+bool Journal::continues_what_was_read(const FileInfo& info) const {
+  if (info.inode != read_.info.inode || info.size < read_.settled_bytes) {
+    return false;
+  }
+  // FUSE may give a file that another machine has replaced the number of the old one.
+  const std::string& line = read_.last_line;
+  return !folder_.mount().is_shared || info == read_.info || line.empty() ||
+         open_source(folder_.fs, folder_.journal())
+                 ->read_string(read_.settled_bytes - line.size(), line.size()) == line;
+}
+
+void Journal::forget() {
+  read_ = {};
+  forget_events();
 }
 
 void Journal::read_lines(std::uint64_t size_bytes) {
@@ -73,54 +131,112 @@ void Journal::read_lines(std::uint64_t size_bytes) {
   }
 }
 
-void Journal::add(Event event) {
-  const std::string name = event.record.name;
-  const std::uint64_t commit = event.record.commit;
-  if (event.type == Event::Type::Damaged) {
-    read_.findings[name] = {std::move(event), ++finding_count_};
-  } else if (event.type == Event::Type::Reported) {
-    for (const auto& [metric, value] : event.record.metrics) {
-      read_.reports[{commit, event.record.run_id}][metric] = value;
+// An addition is written whole, so none of its lines can be torn.
+void Journal::read_additions() {
+  const auto& files = additions_.files();
+  std::erase_if(read_.additions, [&](const auto& each) { return !files.contains(each.first); });
+  for (const auto& [name, text] : files) {
+    if (read_.additions.contains(name)) {
+      continue;
     }
-  } else {
-    read_.commits_by_name[name] = commit;
-    for (const Member& member : event.record.members) {
-      if (!member.scratch.empty() || (member.imported && member.name != name)) {
-        read_.commits_by_member[member.name] = commit;
+    std::vector<std::string> damaged;
+    for (const std::string_view line : lines_in(text)) {
+      if (auto event = decode_event(checked_json(line))) {
+        add(std::move(*event));
+      } else {
+        damaged.emplace_back(line.substr(0, line.find('\n')));
       }
     }
-    read_.saves[commit] = std::move(event);
+    read_.additions[name] = std::move(damaged);
   }
 }
 
-void Journal::append(const MetadataLock& /*lock*/, std::span<const Event> events) {
-  std::string lines;
-  for (const Event& event : events) {
-    lines += checksummed_line(encode(event));
+std::vector<std::string> Journal::damaged_lines() const {
+  std::vector<std::string> lines;
+  for (const auto& [offset, line] : read_.damaged) {
+    lines.push_back(line);
   }
-  if (lines.empty()) {
+  for (const auto& [name, damaged] : read_.additions) {
+    lines.insert(lines.end(), damaged.begin(), damaged.end());
+  }
+  return lines;
+}
+
+bool Journal::is_shared() const {
+  return folder_.mount().is_shared || is_marked_shared() || !additions_.files().empty();
+}
+
+bool Journal::may_append() const {
+  return !is_shared() ||
+         (is_marked_shared() && own_end_ == std::pair(read_.settled_bytes, read_.last_line));
+}
+
+// In the file, a line that is cut short would pass for torn, so the damaged ones are marked.
+std::vector<std::string> Journal::lines_of_additions() const {
+  std::vector<std::string> lines;
+  for (const auto& [name, text] : additions_.files()) {
+    for (const std::string_view line : lines_in(text)) {
+      lines.push_back(decode_event(checked_json(line)) ? std::string(line)
+                                                       : line_marked_lost(line));
+    }
+  }
+  return lines;
+}
+
+void Journal::append(const MetadataLock& lock, std::span<const Event> events) {
+  if (events.empty()) {
     return;
   }
   refresh();
-  if (read_.has_tail || events.size() > 1) {  // In place, a crash could tear more than one line.
-    replace(untorn_text() + lines);
-    return;
+  // The time settles the order between two machines that have failed to see each other.
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  std::uint64_t order = static_cast<std::uint64_t>(now / std::chrono::microseconds(1));
+  order = std::max(order, last_order() + 1);
+  std::string lines;
+  for (Event event : events) {
+    event.order = order++;
+    lines += checksummed_line(encode(event));
   }
-  const auto file = folder_.fs.open(folder_.journal(), OpenMode::Update);
+  const std::vector<std::string> added = lines_of_additions();
+  // In place, a crash could tear more than one of several lines.
+  if (may_append() && !read_.has_tail && events.size() == 1 && added.size() <= kMostLinesToMove) {
+    for (const std::string& line : added) {
+      append_line(line);
+    }
+    append_line(lines);
+    if (!added.empty()) {
+      sync(lock);
+      additions_.clear(lock);
+    }
+    read_additions();
+  } else if (may_append() || role_ == Role::Writer || !is_marked_shared() ||
+             additions_.files().size() >= kMostAdditions) {
+    replace(lock, untorn_text(), concatenated(added) + lines);
+  } else {
+    additions_.add(lock, lines);
+    refresh();
+  }
+}
+
+void Journal::append_line(const std::string& line) {
+  auto file = folder_.fs.open(folder_.journal(), OpenMode::Update);
   if (read_.synced_bytes < read_.settled_bytes) {
     sync_contents(*file);
   }
-  write_all(*file, file->size(), bytes_of(lines), Cache::Use);
-  refresh();
+  own_end_.emplace(read_.settled_bytes + line.size(), line);
+  write_all(*file, file->size(), bytes_of(line), Cache::Use);
+  file.reset();  // Other machines see the line once the file is closed.
+  refresh_file();
 }
 
-void Journal::sync(const MetadataLock& /*lock*/) {
+void Journal::sync(const MetadataLock& lock) {
   refresh();
   sync_contents(*folder_.fs.open(folder_.journal(), OpenMode::Update));
   if (!read_.name_synced) {
     folder_.fs.sync_directory(folder_.state());
     read_.name_synced = true;
   }
+  lock.confirm();
 }
 
 void Journal::sync_contents(File& file) {
@@ -129,19 +245,21 @@ void Journal::sync_contents(File& file) {
   } catch (const IoError&) {
     // The last line can still be read, so checkpoints may be retired on its word. But no later
     // sync would write it, unless it is written again.
-    write_all(file, read_.settled_bytes - read_.last_line.size(), bytes_of(read_.last_line),
-              Cache::Use);
+    if (may_append()) {
+      write_all(file, read_.settled_bytes - read_.last_line.size(), bytes_of(read_.last_line),
+                Cache::Use);
+    }
     throw;
   }
   read_.synced_bytes = read_.settled_bytes;
 }
 
-void Journal::add_damaged_line(const MetadataLock& /*lock*/, std::string_view text) {
+void Journal::add_damaged_line(const MetadataLock& lock, std::string_view text) {
   refresh();
-  replace(untorn_text() + "lost: " + printable(text) + "\n");
+  replace(lock, untorn_text(), concatenated(lines_of_additions()) + line_marked_lost(text));
 }
 
-void Journal::repair(const MetadataLock& /*lock*/) {
+void Journal::repair(const MetadataLock& lock) {
   refresh();
   std::string text = untorn_text();
   for (auto each = read_.damaged.rbegin(); each != read_.damaged.rend(); ++each) {
@@ -150,7 +268,12 @@ void Journal::repair(const MetadataLock& /*lock*/) {
     const bool ends_soundly = decode_event(checked_json(line.substr(start) + '\n')).has_value();
     text.erase(offset, ends_soundly ? start : line.size() + 1);
   }
-  replace(text);
+  std::vector<std::string> added = lines_of_additions();
+  std::erase_if(added, [](const std::string& line) { return checked_json(line).empty(); });
+  replace(lock, std::move(text), concatenated(added));
+  if (folder_.stat(folder_.additions())) {  // A damaged one must not come back.
+    folder_.fs.sync_directory(folder_.additions());
+  }
 }
 
 std::string Journal::untorn_text() const {
@@ -158,40 +281,22 @@ std::string Journal::untorn_text() const {
          (read_.has_tail ? read_.tail_to_keep : "");
 }
 
-void Journal::replace(const std::string& text) {
-  replace_file(folder_.fs, folder_.journal(), text_producer(text), Scratch::Catalog);
-  read_ = {};
-  refresh();
-}
-
-const Event* Journal::last_save_as(const std::string& name) const {
-  const auto found = read_.commits_by_name.find(name);
-  return found == read_.commits_by_name.end() ? nullptr : &read_.saves.at(found->second);
-}
-
-const Event* Journal::last_save_with(const std::string& file) const {
-  const auto found = read_.commits_by_member.find(file);
-  return found == read_.commits_by_member.end() ? nullptr : &read_.saves.at(found->second);
-}
-
-const Journal::Finding* Journal::finding_on(const std::string& name) const {
-  const auto found = read_.findings.find(name);
-  return found == read_.findings.end() ? nullptr : &found->second;
-}
-
-void Journal::add_late_metrics(const Record& record, Metrics& metrics) const {
-  const auto& reports = read_.reports;
-  const auto found = reports.empty() ? reports.end() : reports.find({record.commit, record.run_id});
-  if (found != reports.end()) {
-    for (const auto& [metric, value] : found->second) {
-      metrics[metric] = value;
-    }
+// `new_lines` must take in the additions, which are removed.
+void Journal::replace(const MetadataLock& lock, std::string text, const std::string& new_lines) {
+  const std::string mark = checksummed_line(encode(Event{Event::Type::Shared, {}}));
+  if (is_shared() && text.find(mark) == std::string::npos) {
+    text += mark;
   }
-}
-
-std::uint64_t Journal::last_commit() const {
-  return std::max(read_.saves.empty() ? 0 : read_.saves.rbegin()->first,
-                  read_.reports.empty() ? 0 : read_.reports.rbegin()->first.first);
+  text += new_lines;
+  const auto produce = [&](Sink& sink) {
+    text_producer(text)(sink);
+    lock.confirm();  // Whoever takes the lock away from now on finds this draft, and removes it.
+  };
+  replace_file(folder_.fs, folder_.journal(), produce, Scratch::Catalog);
+  additions_.clear(lock);
+  forget();
+  refresh();
+  own_end_.emplace(text.size(), read_.last_line);
 }
 
 }  // namespace waypost

@@ -1,4 +1,5 @@
-// The locks of a folder. All die with their process.
+// The locks of a folder. Each is a file lock together with a claim, which carries it to machines
+// that the file lock does not reach. It ends with its process: at once, or when the claim lapses.
 //
 //   The writer's lock  belongs to the one process that may commit.
 //   The metadata lock  orders what may happen beside the writer: pinning, holding, reporting,
@@ -7,16 +8,18 @@
 //   A place            shows how far a follower has got, so that what lies ahead waits for it.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
-#include "catalog/folder.hpp"
+#include "catalog/state/claims.hpp"
 
 namespace waypost {
 
-// Makes this the only writer. Throws BusyError, naming the holder.
+// Makes this the only writer. Throws BusyError, naming the holder. If the last writer was killed on
+// another machine a moment ago, this waits for its claim to lapse.
 // While it lives, `folder.check_identity()` holds the path to the folder that was locked.
-// Where locks do not work, it warns, and can only tell writers on the same machine.
 class WriterLock {
  public:
   explicit WriterLock(Folder folder);
@@ -25,16 +28,21 @@ class WriterLock {
   ~WriterLock();
 
   // Whether no other writer can be at work.
-  bool is_enforced() const { return lock_ != nullptr; }
+  bool is_enforced() const;
+  // Whether the last writer may have been taken for dead while it still lives.
+  bool has_replaced_another() const { return replaced_another_; }
 
  private:
   Folder folder_;
   std::unique_ptr<FileLock> lock_;
+  bool locks_work_ = false;
+  std::unique_ptr<Claim> claim_;
+  bool replaced_another_ = false;
   std::unique_ptr<File> lock_file_;  // While it is open, no other file gets its inode's number.
 };
 
-// A function that takes one as a parameter must be called with it held. Where locks do not work, it
-// holds nothing. The folder must outlive it.
+// A function that takes one as a parameter must be called with it held. Whoever holds it sees all
+// that earlier holders did, on whichever machine. The folder must outlive it.
 class MetadataLock {
  public:
   enum class Purpose : std::uint8_t {
@@ -47,23 +55,40 @@ class MetadataLock {
   explicit MetadataLock(const Folder& folder, Purpose purpose = Purpose::Change);
 
   const Folder& folder() const { return folder_; }
-  bool is_enforced() const { return lock_ != nullptr; }
+
+  // A process that stalls for long is taken for dead, and loses the lock. So call one of these
+  // after a change that others must see. `confirm` throws BusyError.
+  bool is_lost() const { return claim_ && claim_->is_revoked(); }
+  void confirm() const;
+
+  // Whether another machine uses the folder, and a mount that lags may hide its changes from this
+  // one, or this one's from it.
+  bool may_miss_changes() const;
+
+  // Null if that would keep nobody from retiring the checkpoint.
+  [[nodiscard]] std::unique_ptr<FileLock> take_hold(std::uint64_t commit) const;
+  bool is_held(std::uint64_t commit) const;
+
+  // `commit` is 0 for a follower at its start. Also removes the places that nobody has any more.
+  [[nodiscard]] std::unique_ptr<FileLock> take_place(std::uint64_t commit) const;
+  // The place of the living follower that is furthest behind, if there is one.
+  std::optional<std::uint64_t> last_place() const;
+
+  // Removes the claims that killed processes have left.
+  void sweep_claims() const;
 
  private:
+  void acquire(Purpose purpose);
+  bool do_locks_reach_all() const { return locks_work_ && folder_.mount().lock_domain == 0; }
+  // The commits of the foreign claims of this kind that have not lapsed.
+  const std::set<std::uint64_t>& claimed_elsewhere(Subject::Kind kind) const;
+
   const Folder& folder_;
   std::unique_ptr<FileLock> lock_;
+  bool locks_work_ = false;
+  std::unique_ptr<Claim> claim_;
+  std::optional<Claims> claims_;
+  mutable std::map<Subject::Kind, std::set<std::uint64_t>> claimed_elsewhere_;
 };
-
-// Whether taking a lock failed because this process may not write to the folder.
-bool means_read_only(const IoError& error);
-
-// Null unless the metadata lock is enforced.
-[[nodiscard]] std::unique_ptr<FileLock> take_hold(const MetadataLock& lock, std::uint64_t commit);
-bool is_held(const MetadataLock& lock, std::uint64_t commit);
-
-// `commit` is 0 for a follower at its start. Also removes the places that nobody has any more.
-[[nodiscard]] std::unique_ptr<FileLock> take_place(const MetadataLock& lock, std::uint64_t commit);
-// The place of the living follower that is furthest behind, if there is one.
-std::optional<std::uint64_t> last_place(const MetadataLock& lock);
 
 }  // namespace waypost

@@ -31,9 +31,12 @@ void write_pin(const MetadataLock& lock, std::uint64_t commit, bool pinned) {
   const Folder& folder = lock.folder();
   folder.sync_commits();
   make_directories(folder.fs, folder.pins());
+  folder.revalidate(marker(folder, commit, pinned));
   folder.fs.open(marker(folder, commit, pinned), OpenMode::Update);
+  folder.revalidate(marker(folder, commit, !pinned));
   folder.fs.remove(marker(folder, commit, !pinned));
   folder.fs.sync_directory(folder.pins());
+  lock.confirm();
 }
 
 }  // namespace waypost

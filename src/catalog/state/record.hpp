@@ -90,6 +90,7 @@ struct Event {
     Saved,     // `record` and `size`.
     Damaged,   // The name in `record`, and `problem`. Holds while `size` and `modified_ns` do.
     Reported,  // The run id, commit number and late metrics in `record`.
+    Shared,    // From here on there may be additions, so release 0.1 must not read the journal.
   };
 
   Type type = Type::Saved;
@@ -97,6 +98,7 @@ struct Event {
   std::uint64_t size = 0;
   std::int64_t modified_ns = 0;
   std::string problem{};
+  std::uint64_t order = 0;  // Of a report or finding: above that of every one before it.
 };
 
 }  // namespace waypost

@@ -78,7 +78,7 @@ bool reconcile(Mirror& mirror, bool resuming) {
   const auto news = news_for(mirror.local().journal(), mirror.remote(), ahead);
   // The folder's journal is about to replace the mirror's, and must not hide that it lost a line.
   if (ahead && mirror.local().journal().damaged_lines().empty()) {
-    for (const auto& [offset, line] : mirror.remote().journal().damaged_lines()) {
+    for (const std::string& line : mirror.remote().journal().damaged_lines()) {
       mirror.local().journal().add_damaged_line(lock, line);
     }
     if (mirror.remote().has_lost_lines()) {
