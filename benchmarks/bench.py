@@ -9,6 +9,7 @@ import safetensors
 import torch
 
 import commands
+import history
 import memory
 import report
 import resuming
@@ -26,6 +27,7 @@ SECTIONS = {
     "resume": resuming.resume,
     "small": scaling.small,
     "growth": scaling.growth,
+    "history": history.history,
     "store": store.store,
     "distributed": two_ranks.distributed,
     "memory": memory.memory,

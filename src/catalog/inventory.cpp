@@ -25,21 +25,22 @@ Inventory::Inventory(Folder folder, Scope scope, std::optional<Settings> setting
     : folder_(std::move(folder)),
       scope_(scope),
       own_settings_(std::move(settings)),
-      journal_(folder_, own_settings_ ? Journal::Role::Writer : Journal::Role::Visitor) {}
+      journal_(std::make_shared<Journal>(
+          folder_, own_settings_ ? Journal::Role::Writer : Journal::Role::Visitor)) {}
 
 void Inventory::rescan() {
   folder_.check_identity();
-  journal_.refresh();
+  journal_->refresh();
   const auto line = folder_.read(folder_.settings());
   const auto stored = decode_settings(checked_json(line.value_or("")));
   Settings settings = own_settings_.value_or(stored.value_or(Settings()));
   if (stored) {
     settings.run_id = stored->run_id;
-  } else if (line && !journal_.saves().empty()) {
-    settings.run_id = journal_.saves().rbegin()->second.record.run_id;
+  } else if (line && !journal_->saves().empty()) {
+    settings.run_id = journal_->saves().rbegin()->second.record.run_id;
   }
   // Nothing changes until the scan has worked, since the rules must never see half a list.
-  FolderContents found = scan_contents(folder_, settings, journal_, entries_);
+  FolderContents found = scan_contents(folder_, settings, *journal_, entries_);
   entries_ = std::move(found.entries);
   foreign_ = std::move(found.foreign);
   earlier_links_ = std::move(found.earlier_links);
@@ -49,7 +50,7 @@ void Inventory::rescan() {
   if (settings_.filename.empty() && head() != nullptr) {  // The settings were lost.
     settings_.rules = head()->record.rules;
   }
-  journal_.refresh();
+  journal_->refresh();
   lost_lines_ = line && lacks_old_saves();  // A copy without `.waypost` is known to lack them.
   refresh();
 }
@@ -60,12 +61,12 @@ bool Inventory::lacks_old_saves() const {
   bool unscored = false;
   for (const Entry& entry : entries_) {
     if (is_under_own_name(entry) && entry.record.run_id == settings_.run_id &&
-        !entry.integrity.is_damaged() && !journal_.saves().contains(entry.record.commit)) {
+        !entry.integrity.is_damaged() && !journal_->saves().contains(entry.record.commit)) {
       old = old || entry.record.commit + 1 < head()->record.commit;
       unscored = unscored || find_absent_metric(std::array{&entry}, settings_.rules);
     }
   }
-  return old && unscored && journal_.damaged_lines().empty();
+  return old && unscored && journal_->damaged_lines().empty();
 }
 
 // Checkpoints that were copied into an empty folder bring their run with them.
@@ -88,7 +89,7 @@ void Inventory::adopt_run_id() {
 }
 
 void Inventory::refresh() {
-  journal_.refresh();
+  journal_->refresh();
   pins_ = read_pins(folder_);
   classify();
 }
@@ -96,7 +97,7 @@ void Inventory::refresh() {
 // What another process found after this one last checked is the better knowledge: bytes can rot
 // with no change that a scan would see.
 void Inventory::apply_finding(Entry& entry) const {
-  const Journal::Finding* finding = journal_.finding_on(entry.name);
+  const Journal::Finding* finding = journal_->finding_on(entry.name);
   if (finding == nullptr || finding->number <= entry.findings_seen ||
       finding->event.size != entry.info.size || finding->event.modified_ns != entry.modified_ns()) {
     return;
@@ -113,7 +114,7 @@ void Inventory::apply_finding(Entry& entry) const {
 // a Best rule. It may also have been all that gave an imported file its place and its pin.
 void Inventory::mark_doubts() {
   lost_lines_ = lost_lines_ && lacks_old_saves();
-  const std::size_t damaged_lines = journal_.damaged_lines().size() + (lost_lines_ ? 1 : 0);
+  const std::size_t damaged_lines = journal_->damaged_lines().size() + (lost_lines_ ? 1 : 0);
   if (damaged_lines > std::exchange(damaged_lines_, damaged_lines)) {
     last_commit_in_doubt_ = next_commit() - 1;
   }
@@ -139,7 +140,7 @@ std::vector<BookkeepingDamage> Inventory::bookkeeping_damage() const {
          "the keep rules cannot be read, so nothing is retired by them. Start the program that "
          "saves here again, which stores its rules"});
   }
-  if (const auto lines = journal_.damaged_lines(); !lines.empty() || lost_lines_) {
+  if (const auto lines = journal_->damaged_lines(); !lines.empty() || lost_lines_) {
     damage.push_back(
         {folder_.journal(),
          compose(
@@ -161,7 +162,7 @@ void Inventory::classify() {
   const Lineage lineage = newest == nullptr ? Lineage() : newest->record.lineage;
   for (Entry& entry : entries_) {
     const Record& record = entry.record;
-    journal_.add_late_metrics(record, entry.record.metrics);
+    journal_->add_late_metrics(record, entry.record.metrics);
     apply_finding(entry);
     const auto pin = pins_.find(record.commit);
     entry.pinned = pin == pins_.end() ? record.pinned : pin->second;
@@ -249,20 +250,20 @@ const Entry* Inventory::best() const {
 
 std::vector<Checkpoint> Inventory::history() const {
   std::vector<std::uint64_t> commits;
-  commits.reserve(journal_.saves().size());
-  for (const auto& [commit, saved] : journal_.saves()) {
+  commits.reserve(journal_->saves().size());
+  for (const auto& [commit, saved] : journal_->saves()) {
     commits.push_back(commit);
   }
   return history_among(commits, [](const Record& /*record*/) { return true; });
 }
 
 std::vector<Checkpoint> Inventory::history_at(std::int64_t step) const {
-  return history_among(journal_.commits_at(step),
+  return history_among(journal_->commits_at(step),
                        [&](const Record& record) { return record.step == step; });
 }
 
 std::vector<Checkpoint> Inventory::history_named(const std::string& name) const {
-  return history_among(journal_.commits_named(name),
+  return history_among(journal_->commits_named(name),
                        [&](const Record& record) { return record.name == name; });
 }
 
@@ -271,11 +272,11 @@ std::vector<Checkpoint> Inventory::history_among(
     const std::function<bool(const Record&)>& wanted) const {
   std::map<std::uint64_t, Checkpoint> by_commit;
   for (const std::uint64_t commit : commits) {
-    const Event& saved = journal_.saves().at(commit);
+    const Event& saved = journal_->saves().at(commit);
     if (saved.record.run_id == settings_.run_id && wanted(saved.record)) {
       Checkpoint& each = by_commit[commit] =
           to_checkpoint(folder_.path / saved.record.name, saved.record, saved.size, false);
-      journal_.add_late_metrics(saved.record, each.metrics);
+      journal_->add_late_metrics(saved.record, each.metrics);
     }
   }
   for (const Entry& entry : entries_) {
@@ -294,13 +295,13 @@ std::vector<Checkpoint> Inventory::history_among(
 bool Inventory::has_stray_pin() const {
   return std::ranges::any_of(pins_, [&](const auto& pin) {
     const auto has_it = [&](const Entry& entry) { return entry.record.commit == pin.first; };
-    return pin.second && !journal_.saves().contains(pin.first) &&
+    return pin.second && !journal_->saves().contains(pin.first) &&
            std::ranges::none_of(entries_, has_it);
   });
 }
 
 std::uint64_t Inventory::next_commit() const {
-  std::uint64_t last = journal_.last_commit();
+  std::uint64_t last = journal_->last_commit();
   last = std::max(last, pins_.empty() ? 0 : pins_.rbegin()->first);
   for (const Entry& entry : entries_) {
     last = std::max(last, entry.record.run_id == settings_.run_id ? entry.record.commit : 0);
@@ -318,7 +319,7 @@ void Inventory::add(Entry entry) {
   if (const Entry* replaced = find(entry.name)) {
     entries_.erase(entries_.begin() + (replaced - entries_.data()));
   }
-  entry.findings_seen = journal_.finding_count();
+  entry.findings_seen = journal_->finding_count();
   entries_.push_back(std::move(entry));
   classify();
 }
@@ -331,7 +332,7 @@ void Inventory::erase(const std::vector<std::string>& names) {
 void Inventory::set_integrity(const std::string& name, Integrity integrity) {
   if (auto* entry = const_cast<Entry*>(find(name))) {
     entry->integrity = std::move(integrity);
-    entry->findings_seen = journal_.finding_count();
+    entry->findings_seen = journal_->finding_count();
     classify();
   }
 }

@@ -28,6 +28,7 @@ struct BookkeepingDamage {
 // programs may save to such a folder, and only the layer above knows how to tell theirs apart.
 using Scope = bool (*)(const Convention&, const Entry&);
 
+// Copies share one journal, which can be long.
 class Inventory {
  public:
   // A writer gives its own settings; otherwise they are the folder's. Empty until `rescan`.
@@ -40,8 +41,8 @@ class Inventory {
   void refresh();
 
   const Folder& folder() const { return folder_; }
-  Journal& journal() { return journal_; }
-  const Journal& journal() const { return journal_; }
+  Journal& journal() { return *journal_; }
+  const Journal& journal() const { return *journal_; }
   // The run id is that of the checkpoints, if there are any.
   const Settings& settings() const { return settings_; }
 
@@ -105,7 +106,7 @@ class Inventory {
   std::optional<Settings> own_settings_;
   Settings settings_;
   bool settings_damaged_ = false;
-  Journal journal_;
+  std::shared_ptr<Journal> journal_;
   bool lost_lines_ = false;
   std::size_t damaged_lines_ = 0;           // With one more if lines were lost.
   std::uint64_t last_commit_in_doubt_ = 0;  // The last that there was when they were noticed.

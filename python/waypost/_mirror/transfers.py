@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,8 +40,13 @@ class Transfers:
             self._listing = read_folder(self._bucket, self._plan.files(), self._plan.scan)
         self.names = self._plan.names()
 
+    @functools.cached_property
+    def _view(self) -> _core.View:
+        """One view serves all uploads, since a new one would read the whole journal."""
+        return _core.View.open(self._folder)
+
     def _has_checkpoints(self) -> bool:
-        return _core.View.open(self._folder).latest() is not None
+        return self._view.latest() is not None
 
     def missing(self) -> list[str]:
         """What the rules keep, and the mirror lacked when it was last seen.
@@ -99,7 +105,7 @@ class Transfers:
 
     def _upload(self, transfer: _core.Transfer) -> bool:
         try:
-            hold = _core.View.open(self._folder).hold(self._folder / transfer.name)
+            hold = self._view.hold(self._folder / transfer.name)
         except UsageError:
             return False  # Retired meanwhile.
         try:

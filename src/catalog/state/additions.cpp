@@ -8,6 +8,10 @@
 
 namespace waypost {
 
+std::string addition_name(std::uint64_t number) {
+  return compose("{:020}-{}", number, random_id());
+}
+
 void Additions::refresh() {
   std::set<std::string> names;
   for (std::string& name : folder_.list_if_present(folder_.additions())) {
@@ -29,7 +33,7 @@ void Additions::add(const MetadataLock& /*lock*/, const std::string& lines) {
   const auto now_us =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
   make_directories(folder_.fs, folder_.additions());
-  replace_file(folder_.fs, folder_.additions() / compose("{:020}-{}", now_us, random_id()),
+  replace_file(folder_.fs, folder_.additions() / addition_name(static_cast<std::uint64_t>(now_us)),
                text_producer(lines), Scratch::Catalog);
 }
 

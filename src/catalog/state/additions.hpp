@@ -10,6 +10,9 @@
 
 namespace waypost {
 
+// Additions are read in the order of their names, and so of `number`.
+std::string addition_name(std::uint64_t number);
+
 class Additions {
  public:
   explicit Additions(Folder folder) : folder_(std::move(folder)) {}

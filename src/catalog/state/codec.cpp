@@ -286,6 +286,8 @@ std::string checksummed_line(std::string_view json) {
   return compose("{} {}\n", crc_text(crc32(bytes_of(json))), json);
 }
 
+std::string shared_line() { return checksummed_line(encode(Event{Event::Type::Shared, {}})); }
+
 bool is_cut_short(std::string_view line) {
   const std::size_t digits = std::min(line.find_first_not_of("0123456789abcdef"), line.size());
   if (digits != kCrcTextBytes || !line.substr(digits).starts_with(' ')) {

@@ -24,5 +24,7 @@ std::string checksummed_line(std::string_view json);
 std::string_view checked_json(std::string_view line);
 // Whether this is the start of such a line, and not one that was whole and has been altered.
 bool is_cut_short(std::string_view line);
+// The line of a Shared event.
+std::string shared_line();
 
 }  // namespace waypost

@@ -24,6 +24,7 @@ void History::add(Event event) {
       add_save(std::move(event));
       break;
     case Event::Type::Reported:
+      events_.changed_commits.push_back(event.record.commit);
       for (const auto& [metric, value] : event.record.metrics) {
         LateMetric& late = events_.reports[{event.record.commit, event.record.run_id}][metric];
         if (supersedes(late.order)) {
@@ -45,6 +46,7 @@ void History::add(Event event) {
 void History::add_save(Event event) {
   const Record& record = event.record;
   const std::uint64_t commit = record.commit;
+  events_.changed_commits.push_back(commit);
   events_.commits_by_name[record.name].push_back(commit);
   events_.commits_by_step[record.step].push_back(commit);
   for (const Member& member : record.members) {

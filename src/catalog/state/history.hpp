@@ -37,10 +37,18 @@ class History {
   // The highest commit number in any event.
   std::uint64_t last_commit() const;
 
+  // The commit number of each save and report, in the order in which they were added.
+  std::span<const std::uint64_t> changed_commits() const { return events_.changed_commits; }
+  // How often all events were forgotten, to be read again.
+  std::uint64_t restarts() const { return restarts_; }
+
  protected:
   void add(Event event);
   // Findings go on being numbered from where they were.
-  void forget_events() { events_ = {}; }
+  void forget_events() {
+    events_ = {};
+    ++restarts_;
+  }
   // The highest `order` of any event.
   std::uint64_t last_order() const { return events_.last_order; }
   // Whether a Shared event was added.
@@ -59,6 +67,7 @@ class History {
     std::unordered_map<std::string, Finding> findings{};  // The last for each name.
     // By commit and run id, and then by the metric's name.
     std::map<std::pair<std::uint64_t, std::string>, std::map<std::string, LateMetric>> reports{};
+    std::vector<std::uint64_t> changed_commits{};
     std::uint64_t last_order = 0;
     bool marked_shared = false;
   };
@@ -67,6 +76,7 @@ class History {
 
   Events events_;
   std::uint64_t finding_count_ = 0;
+  std::uint64_t restarts_ = 0;
 };
 
 }  // namespace waypost

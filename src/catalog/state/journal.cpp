@@ -283,9 +283,8 @@ std::string Journal::untorn_text() const {
 
 // `new_lines` must take in the additions, which are removed.
 void Journal::replace(const MetadataLock& lock, std::string text, const std::string& new_lines) {
-  const std::string mark = checksummed_line(encode(Event{Event::Type::Shared, {}}));
-  if (is_shared() && text.find(mark) == std::string::npos) {
-    text += mark;
+  if (is_shared() && text.find(shared_line()) == std::string::npos) {
+    text += shared_line();
   }
   text += new_lines;
   const auto produce = [&](Sink& sink) {

@@ -1,7 +1,6 @@
 #include "run/mirror/history.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "catalog/state/pins.hpp"
 #include "io/durable.hpp"
@@ -9,10 +8,12 @@
 namespace waypost {
 namespace {
 
-// What `ours` must be told to know all that `theirs` does.
-std::vector<Event> news_for(const Journal& ours, const Inventory& theirs, bool theirs_is_newer) {
+// What the folder's journal must be told to know all that the mirror does.
+std::vector<Event> news_from(Mirror& mirror, bool theirs_is_newer) {
+  const Journal& ours = mirror.local().journal();
+  const Inventory& theirs = mirror.remote();
   std::vector<Event> news;
-  for (const auto& [commit, saved] : saves_known_to(theirs)) {
+  for (const auto& [commit, saved] : mirror.saves_to_compare(theirs)) {
     const auto known = ours.saves().find(commit);
     if (known == ours.saves().end() || !is_same_save(known->second.record, saved.record)) {
       news.push_back(saved);
@@ -75,7 +76,7 @@ bool reconcile(Mirror& mirror, bool resuming) {
   }
   const MetadataLock lock(folder);
   mirror.local().refresh();
-  const auto news = news_for(mirror.local().journal(), mirror.remote(), ahead);
+  const auto news = news_from(mirror, ahead);
   // The folder's journal is about to replace the mirror's, and must not hide that it lost a line.
   if (ahead && mirror.local().journal().damaged_lines().empty()) {
     for (const std::string& line : mirror.remote().journal().damaged_lines()) {
@@ -102,7 +103,7 @@ Chores chores(Mirror& mirror) {
   const Folder& there = mirror.remote().folder();
   Chores chores{{}, mirror.leftovers()};
   const auto copy = [&](const Path& from, const Path& to) {
-    auto bytes = read_file(here.fs, from);
+    auto bytes = here.read(from);
     if (bytes && bytes != read_file(mirror.files(), to)) {
       chores.writes.emplace_back(mirror.files().key_of(to), std::move(*bytes));
     }
@@ -110,12 +111,12 @@ Chores chores(Mirror& mirror) {
   if (!mirror.local().has_damaged_settings()) {
     copy(here.settings(), there.settings());
   }
-  copy(here.journal(), there.journal());
+  mirror.journal_copy().add_chores(chores);
   for (const std::string& name : here.list_if_present(here.pins())) {
     copy(here.pins() / name, there.pins() / name);
   }
   for (const std::string& name : there.list_if_present(there.pins())) {
-    if (!here.fs.stat(here.pins() / name, Links::Keep)) {
+    if (!here.stat(here.pins() / name)) {
       chores.removals.push_back(mirror.files().key_of(there.pins() / name));
     }
   }
@@ -127,16 +128,13 @@ std::vector<std::int64_t> unreported(Mirror& mirror) {
   if (mirror.is_ahead()) {
     return steps;
   }
-  const auto same = [](const auto& a, const auto& b) {
-    return a == b || (a.first == b.first && std::isnan(a.second) && std::isnan(b.second));
-  };
   // The mirror may keep a checkpoint that the folder has lost, so the journal is asked.
-  for (const auto& [commit, saved] : mirror.local().journal().saves()) {
+  for (const auto& [commit, saved] : mirror.saves_to_compare(mirror.local())) {
     Metrics theirs;
     mirror.remote().journal().add_late_metrics(saved.record, theirs);
     Metrics both = theirs;
     mirror.local().journal().add_late_metrics(saved.record, both);
-    if (!std::ranges::equal(both, theirs, same)) {
+    if (!are_same_metrics(both, theirs)) {
       steps.push_back(saved.record.step);
     }
   }

@@ -10,12 +10,6 @@ namespace waypost {
 // mirror must be left alone. Throws MismatchError if the two conflict.
 bool reconcile(Mirror& mirror, bool resuming);
 
-// Small files to write to the mirror, and then keys to remove from it.
-struct Chores {
-  std::vector<std::pair<std::string, std::string>> writes;
-  std::vector<std::string> removals;
-};
-
 // Brings the mirror's settings, history and pins up to date, and clears up after a crash.
 Chores chores(Mirror& mirror);
 

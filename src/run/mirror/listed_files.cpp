@@ -59,6 +59,17 @@ void ListedFiles::supply(const std::string& key, std::uint64_t start, std::strin
   }
 }
 
+bool ListedFiles::has_whole(const Path& path) {
+  const std::lock_guard lock(mutex_);
+  const auto found = objects_.find(key_of(path));
+  if (found == objects_.end() ||
+      found->second.pieces[0].size() >= found->second.listed.size_bytes) {
+    return true;
+  }
+  found->second.wanted[0] = found->second.listed.size_bytes;
+  return false;
+}
+
 std::vector<ListedFiles::Range> ListedFiles::take_wanted(std::uint64_t margin_bytes) {
   const std::lock_guard lock(mutex_);
   std::vector<Range> ranges;

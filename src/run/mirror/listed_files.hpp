@@ -35,6 +35,8 @@ class ListedFiles final : public FileSystem {
   // Keeps the bytes of the files that are unchanged.
   void replace(const std::map<std::string, Listed>& listing);
   void supply(const std::string& key, std::uint64_t start, std::string bytes);
+  // Whether no byte of the file is lacking. If any is, all count as read in vain.
+  bool has_whole(const Path& path);
   // What was read in vain since the last call, widened by the margin and merged.
   std::vector<Range> take_wanted(std::uint64_t margin_bytes);
 

@@ -12,25 +12,11 @@ Path markers_in(const Folder& folder) { return folder.state() / "unsettled"; }
 
 }  // namespace
 
-std::map<std::uint64_t, Event> saves_known_to(const Inventory& inventory) {
-  auto saves = inventory.journal().saves();
-  for (const Entry& entry : inventory.entries()) {
-    const auto known = saves.find(entry.record.commit);
-    if (entry.is_own() &&
-        (known == saves.end() || !is_same_save(known->second.record, entry.record))) {
-      saves[entry.record.commit] = {Event::Type::Saved, entry.record, entry.size};
-    }
-  }
-  std::erase_if(saves, [&](const auto& each) {
-    return each.second.record.run_id != inventory.settings().run_id;
-  });
-  return saves;
-}
-
 Mirror::Mirror(FileSystem& fs, const Path& folder, const std::string& label)
     : files_(label),
       local_(Folder{fs, folder, std::make_shared<FolderIdentity>()}),
-      remote_(std::make_unique<Inventory>(Folder{files_, label}, nullptr, Settings())) {}
+      remote_(std::make_unique<Inventory>(Folder{files_, label}, nullptr, Settings())),
+      journal_copy_(local_.folder(), files_) {}
 
 void Mirror::serve(const Folder& writer) {
   FolderIdentity& identity = *local_.folder().identity;
@@ -42,6 +28,9 @@ void Mirror::serve(const Folder& writer) {
 
 std::vector<ListedFiles::Range> Mirror::scan(std::uint64_t margin_bytes) {
   local_.rescan();
+  if (!journal_copy_.is_downloaded()) {  // The journal must never read bytes that are lacking.
+    return files_.take_wanted(margin_bytes);
+  }
   // A copy is scanned, since what it makes of bytes that are still lacking must be thrown away.
   auto remote = std::make_unique<Inventory>(*remote_);
   remote->set_own_settings(local_.settings());
@@ -92,12 +81,39 @@ bool Mirror::is_ahead() const {
          (remote_->head() != nullptr && remote_->next_commit() > local_.next_commit());
 }
 
-bool Mirror::conflicts() const {
+std::map<std::uint64_t, Event> Mirror::saves_to_compare(const Inventory& side) {
+  std::map<std::uint64_t, Event> saves;
+  const auto add_from_journal = [&](std::uint64_t commit) {
+    if (const auto found = side.journal().saves().find(commit);
+        found != side.journal().saves().end()) {
+      saves.insert(*found);
+    }
+  };
+  std::ranges::for_each(differences_.between(local_.journal(), remote_->journal()),
+                        add_from_journal);
+  for (const Inventory* each : {&local_, remote_.get()}) {
+    for (const Entry& entry : each->entries()) {
+      add_from_journal(entry.record.commit);
+    }
+  }
+  for (const Entry& entry : side.entries()) {
+    const auto known = saves.find(entry.record.commit);
+    if (entry.is_own() &&
+        (known == saves.end() || !is_same_save(known->second.record, entry.record))) {
+      saves[entry.record.commit] = {Event::Type::Saved, entry.record, entry.size};
+    }
+  }
+  std::erase_if(
+      saves, [&](const auto& each) { return each.second.record.run_id != side.settings().run_id; });
+  return saves;
+}
+
+bool Mirror::conflicts() {
   if (local_.head() == nullptr || remote_->head() == nullptr) {
     return false;
   }
-  const auto ours = saves_known_to(local_);
-  const auto theirs = saves_known_to(*remote_);
+  const auto ours = saves_to_compare(local_);
+  const auto theirs = saves_to_compare(*remote_);
   return local_.settings().run_id != remote_->settings().run_id ||
          (is_ahead() && !theirs.contains(local_.head()->record.commit)) ||
          std::any_of(ours.begin(), ours.end(), [&](const auto& own) {
@@ -106,7 +122,7 @@ bool Mirror::conflicts() const {
          });
 }
 
-Inventory Mirror::merged() const {
+Inventory Mirror::merged() {
   std::vector<Entry> entries = local_.entries();
   if (!conflicts()) {
     entries.insert(entries.end(), remote_->entries().begin(), remote_->entries().end());

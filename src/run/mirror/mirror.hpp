@@ -8,6 +8,8 @@
 #include <set>
 
 #include "catalog/inventory.hpp"
+#include "run/mirror/differences.hpp"
+#include "run/mirror/journal_copy.hpp"
 #include "run/mirror/listed_files.hpp"
 #include "value/messages.hpp"
 
@@ -38,6 +40,7 @@ class Mirror {
   std::vector<ListedFiles::Range> scan(std::uint64_t margin_bytes);
 
   ListedFiles& files() { return files_; }
+  JournalCopy& journal_copy() { return journal_copy_; }
   Inventory& local() { return local_; }
   Inventory& remote() { return *remote_; }
   // Names that a new checkpoint must not take.
@@ -48,9 +51,12 @@ class Mirror {
   // Whether the mirror knows of saves that the folder does not.
   bool is_ahead() const;
   // Whether the two hold different runs, or have gone separate ways.
-  bool conflicts() const;
+  bool conflicts();
+  // One side's saves by their commit numbers: those that either side holds, and those on which the
+  // two journals differ. The rest are the same on both sides.
+  std::map<std::uint64_t, Event> saves_to_compare(const Inventory& side);
   // The run as it would be with the checkpoints of both sides in one folder.
-  Inventory merged() const;
+  Inventory merged();
 
   // Reads every byte of one of `local`'s entries, unless that was done. Returns whether it is
   // sound.
@@ -64,17 +70,11 @@ class Mirror {
   ListedFiles files_;
   Inventory local_;
   std::unique_ptr<Inventory> remote_;
+  JournalCopy journal_copy_;
+  Differences differences_;
   std::vector<std::string> leftovers_;
   std::set<std::string> names_;
   OnceWarner warn_once_;
 };
-
-// Whether the records are of one and the same save.
-inline bool is_same_save(const Record& a, const Record& b) {
-  return a.commit == b.commit && a.time_us == b.time_us && a.run_id == b.run_id;
-}
-
-// Every save of the run by its commit number, retired ones too.
-std::map<std::uint64_t, Event> saves_known_to(const Inventory& inventory);
 
 }  // namespace waypost
