@@ -129,7 +129,8 @@ def test_without_locks_it_warns_once_and_two_writers_never_overwrite(folder, cod
     def intrude():
         with pytest.raises(waypost.BusyError, match=f"process {os.getppid()} on"):
             waypost.Run(folder)
-        (folder / ".waypost" / "writer").unlink()  # Now it is as if on another machine.
+        for file in [folder / ".waypost" / "writer", *(folder / ".waypost" / "claims").iterdir()]:
+            file.unlink()  # Now it is as if the first writer had been taken for dead.
         with pytest.warns(UserWarning, match="locks do not work"), waypost.Run(folder) as run:
             run.save(2, state={"by": "second"})
 
@@ -139,13 +140,14 @@ def test_without_locks_it_warns_once_and_two_writers_never_overwrite(folder, cod
         with warns as warned, waypost.Run(folder) as run:
             run.save(1, state={"by": "first"}).wait()
             in_child(intrude)
-            run.save(2, state={"by": "first"})
+            with pytest.raises(OSError, match="another job has opened this run"):
+                run.save(2, state={"by": "first"}).wait()
         assert len(warned) == 1
 
     in_child(work)
     saved = [each.load() for each in waypost.open(folder).checkpoints]
     found = sorted((each["step"], each["by"]) for each in saved)
-    assert found == [(1, "first"), (2, "first"), (2, "second")]
+    assert found == [(1, "first"), (2, "second")]
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM, errno.EXDEV])
