@@ -6,7 +6,6 @@ acknowledged on one machine counts on the other. What is kept is read on the ser
 
 import json
 import os
-import time
 
 import numpy as np
 import pytest
@@ -165,15 +164,7 @@ def test_a_killed_writer_is_replaced_with_nobody_deleting_a_file(start, folder):
     second("waypost.open(folder).latest.step")  # Now its cache is about to be stale.
     first("save(3)")
     first.kill()
-    deadline = time.monotonic() + 600
-    while True:  # Where locks are not shared, the first writer's claim has to run out.
-        try:
-            open_run(second)
-            break
-        except waypost.BusyError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(2)
+    open_run(second)  # Where locks are not shared, this waits for the first claim to lapse.
     assert second("run.resume().step, state['weights'][-1]") == (3, 3)
     second("save(4)")
     assert kept(folder) == [4]
