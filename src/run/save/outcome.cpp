@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 #include <utility>
 
 #include "io/process.hpp"
@@ -17,14 +18,25 @@ namespace {
 struct Tally {
   std::mutex mutex;
   std::condition_variable changed;
-  int running = 0;
+  std::uint64_t begun = 0;          // Saves are numbered from 1, in the order of their start.
+  std::set<std::uint64_t> running;  // By number.
   int untold = 0;
 
-  void add(int more_running, int more_untold) {
+  std::uint64_t begin() {
     const std::lock_guard lock(mutex);
-    running += more_running;
-    untold += more_untold;
+    running.insert(++begun);
+    return begun;
+  }
+
+  void end(std::uint64_t number) {
+    const std::lock_guard lock(mutex);
+    running.erase(number);
     changed.notify_all();
+  }
+
+  void add_untold(int more) {
+    const std::lock_guard lock(mutex);
+    untold += more;
   }
 };
 
@@ -46,20 +58,19 @@ Tally& tally() {
 
 }  // namespace
 
-Outcome::Outcome(std::string label) : label_(std::move(label)), pid_(::getpid()) {
-  tally().add(1, 0);
-}
+Outcome::Outcome(std::string label)
+    : label_(std::move(label)), pid_(::getpid()), number_(tally().begin()) {}
 
 void Outcome::finish(std::exception_ptr failure) {
-  const int untold = failure ? 1 : 0;
-  tally().add(0, untold);
+  const std::uint64_t number = number_;  // A waiter may destroy this object once it is done.
+  tally().add_untold(failure ? 1 : 0);
   {
     const std::lock_guard lock(mutex_);
     failure_ = std::move(failure);
     done_ = true;
     finished_.notify_all();
   }
-  tally().add(-1, 0);
+  tally().end(number);
 }
 
 bool Outcome::is_done() const {
@@ -79,7 +90,7 @@ bool Outcome::await(std::optional<Seconds> timeout) const {
 std::exception_ptr Outcome::take_failure() {
   const std::lock_guard lock(mutex_);
   if (failure_ && !std::exchange(told_, true)) {
-    tally().add(0, -1);
+    tally().add_untold(-1);
   }
   return failure_;
 }
@@ -96,7 +107,9 @@ bool Outcome::has_untold_failure() const {
 
 bool finish_all_saves() {
   std::unique_lock lock(tally().mutex);
-  wait_until(tally().changed, lock, [] { return tally().running == 0; });
+  const std::uint64_t last = tally().begun;
+  wait_until(tally().changed, lock,
+             [&] { return tally().running.empty() || *tally().running.begin() > last; });
   return tally().untold > 0;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstdint>
 #include <exception>
 #include <mutex>
 #include <string>
@@ -31,6 +32,7 @@ class Outcome {
  private:
   const std::string label_;
   const int pid_;
+  const std::uint64_t number_;
   mutable std::mutex mutex_;
   mutable std::condition_variable finished_;
   bool done_ = false;
@@ -38,7 +40,8 @@ class Outcome {
   std::exception_ptr failure_;
 };
 
-// Waits for every save of this process. Returns whether one failed with nobody told.
+// Waits for the saves of this process that are under way at the call, but not for later ones, which
+// another thread could start for ever. Returns whether any save has failed with nobody told.
 bool finish_all_saves();
 
 // Whether `exit` is waiting for the saves.

@@ -78,3 +78,28 @@ def test_a_daemon_that_goes_on_saving_does_not_hold_up_the_end(folder, tmp_path,
     uploaded = waypost.open(tmp_path / "store").latest.step
     # Without `close`, the exit may overtake one save that has not returned.
     assert uploaded >= max(3, waypost.open(folder).latest.step - (ending != "close"))
+
+
+def test_a_child_ends_although_its_daemons_always_have_a_save_under_way(folder):
+    code = """
+        import itertools, numpy
+        def job():
+            def save_for_ever(name, busy):
+                run = waypost.Run(f"{sys.argv[1]}/{name}", keep=waypost.Last(1))
+                run.track(weights=numpy.ones(300_000))
+                for step in itertools.count():
+                    run.save(step)
+                    if step == 3:
+                        busy.set()
+            events = {name: threading.Event() for name in "abcd"}
+            for each in events.items():
+                threading.Thread(target=save_for_ever, args=each, daemon=True).start()
+            for busy in events.values():
+                busy.wait()
+        process = multiprocessing.get_context("fork").Process(target=job, daemon=True)
+        process.start()
+        process.join(60)
+        sys.exit(process.exitcode != 0)
+    """
+    run_python(START + textwrap.dedent(code), folder)
+    assert all(waypost.open(folder / name).latest.step >= 3 for name in "abcd")
