@@ -76,6 +76,9 @@ std::vector<std::uint32_t> checksum_memory(const std::vector<std::array<std::uin
 
 void bind_ranks(nb::module_& module) {
   module.def("checksum_memory", checksum_memory, WithoutGil());
+  module.def(
+      "revalidate", [](const Path& path) { real_file_system().revalidate(path); }, WithoutGil());
+  module.def("dcp_member_name", dcp_member_name);
   module.def("is_dcp_folder", is_dcp_folder_now, WithoutGil());
   nb::class_<DcpFolder>(module, "DcpFolder")
       .def_static("open", open_dcp_folder, WithoutGil())

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 if find_spec("fsspec") is None:
     raise ImportError("URLs and mirrors need fsspec: pip install 'waypost[mirror]'")
 
+from waypost._mirror.mover import Mover
 from waypost._mirror.reading import FreshView, download
 from waypost._mirror.uploader import Mirror
 
-__all__ = ["FreshView", "Mirror", "download"]
+__all__ = ["FreshView", "Mirror", "Mover", "download"]

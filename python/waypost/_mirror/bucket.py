@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from waypost._mirror.calls import in_thread
 from waypost._mirror.downloads import Download, stamp
+from waypost._mirror.fingerprints import Fingerprint
 from waypost._mirror.parts import PARTED_UPLOADS, PartedUpload
 from waypost._mirror.store import Store
 from waypost._mirror.uploads import INCOMING, REFUSALS, Upload
@@ -126,20 +127,17 @@ class Bucket:
         return self._parted[key]
 
     def _has_landed(self, source: Path, key: str, before: tuple[int, int] | None) -> bool:
-        """Only the reply may have been lost. Our files end with a checksum of all the others."""
-        size = source.stat().st_size
-        if before is not None and before[0] == size:
+        """Only the reply may have been lost."""
+        sent = Fingerprint.of(source)
+        if before is not None and before[0] == sent.size_bytes:
             return False  # What was there could pass for it.
-        with source.open("rb") as file:
-            begin = file.seek(max(0, size - 4096))
-            tail = file.read()
         try:
-            return bool(
-                self._store.info("read back", key)["size"] == size
-                and self._store.once("read back", "cat_file", key, start=begin, end=size) == tail
-            )
+            return sent.is_at(self._store, key)
         except OSError:
             return False
+
+    def holds(self, key: str, fingerprint: Fingerprint) -> bool:
+        return self._store.retry(lambda: fingerprint.is_at(self._store, key))
 
     def clear_up_parts(self, wanted: Container[str] = ()) -> None:
         """Removes the parts that uploads have left, except for those of the `wanted` keys."""

@@ -1,6 +1,7 @@
 """Calls to fsspec that end in bounded time, and whose errors hold no credential."""
 
 import asyncio
+import contextlib
 import errno
 import functools
 import logging
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -33,6 +35,7 @@ _LASTING = {
     IsADirectoryError: errno.EISDIR,
     NotADirectoryError: errno.ENOTDIR,
 }
+_supervisor: ContextVar[Callable[[], None]] = ContextVar("supervisor", default=lambda: None)
 
 
 def patience_s() -> float:
@@ -90,6 +93,28 @@ def in_thread(work: Callable[[], _T]) -> "Future[_T]":
     except RuntimeError:  # Some versions of Python start no thread in an `atexit` hook.
         run()
     return future
+
+
+@contextlib.contextmanager
+def supervised(check: Callable[[], None]) -> Iterator[None]:
+    """Runs `check` before and during this thread's calls. It may raise a `BaseException`."""
+    token = _supervisor.set(check)
+    try:
+        yield
+    finally:
+        _supervisor.reset(token)
+
+
+def _is_done_soon(future: "Future[Any]") -> bool:
+    _supervisor.get()()
+    return bool(wait([future], timeout=0.1).done)
+
+
+def await_supervised(future: "Future[_T]") -> _T:
+    """Waits without a limit, unless the `check` of `supervised` raises."""
+    while not _is_done_soon(future):
+        pass
+    return future.result()
 
 
 class _LastingExecutor(ThreadPoolExecutor):
@@ -180,8 +205,9 @@ class Caller:
         http_log.addFilter(scrubber)
         future = None
         try:
+            _supervisor.get()()
             future = begin(progress)
-            while not wait([future], timeout=0.1).done:
+            while not _is_done_soon(future):
                 allowed_s = progress.allowed_s(self._patience_s)
                 if time.monotonic() - progress.heard_s > allowed_s:
                     raise (TimeoutError if progress.silent_bytes is None else _Unanswered)(

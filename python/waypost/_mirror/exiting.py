@@ -4,10 +4,8 @@ Python ends in three stages: it runs `threading`'s hooks, waits for the threads 
 daemons, and runs the `atexit` hooks. A child of `multiprocessing` may skip the last. So:
   1. In the first stage, our hook starts one more thread, which the second stage waits for.
   2. That thread waits for all the others, since they may still save.
-  3. It has the mirrors finish their uploads.
+  3. It has the mirrors finish their uploads, or on another rank than 0, its share of them.
   4. Nothing of ours is sure to run later, so from then on each save waits for its own upload.
-Before all that, a child of `multiprocessing` waits for a moment at which no save is being written.
-So that one comes, its daemon threads wait for their uploads as soon as its target has returned.
 """
 
 import atexit
@@ -19,7 +17,7 @@ from collections.abc import Callable
 from waypost import _core
 
 _is_ending = False
-_daemons_wait = False
+_watchers: dict[Callable[[], None], Callable[[], bool]] = {}  # The arguments of `watch`.
 _watched_pid = 0
 _has_failed = False
 
@@ -28,19 +26,14 @@ def main_has_ended() -> bool:
     return not threading.main_thread().is_alive()
 
 
-def save_must_wait() -> bool:
-    """Whether a save by this thread has to wait for its upload."""
-    return _is_ending or (_daemons_wait and threading.current_thread().daemon)
+def is_ending() -> bool:
+    """Whether step 4 has come."""
+    return _is_ending
 
 
 def _is_child() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
     return multiprocessing is not None and multiprocessing.parent_process() is not None
-
-
-def _have_daemons_wait() -> None:
-    global _daemons_wait
-    _daemons_wait = True
 
 
 def fail(reason: object) -> None:
@@ -61,10 +54,11 @@ def _join_other_threads() -> None:
         others[0].join()
 
 
-def _end(finish: Callable[[], None]) -> None:
+def _end() -> None:
     global _is_ending
     _is_ending = True
-    finish()
+    for finish in list(_watchers):
+        finish()
     if _has_failed and _is_child():
         # The core sets the status in `exit`, which such a child may never call.
         sys.stdout.flush()
@@ -72,21 +66,18 @@ def _end(finish: Callable[[], None]) -> None:
         os._exit(1)
 
 
-def watch(finish: Callable[[], None], has_work: Callable[[], bool]) -> None:
-    """Has `finish` called at the end of this process. Only the first call counts."""
-    global _watched_pid, _has_failed, _is_ending, _daemons_wait
+def watch(finish: Callable[[], None], has_work: Callable[[], bool] = lambda: False) -> None:
+    """Has `finish` called once at the end of this process, unless that `is_ending` already."""
+    global _watched_pid, _has_failed, _is_ending
+    _watchers[finish] = has_work
     if _watched_pid == os.getpid():
         return
     pid = _watched_pid = os.getpid()
-    _is_ending = _daemons_wait = _has_failed = False
-    if _is_child():
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _have_daemons_wait, exitpriority=0)
+    _is_ending = _has_failed = False
 
     def end_last() -> None:
         _join_other_threads()
-        _end(finish)
+        _end()
         finished.set()
 
     def start_last_thread() -> None:
@@ -95,11 +86,12 @@ def watch(finish: Callable[[], None], has_work: Callable[[], bool]) -> None:
         try:
             threading.Thread(target=end_last, name="waypost exit", daemon=False).start()
         except RuntimeError:  # Some versions of Python start no thread this late.
-            _end(finish)
+            _end()
             finished.set()
 
     def check_finished() -> None:
-        if pid == os.getpid() and not finished.is_set() and has_work():
+        is_cut_short = pid == os.getpid() and not finished.is_set()
+        if is_cut_short and any(each() for each in _watchers.values()):
             fail("the wait for the mirror was interrupted; open and close the run to finish it")
 
     finished = threading.Event()

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from waypost import _core
+from waypost._arguments import PathLike, to_path
 from waypost._errors import UsageError
 from waypost._mirror.calls import Caller, Progress, start, with_retries
-from waypost._urls import Url, query_in
+from waypost._urls import Url, is_url, query_in
 
 _T = TypeVar("_T")
 S3, AZURE, GOOGLE = {"s3", "s3a"}, {"abfs", "abfss", "az"}, {"gs", "gcs"}
@@ -20,6 +22,10 @@ OBJECT_STORES = S3 | AZURE | GOOGLE | {"oss"}
 _CACHES = {"blockcache", "cached", "filecache", "simplecache"}
 # Characters for private use stand in for "?" and "#" while fsspec parses a URL.
 _HIDE, _SHOW = str.maketrans("?#", "\U0010fffc\U0010fffd"), {0x10FFFC: "?", 0x10FFFD: "#"}
+
+
+def to_url(mirror: PathLike) -> Url:
+    return Url(mirror if is_url(mirror) else to_path(mirror, "mirror").absolute())
 
 
 def _wraps_another(protocol: str) -> bool:
@@ -33,11 +39,11 @@ def _wraps_another(protocol: str) -> bool:
     )
 
 
-def _links(url: str) -> list[str]:
+def links_in(url: str) -> list[str]:
     """Splits a chain, such as "zip://a.pt::s3://bucket/b.zip". Any other "::" is part of a name."""
     first, found, rest = url.partition("::")
     if found and (re.match(r"[\w+.-]+://", rest) or _wraps_another(first.partition("://")[0])):
-        return [first, *_links(rest)]
+        return [first, *links_in(rest)]
     return [url]
 
 
@@ -48,7 +54,7 @@ class Store:
         self.url = url
         self.call = Caller(url)
         self._is_folder = folder
-        *wrappers, last = _links(url.whole)
+        *wrappers, last = links_in(url.whole)
         protocol, _, rest = last.partition("://")
         protocol = protocol if rest else "file"
         user = rest.partition("/")[0]
@@ -120,8 +126,11 @@ class Store:
         return self.call.once(what, begin)
 
     def info(self, what: str, key: str) -> dict[str, Any]:
-        """Makes one attempt to ask the store itself, and not fsspec's cache."""
+        """Makes one attempt to ask the store itself, and not fsspec's cache or a mount's."""
         self.fs.invalidate_cache()
+        if self.is_disk:
+            path = self.path(key)
+            self.call.blocking(what, lambda _: _core.revalidate(path))
         info: dict[str, Any] = self.once(what, "info", key)
         return info
 

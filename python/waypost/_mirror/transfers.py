@@ -10,6 +10,7 @@ from pathlib import Path
 from waypost import _core
 from waypost._errors import Error, UsageError
 from waypost._mirror.bucket import Bucket, Listing
+from waypost._mirror.dispatcher import Dispatcher
 from waypost._mirror.reading import read_folder
 from waypost._mirror.uploads import INCOMING
 
@@ -17,9 +18,10 @@ _PROBE = ".waypost/mirror"
 
 
 class Transfers:
-    def __init__(self, folder: Path, bucket: Bucket) -> None:
+    def __init__(self, folder: Path, bucket: Bucket, dispatcher: Dispatcher) -> None:
         self._folder = folder
         self._bucket = bucket
+        self._dispatcher = dispatcher
         self._plan = _core.Mirror(folder, str(bucket.url))
         self._listing: Listing = {}
         self._has_sent = False
@@ -75,14 +77,14 @@ class Transfers:
         self._do_chores()
         blocked = []
         transfers = self._plan.missing()
-        self._bucket.clear_up_parts({key for transfer in transfers for key in transfer.keys})
+        self._dispatcher.clear_up_parts({key for transfer in transfers for key in transfer.keys})
         for transfer in transfers:
             if transfer.blocked:
                 blocked.append(transfer.name)
             elif self._upload(transfer):
                 self._has_sent = True
                 self._retire()
-        self._bucket.clear_up_parts()
+        self._dispatcher.clear_up_parts()
         if self._has_sent:  # Opening a run deletes nothing, here as in the folder.
             self._retire()
         if blocked:
@@ -114,8 +116,7 @@ class Transfers:
             ):
                 return False
             with self._marked(transfer):
-                for key in transfer.keys:
-                    self._bucket.put(self._folder / key, key, self._listing.get(key))
+                self._dispatcher.upload(transfer, self._listing)
         finally:
             hold.release()
         self._look()
@@ -157,11 +158,8 @@ class Transfers:
     def _downloaded(self, transfer: _core.Transfer) -> Iterator[Path]:
         download = self._plan.new_download_folder()
         try:
-            for key in transfer.keys:
-                (download / key).parent.mkdir(parents=True, exist_ok=True)
-                # A member that is gone is damage, for `check` to name.
-                if key in self._listing:
-                    self._bucket.get(key, download / key)
+            # A member that is gone is damage, for `check` to name.
+            self._dispatcher.download(transfer, self._listing, download)
             yield download
         finally:
             shutil.rmtree(download, ignore_errors=True)

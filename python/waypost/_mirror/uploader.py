@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from waypost import _core
-from waypost._arguments import PathLike, to_path
+from waypost._arguments import PathLike
 from waypost._errors import UsageError, some
 from waypost._mirror import exiting
 from waypost._mirror.bucket import Bucket
+from waypost._mirror.dispatcher import Dispatcher
+from waypost._mirror.orders import Board
+from waypost._mirror.renamed import warn_of_run_under_old_name
+from waypost._mirror.store import to_url
 from waypost._mirror.transfers import Transfers
-from waypost._urls import Url, is_url
 
 _RETRIES_S = (30, 60, 120, 240, 480)  # After a failure, unless a save comes first.
 _open: "dict[Path, Mirror]" = {}  # By folder.
@@ -32,13 +35,14 @@ class Mirror:
     def __init__(self, folder: Path, url: PathLike) -> None:
         """Tries out a mirror on a mounted disk. Touches neither the folder nor any other store."""
         self._folder = folder.resolve()
-        place = Url(url if is_url(url) else to_path(url, "mirror").absolute())
+        place = to_url(url)
         if Path(place.removeprefix("file://")).resolve() == self._folder:
             raise UsageError(f"the mirror {place!r} is the run's own folder; choose another place")
         self._url = place
         bucket = Bucket(place, folder=True)
         bucket.check_disk()
-        self._transfers = Transfers(self._folder, bucket)
+        self._dispatcher = Dispatcher(self._folder, bucket)
+        self._transfers = Transfers(self._folder, bucket, self._dispatcher)
         self._pid = os.getpid()
         self._saving = threading.RLock()  # See `exclusive`.
         self._turn = threading.Lock()  # For `_transfers`.
@@ -58,11 +62,19 @@ class Mirror:
     def names(self) -> list[str]:
         return self._transfers.names
 
+    def enlist(self, board: Board, ranks: list[int]) -> None:
+        """Has the `Mover` of each of these ranks take a share of the files from now on."""
+        self._dispatcher.enlist(board, ranks, lambda: bool(self._requests) or self._busy)
+        if exiting.is_ending():
+            self._dispatcher.dismiss()
+
     def fetch(self, source: "_core.Which | int | Path") -> None:
         """Downloads what `source` means, unless the folder has it. The writer must then rescan."""
         if self.is_open:
             with self._turn:
                 self._transfers.fetch(source)
+                if self.names == [".waypost"]:
+                    warn_of_run_under_old_name(self._url)
 
     @contextlib.contextmanager
     def exclusive(self, timeout_s: float | None = None) -> Iterator[None]:
@@ -84,7 +96,7 @@ class Mirror:
         with self._changed:
             self._requests.append(is_done)
             self._changed.notify_all()
-        if exiting.save_must_wait():
+        if exiting.is_ending():
             self._finish_or_fail()
         else:
             self._start_thread()
@@ -169,6 +181,8 @@ class Mirror:
                         self._start_thread()
         except Exception as error:
             exiting.fail(error)
+        finally:
+            self._dispatcher.dismiss()
 
     def _raise_if_behind(self) -> None:
         if self._failure is None:
@@ -189,6 +203,7 @@ class Mirror:
             self._closed = True
             self._requests.clear()
             self._changed.notify_all()
+        self._dispatcher.dismiss()
         if _open.get(self._folder) is self:
             del _open[self._folder]
 

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from waypost._errors import DamagedError, Error, UsageError, some, warn
+from waypost.distributed._board import StoreBoard
 
 _GRACE_S = 2.0  # A message that is already on its way gets this long.
 _OWN_ERRORS = [each for each in Error.__subclasses__() if each.__module__ == Error.__module__]
@@ -92,6 +93,10 @@ class Ranks:
                 f"nothing can be saved. Start it with --signals-to-handle={handled},"
                 f"{','.join(fatal)}, or use SIGTERM if your torchrun lacks that option"
             )
+
+    def board(self) -> StoreBoard:
+        """For the background threads. Call it after the first `agree`."""
+        return StoreBoard(self._store, f"waypost/{self._prefix}/board/", self.timeout_s)
 
     def _greet(self) -> bool:
         """Asks rank 0 for the prefix. False if the time ran out."""

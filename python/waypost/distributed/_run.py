@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import socket
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -62,7 +63,7 @@ class Run(_LocalRun):
             raises a `TimeoutError` that names the rank.
         filename: The name of each checkpoint's folder.
         max_staging_bytes: For each rank. By default there is room for one copy of its share.
-        mirror: Rank 0 uploads and fetches.
+        mirror: Each rank uploads and fetches its own file, as rank 0 directs.
 
     The other arguments are those of `waypost.Run`, but for `overlap=True`.
     """
@@ -88,6 +89,7 @@ class Run(_LocalRun):
             raise UsageError("a distributed run has no overlap=True; each rank copies its share")
         ranks = self._ranks = Ranks(group, _to_seconds(timeout))
         self._is_writer = ranks.rank == 0
+        self._mover = None
         intervals, open_alone = to_list(every), super().__init__
 
         def open_engine() -> None:
@@ -108,24 +110,30 @@ class Run(_LocalRun):
             open_engine()
             return self._rank.invite(), mirror is not None
 
-        def join() -> tuple[Any, str]:
-            if (
-                ranks.rank > 0
-            ):  # NFS would remember it if this rank looked before the folder is made.
+        def join() -> tuple[Any, str, bool]:
+            # NFS would remember it if this rank looked before the folder is made.
+            if ranks.rank > 0:
                 open_engine()
             self._rank.join(invitation)
-            return (intervals, self._stop_on), socket.gethostname()
+            return (intervals, self._stop_on), socket.gethostname(), mirror is not None
 
-        def compare(joined: list[tuple[Any, str]]) -> list[int]:
-            for rank, (schedule, _) in enumerate(joined):
+        def compare(joined: list[tuple[Any, str, bool]]) -> list[tuple[int, list[int]]]:
+            for rank, (schedule, _, _) in enumerate(joined):
                 if schedule != joined[0][0]:
                     raise UsageError(f"rank {rank} has another every= or stop_on= than rank 0")
-            ranks_by_host = Counter(host for _, host in joined)
-            return [ranks_by_host[host] for _, host in joined]
+            ranks_by_host = Counter(host for _, host, _ in joined)
+            movers = [rank for rank, (_, _, is_given) in enumerate(joined) if rank and is_given]
+            return [(ranks_by_host[host], movers) for _, host, _ in joined]
 
         try:
             invitation, self._is_mirrored = ranks.agree("Run()", invite)
-            ranks_here = ranks.agree("Run()", join, compare)
+            ranks_here, movers = ranks.agree("Run()", join, compare)
+            if self._mirror is not None and movers:
+                self._mirror.enlist(ranks.board(), movers)
+            elif self._is_mirrored and mirror is not None and ranks.rank > 0:
+                from waypost._mirror import Mover
+
+                self._mover = Mover(self.path, mirror, ranks.board(), ranks.rank)
         except BaseException:
             if hasattr(self, "_tracker"):
                 super().close()
@@ -227,22 +235,23 @@ class Run(_LocalRun):
             nonlocal native
             native = self._rank.save(ticket, snapshot, notes, bool(wait))
 
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._rank.abandon)
-            try:
-                assignment, must_compare = ranks.agree(call, capture, plan)
-                self._planner.accept(assignment)
-                unexpected = self._compare_in_full(call, captured) if must_compare else []
-                ticket, all_wait = ranks.agree(call, encode, begin)
-                if all_wait:  # The core then reports a failure to every rank itself.
-                    submit(ticket)
-                else:
-                    ranks.agree(call, lambda: submit(ticket))
-            except (OSError, Error) as error:
-                if ranks.end_reason is None and not isinstance(error, UsageError):
-                    self._forget_failures()
-                raise
-        self._update_mirror(native.done)
+        with self._exclusive():
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._rank.abandon)
+                try:
+                    assignment, must_compare = ranks.agree(call, capture, plan)
+                    self._planner.accept(assignment)
+                    unexpected = self._compare_in_full(call, captured) if must_compare else []
+                    ticket, all_wait = ranks.agree(call, encode, begin)
+                    if all_wait:  # The core then reports a failure to every rank itself.
+                        submit(ticket)
+                    else:
+                        ranks.agree(call, lambda: submit(ticket))
+                except (OSError, Error) as error:
+                    if ranks.end_reason is None and not isinstance(error, UsageError):
+                        self._forget_failures()
+                    raise
+            self._update_mirror(native.done)
         return to_pending(native, from_native)
 
     def _compare_in_full(self, call: str, captured: Captured) -> list[str]:
@@ -348,11 +357,14 @@ class Run(_LocalRun):
 
     @relaying
     def close(self, timeout: float | None = None) -> None:
-        """Waits for the saves and for the other ranks. After `timeout`, the run is still open."""
-        close_alone = super().close
+        """Waits for the saves, the other ranks and the mirror.
+
+        After `timeout`, the run is still open. Only rank 0 raises if the mirror is behind.
+        """
+        close_alone = self._close_alone
         if self._ranks.end_reason is not None:
             return close_alone(timeout)
-        # The others do not wait for rank 0's uploads.
+        # The uploads come after the round, since they may take longer than the ranks' timeout.
         finish = self.wait if self._is_mirrored else close_alone
         is_over = True
         try:
@@ -364,6 +376,15 @@ class Run(_LocalRun):
             if is_over:
                 self._ranks.end_reason = self._ranks.end_reason or "the run is closed"
                 close_alone(timeout)
+
+    def _close_alone(self, timeout: float | None) -> None:
+        timeout_s, started_s = to_timeout(timeout), time.monotonic()
+        try:
+            super().close(timeout)
+        finally:
+            if self._mover is not None:
+                waited_s = time.monotonic() - started_s
+                self._mover.leave(None if timeout_s is None else timeout_s - waited_s)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:  # The others may be anywhere, so this rank does not wait for them.

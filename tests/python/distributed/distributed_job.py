@@ -3,6 +3,7 @@
 import resource
 import signal
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
+from waypost._mirror.bucket import Bucket
 from waypost.distributed import Run
 
 BATCHES, LAST_STEP = 5, 12
@@ -140,6 +142,21 @@ def die_in_a_save(root):
         run.save(2, wait=True)
 
 
+def exit_unclosed(root):
+    put, log = Bucket.put, root / f"uploaded-{dist.get_rank()}"
+
+    def put_at_exit(bucket, source, key, before):
+        threading.main_thread().join()  # By then the process group is destroyed.
+        put(bucket, source, key, before)
+        with log.open("a") as file:
+            print(key, file=file)
+
+    Bucket.put = put_at_exit
+    run = Run(root / "unclosed", mirror=root / "mirror")
+    run.track(weights={name: torch.ones(100_000) for name in "ab"})
+    run.save(1)
+
+
 PARTS = {
     "straight": lambda root: train_with_ddp(root, "straight", LAST_STEP),
     "stop": lambda root: train_with_ddp(root, "stopped", STOP_STEP),
@@ -148,6 +165,7 @@ PARTS = {
     "resume-sharded": resume_sharded,
     "load-with-stock": load_with_stock,
     "die": die_in_a_save,
+    "exit-unclosed": exit_unclosed,
 }
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
     first = torchrun(2, JOB, folder, "straight", "stop", "save-sharded", "die", succeeds=False)
     assert "SIGXFSZ" in first.stderr, first.stderr
-    torchrun(2, JOB, folder, "go-on", "resume-sharded")
+    torchrun(2, JOB, folder, "go-on", "resume-sharded", "exit-unclosed")
     torchrun(1, JOB, folder, "resume-sharded")
     torchrun(3, JOB, folder, "resume-sharded", "load-with-stock")
     return folder
@@ -86,6 +86,17 @@ def test_a_rank_killed_in_mid_save_commits_nothing(root):
 
     waypost.Run(folder, filename="step-{step:08d}").close()
     assert names(folder) == ["latest", "step-00000001"]
+
+
+def test_each_rank_uploads_its_own_file_at_an_exit_without_close(root):
+    uploaded = [(root / f"uploaded-{rank}").read_text().split() for rank in range(2)]
+
+    assert [[Path(key).name for key in keys] for keys in uploaded] == [
+        ["__0_0.distcp", ".metadata", ".waypost-record"],
+        ["__1_0.distcp"],
+    ]
+    assert steps(waypost.open(root / "mirror")) == [1]
+    cli("verify", root / "mirror")
 
 
 @pytest.mark.parametrize("name", ["fsdp/step-00000001", "stock/1"])

@@ -8,6 +8,7 @@ import shutil
 import threading
 import traceback
 import uuid
+import warnings
 
 import numpy as np
 import pytest
@@ -390,3 +391,36 @@ def test_a_server_killed_in_mid_upload_costs_nothing_once_it_is_back(folder, url
     waypost.Run(folder, keep=[Last(1)], mirror=url).close()
     assert_latest(url, 2, 2 * PART)
     assert steps(waypost.open(url)) == [2] and unfinished_uploads(server, url) == []
+
+
+def test_rank_0_finishes_the_upload_of_another_rank_from_its_parts(tmp_path, url, server, proxy):
+    ranks = pytest.importorskip("support.ranks")
+    refused = []
+
+    def trouble(request):
+        if "__1_0" in request.path and request.part == 2 and not refused:
+            refused.append(request)
+            return 403, "AccessDenied"
+        return None
+
+    def job(rank):
+        from waypost.distributed import Run
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            with Run(tmp_path / "run", mirror=url) as run:
+                run.track_local(own={"weights": weights(rank, 2 * PART)})
+                run.save(1)
+            with Run(tmp_path / "empty", mirror=url) as run:
+                run.track_local(own=(own := {"weights": weights(9, 2 * PART)}))
+                run.resume()
+        assert np.array_equal(own["weights"], weights(rank, 2 * PART))
+        return [str(each.message) for each in caught if each.category is UserWarning]
+
+    proxy.trouble = trouble
+    (warning,), others = ranks.on_ranks(2, job)
+
+    assert "rank 0 moved the files of rank 1" in warning and not others
+    parts = [each.part for each in proxy.requests if "__1_0" in each.path and each.part]
+    assert sorted(parts) == [1, 2, 2, 3]
+    assert not unfinished_uploads(server, url)

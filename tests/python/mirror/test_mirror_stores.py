@@ -7,6 +7,7 @@ import io
 import os
 import threading
 import uuid
+import warnings
 import zipfile
 from types import SimpleNamespace
 
@@ -58,6 +59,23 @@ def test_any_name_works_and_is_taken_whole(tmp_path, start):
     assert str(waypost.open(url).latest.path) == f"{url}/{name}2.pt"
     with waypost.Run(tmp_path / "other", mirror=url.replace("::a1", "::b1")) as run:
         assert run.resume() is None
+
+
+@pytest.mark.parametrize("start", ["memory://", "file://{}/", "{}/"])
+def test_a_run_that_0_1_stored_under_a_shortened_name_is_pointed_out(tmp_path, start):
+    old = start.format(tmp_path) + uuid.uuid4().hex
+    with waypost.Run(tmp_path / "then", mirror=old) as run:
+        run.save(7)
+
+    with waypost.Run(tmp_path / "now", mirror=f"{old}::run1") as run:
+        with pytest.warns(UserWarning, match=f"up to step 7.*mirror='{old}', in an empty folder"):
+            assert run.resume() is None
+        run.save(1)
+    with waypost.Run(tmp_path / "as advised", mirror=old) as run:
+        assert run.resume().step == 7
+    with waypost.Run(tmp_path / "later", mirror=f"{old}::run1") as run, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert run.resume().step == 1
 
 
 def test_a_chained_url_is_still_a_chain(tmp_path):
