@@ -361,6 +361,10 @@ class Run(_LocalRun):
 
         After `timeout`, the run is still open. Only rank 0 raises if the mirror is behind.
         """
+        with self._exclusive(to_timeout(timeout)):
+            self._close_together(timeout)
+
+    def _close_together(self, timeout: float | None) -> None:
         close_alone = self._close_alone
         if self._ranks.end_reason is not None:
             return close_alone(timeout)

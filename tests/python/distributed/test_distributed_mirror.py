@@ -203,3 +203,28 @@ def test_a_rank_does_not_wait_for_ever_for_a_dead_rank_0(tmp_path):
 
     on_ranks(2, job, dying=[0])
     assert not (tmp_path / "mirror/step-00000001/.waypost-record").exists()
+
+
+def test_close_does_not_overtake_the_save_of_another_thread(tmp_path):
+    saving, may_go_on = threading.Event(), threading.Event()
+
+    class Slow:
+        def state_dict(self):
+            if threading.current_thread() is saver:
+                saving.set()
+                may_go_on.wait()
+            return {"count": 1}
+
+        def load_state_dict(self, state):
+            raise AssertionError("nothing is resumed")
+
+    run = Run(tmp_path / "run", mirror=tmp_path / "mirror")
+    saver = threading.Thread(target=run.save, args=(1,), daemon=True)
+    run.track(slow=Slow())
+    saver.start()
+    saving.wait()
+    with pytest.raises(TimeoutError, match="another thread is saving"):
+        run.close(timeout=0)
+    may_go_on.set()
+    run.close()
+    assert_whole(tmp_path / "mirror", [1])
