@@ -157,9 +157,7 @@ class Scanner {
   }
 
   bool is_gone(const std::string& name, Shape shape) const {
-    const Path anchor = anchor_path(folder_, name, shape);
-    folder_.fs.revalidate(anchor);
-    return !folder_.stat(anchor, Links::Keep);
+    return !folder_.stat(anchor_path(folder_, name, shape), Links::Keep);
   }
 
   std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const {
@@ -192,8 +190,7 @@ class Scanner {
       return nullptr;
     }
     const auto member = std::ranges::find(saved->record.members, file, &Member::name);
-    const bool there = member != saved->record.members.end() &&
-                       folder_.fs.stat(folder_.path / file, Links::Resolve) &&
+    const bool there = member != saved->record.members.end() && folder_.stat(folder_.path / file) &&
                        is_member(folder_.fs, folder_.path / file, *member);
     return there ? &saved->record : nullptr;
   }

@@ -147,6 +147,7 @@ CompatListing list_compat_folder(const Inventory& inventory, const Convention& c
 }
 
 CompatListing list_compat_folder(FileSystem& fs, const Path& path, const Convention& convention) {
+  fs.revalidate(absolute_path(path));
   if (!fs.stat(path, Links::Resolve)) {
     return {};
   }

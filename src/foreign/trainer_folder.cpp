@@ -61,10 +61,13 @@ std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSav
   std::vector<KeepRule> rules = {
       Last(std::max<std::int64_t>(save.total_limit - (best_is_older ? 1 : 0), 1))};
   // Not before there is a score: a Best rule that finds none stops all retiring.
-  const Metrics* scores = best != earlier.end() ? &(*best)->record.metrics
-                          : save.best == name   ? &save.metrics
-                                                : nullptr;
-  if (save.ranking && scores != nullptr && scores->contains(save.ranking->metric)) {
+  const auto is_scored = [&](const Entry* entry) {
+    return entry->record.metrics.contains(save.ranking->metric);
+  };
+  // The Trainer's best may have been pruned, in favour of one that a late report made better.
+  if (save.ranking && !save.best.empty() &&
+      (save.best == name ? save.metrics.contains(save.ranking->metric)
+                         : std::ranges::any_of(earlier, is_scored))) {
     rules.emplace_back(*save.ranking);
   }
   return rules;
@@ -171,6 +174,7 @@ void TrainerFolder::seal_as_writer(const TrainerSave& save) {
 }
 
 std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& path) {
+  fs.revalidate(absolute_path(path));
   if (!fs.stat(path, Links::Resolve)) {
     return std::nullopt;
   }

@@ -306,6 +306,26 @@ TEST(MachinesWithOwnLocks, ASecondWriterIsRefusedByName) {
   EXPECT_EQ(cluster.warnings, "");
 }
 
+TEST(MachinesWithSharedLocks, TheLockOfADeadMachineIsOutlasted) {
+  Cluster cluster(MachineKind::SharedLocks);
+  cluster.save(1, {{"loss", 1}});
+  const Folder folder{cluster.disk, cluster.path};
+  const std::string claim = cluster.disk.list(folder.claims()).at(0);
+  std::string remote = claim;  // As if the writer ran on another machine, which renews it no more.
+  remote.replace(remote.find(compose("{:08x}", this_boot())), 8, "0badf00d");
+  cluster.disk.rename(folder.claims() / claim, folder.claims() / remote, Overwrite::No);
+  EXPECT_THROW(cluster.open_on(cluster.away), BusyError);
+
+  cluster.away.wire.hook = [&, tries = 0](const std::string& call, const Path& /*path*/) mutable {
+    if (call == "lock" && ++tries == 360) {  // After 90 s, the server gives up on that machine.
+      cluster.writer.reset();
+    }
+  };
+  const auto next = cluster.open_on(cluster.away);
+  EXPECT_MENTIONS(cluster.warnings, "shows no sign of life");
+  EXPECT_FALSE(cluster.disk.stat(folder.claims() / remote, Links::Keep));
+}
+
 TEST(MachinesWithOwnLocks, TheHoldAndPlaceOfADeadVisitorLapse) {
   Cluster cluster(MachineKind::OwnLocks);
   cluster.begin();

@@ -111,16 +111,21 @@ bool is_renewed(const Folder& folder, const ListedClaim& claim, const Claims::Li
       return info.has_value();
     }
     if (watched > 2 * kHeartbeatInterval && !std::exchange(told, true)) {
-      warn(compose(
-          "the run {} was open for writing in process {} on {}, which shows no sign of life; "
-          "waiting {} s before taking its place",
-          quote_path(folder.path), claim.process.pid, claim.host, (life.left - watched) / 1s));
+      warn_of_silent_writer(folder, claim.process, claim.host, (life.left - watched) / 1s * 1s);
     }
   }
   return false;
 }
 
 }  // namespace
+
+void warn_of_silent_writer(const Folder& folder, const ProcessId& process, const std::string& host,
+                           std::chrono::seconds wait) {
+  warn(compose(
+      "the run {} was open for writing in process {} on {}, which shows no sign of life; waiting "
+      "up to {} s to take its place",
+      quote_path(folder.path), process.pid, printable(host), wait.count()));
+}
 
 Claim::Claim(const Folder& folder, Subject subject, bool is_locked, std::unique_ptr<FileLock> lock)
     : folder_(folder), pid_(::getpid()), lock_(std::move(lock)) {
@@ -180,6 +185,28 @@ std::optional<Claims::Life> Claims::life_of(const ListedClaim& claim) const {
   const bool may_be_hidden = folder_.mount().lags && claim.subject.kind != Subject::Kind::Metadata;
   return life_within(claim,
                      kind_of(claim.subject).lapses_after + (may_be_hidden ? kLongestLag : 0s));
+}
+
+std::optional<std::int64_t> Claims::remote_writer_renewed_ns() const {
+  std::optional<std::int64_t> last;
+  for (const ListedClaim& claim : others_) {
+    if (claim.subject.kind == Subject::Kind::Writer && claim.boot != this_boot()) {
+      if (const auto info = folder_.stat(folder_.claims() / claim.name)) {
+        last = std::max(info->modified_ns, last.value_or(0));
+      }
+    }
+  }
+  return last;
+}
+
+bool Claims::revoke_earlier_writers() const {
+  bool may_live = false;
+  for (const ListedClaim& claim : others_) {
+    if (claim.subject.kind == Subject::Kind::Writer && revoke(folder_, claim)) {
+      may_live = may_live || claim.boot != this_boot();
+    }
+  }
+  return may_live;
 }
 
 void Claims::sweep() const {

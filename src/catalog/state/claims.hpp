@@ -76,6 +76,11 @@ class Claims {
     std::chrono::nanoseconds left{};
   };
   std::optional<Life> life_of(const ListedClaim& claim) const;
+  // When a writer on another machine last renewed its claim; nothing if there is no such claim.
+  std::optional<std::int64_t> remote_writer_renewed_ns() const;
+  // For the holder of the writer's lock. Revokes the claims of those that had that lock before it,
+  // and returns whether one may still live: a machine that is cut off for long loses its locks.
+  bool revoke_earlier_writers() const;
   // Removes those whose process has ended, or has not renewed them for an hour.
   void sweep() const;
 
@@ -87,6 +92,10 @@ class Claims {
   std::vector<ListedClaim> others_;
   Path own_;
 };
+
+// Says why opening a run is taking long.
+void warn_of_silent_writer(const Folder& folder, const ProcessId& process, const std::string& host,
+                           std::chrono::seconds wait);
 
 struct SoleClaim {
   std::unique_ptr<Claim> own;  // Null if there is a rival.

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "io/durable.hpp"
+#include "io/heartbeat.hpp"
 #include "io/process.hpp"
 #include "io/source.hpp"
 #include "io/threads.hpp"
@@ -99,6 +100,31 @@ Holder read_holder(const Folder& folder) {
       quote_path(folder.path), who);
 }
 
+// A server keeps the locks of a machine that has died until that machine's lease ends, which on
+// NFS takes about 90 s. Null if the holder lives, or keeps the lock for longer.
+std::unique_ptr<FileLock> outlast_dead_machine(const Folder& folder) {
+  using namespace std::chrono_literals;
+  constexpr auto kLongestLease = 180s;
+  constexpr auto kPause = 250ms;
+  const Claims claims(folder, true, nullptr);
+  const auto renewed = claims.remote_writer_renewed_ns();
+  for (auto waited = 0ms; renewed && waited < kLongestLease; waited += kPause) {
+    if (waited == 2 * kHeartbeatInterval) {
+      const Holder holder = read_holder(folder);
+      warn_of_silent_writer(folder, holder.process, holder.host, kLongestLease);
+    }
+    folder.fs.pause(kPause);
+    poll_interrupt();
+    if (auto lock = try_slot(folder, kWriterSlot).value_or(nullptr)) {
+      return lock;
+    }
+    if (claims.remote_writer_renewed_ns() > renewed) {
+      break;
+    }
+  }
+  return nullptr;
+}
+
 [[noreturn]] void give_up_waiting(const Folder& folder) {
   fail<BusyError>("another process has been changing {} for {} s; is it suspended?",
                   quote_path(folder.path), kLongestWait.count());
@@ -127,6 +153,9 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
   const ProcessId self = this_process();
   auto lock = try_slot(folder_, kWriterSlot);
   if (lock && !*lock) {
+    lock = outlast_dead_machine(folder_);
+  }
+  if (lock && !*lock) {
     refuse(folder_, read_holder(folder_));
   }
   lock_ = std::move(lock).value_or(nullptr);
@@ -142,7 +171,7 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
     refuse(folder_, {sole.rival->process, sole.rival->host});
   }
   claim_ = std::move(sole.own);
-  replaced_another_ = sole.revoked_another;
+  replaced_another_ = sole.listed.revoke_earlier_writers() || sole.revoked_another;
   if (!locks_work_) {
     warn(compose("file locks do not work in {}, so other jobs are kept out only by the files in {}",
                  quote_path(folder_.path), quote_path(folder_.claims())));

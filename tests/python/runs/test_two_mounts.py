@@ -8,9 +8,9 @@ import sys
 import time
 
 import pytest
-from support import cli, mounts
 
 import waypost
+from support import cli, mounts
 from waypost import Best, Last
 
 KEEP = [Last(1), Best(1, "loss", "min")]
@@ -96,9 +96,9 @@ def test_an_evaluator_on_another_machine_keeps_the_true_best(places):
 
 def test_a_live_writer_is_refused_and_a_dead_one_replaced(places):
     home, away, export = places
-    with on_another_node("run = waypost.Run(folder); run.save(1, wait=True)", home):
-        with pytest.raises(waypost.BusyError, match="on node7"):
-            waypost.Run(away)
+    first = on_another_node("run = waypost.Run(folder); run.save(1, wait=True)", home)
+    with first, pytest.raises(waypost.BusyError, match="on node7"):
+        waypost.Run(away)
     let_pass(30, export)
     with waypost.Run(away) as run:
         assert run.resume().step == 1
@@ -112,9 +112,9 @@ def test_a_writer_that_was_replaced_saves_no_more(places):
         run.save(1, wait=True)
         for claim in (export / ".waypost" / "claims").iterdir():
             claim.unlink()  # As the next writer does, after a long stall of this one.
-        with on_another_node("run = waypost.Run(folder); run.resume(); run.save(2).wait()", away):
-            with pytest.raises(OSError, match="another job has opened this run"):
-                run.save(3, wait=True)
+        code = "run = waypost.Run(folder); run.resume(); run.save(2).wait()"
+        with on_another_node(code, away), pytest.raises(OSError, match="another job has opened"):
+            run.save(3, wait=True)
     assert steps(export) == [1, 2]
 
 
