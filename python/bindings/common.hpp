@@ -26,7 +26,10 @@ using namespace nb::literals;
 // Releases the GIL, and takes it now and then to let Ctrl-C through.
 class Unlocked {
  public:
-  Unlocked();
+  // Warnings usually wait for the call to return. One that explains a long wait must not.
+  enum class Warnings : std::uint8_t { Afterwards, Meanwhile };
+
+  explicit Unlocked(Warnings warnings = Warnings::Afterwards);
   ~Unlocked();
 
  private:

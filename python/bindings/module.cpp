@@ -52,16 +52,23 @@ PyThreadState* attached_state() {
 
 }  // namespace
 
-Unlocked::Unlocked()
-    : state_(PyEval_SaveThread()), interrupts_([this] {
+Unlocked::Unlocked(Warnings warnings)
+    : state_(PyEval_SaveThread()), interrupts_([this, warnings] {
         // Python code that the core called back has called it again, keeping the GIL.
         if (attached_state() == state_) {
           return;
         }
         relock();
         std::exception_ptr raised;
-        if (PyErr_CheckSignals() != 0) {
-          raised = std::make_exception_ptr(nb::python_error());
+        try {
+          if (PyErr_CheckSignals() != 0) {
+            throw nb::python_error();
+          }
+          if (warnings == Warnings::Meanwhile) {
+            nb::module_::import_("waypost._errors").attr("relay_warnings")();
+          }
+        } catch (const nb::python_error&) {
+          raised = std::current_exception();
         }
         PyEval_SaveThread();
         if (raised) {

@@ -19,7 +19,7 @@ std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
                      std::move(stop_on),
                      max_staging_bytes};
   options.keep = to_rules(keep);
-  const Unlocked unlocked;
+  const Unlocked unlocked(Unlocked::Warnings::Meanwhile);
   return destroyed_without_gil(Engine::open(real_file_system(), path, options, is_writer));
 }
 

@@ -190,9 +190,17 @@ class Scanner {
       return nullptr;
     }
     const auto member = std::ranges::find(saved->record.members, file, &Member::name);
-    const bool there = member != saved->record.members.end() && folder_.stat(folder_.path / file) &&
-                       is_member(folder_.fs, folder_.path / file, *member);
-    return there ? &saved->record : nullptr;
+    const Path path = folder_.path / file;
+    try {
+      const bool there = member != saved->record.members.end() && folder_.stat(path) &&
+                         is_member(folder_.fs, path, *member);
+      return there ? &saved->record : nullptr;
+    } catch (const IoError&) {
+      if (folder_.stat(path)) {
+        throw;
+      }
+      return nullptr;  // It was retired meanwhile.
+    }
   }
 
   bool is_likely_ours(const std::string& name) const {
