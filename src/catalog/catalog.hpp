@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "catalog/retention/retirer.hpp"
+#include "catalog/state/writer_lock.hpp"
 #include "catalog/transaction.hpp"
 
 namespace waypost {

@@ -18,8 +18,7 @@ const char* way_to_finish_uploads(const std::string& mount_type) {
   if (mount_type == "fuse.drive") {  // Google Drive under Colab.
     return "call google.colab.drive.flush_and_unmount() before the runtime ends";
   }
-  if (mount_type ==
-      "fuse.rclone") {  // With its write cache, which all but the smallest saves need.
+  if (mount_type == "fuse.rclone") {  // A run there always has rclone's write cache.
     return "keep rclone running until it has uploaded everything";
   }
   return nullptr;

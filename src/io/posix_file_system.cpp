@@ -87,7 +87,8 @@ class PosixFileSystem final : public FileSystem {
         if (result == 0 || !means_unsupported(errno)) {
           return result;
         }
-        if (stat(to, Links::Keep)) {  // NFS lacks the flag.
+        revalidate(to);  // NFS and FUSE lack the flag.
+        if (stat(to, Links::Keep)) {
           errno = EEXIST;
           return -1;
         }

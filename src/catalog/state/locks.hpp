@@ -1,7 +1,7 @@
-// The locks of a folder. Each is a file lock together with a claim, which carries it to machines
-// that the file lock does not reach. It ends with its process: at once, or when the claim lapses.
+// The locks that anyone may take beside a folder's writer. Each is a file lock together with a
+// claim, which carries it to machines that the file lock does not reach. It ends with its process:
+// at once, or when the claim lapses.
 //
-//   The writer's lock  belongs to the one process that may commit.
 //   The metadata lock  orders what may happen beside the writer: pinning, holding, reporting,
 //                      moving the links and retiring. It is held for milliseconds.
 //   A hold             keeps one checkpoint from being retired while somebody reads it.
@@ -16,30 +16,6 @@
 #include "catalog/state/claims.hpp"
 
 namespace waypost {
-
-// Makes this the only writer. Throws BusyError, naming the holder. If the last writer was killed on
-// another machine a moment ago, this waits for its claim to lapse.
-// While it lives, `folder.check_identity()` holds the path to the folder that was locked.
-class WriterLock {
- public:
-  explicit WriterLock(Folder folder);
-  WriterLock(const WriterLock&) = delete;
-  WriterLock& operator=(const WriterLock&) = delete;
-  ~WriterLock();
-
-  // Whether no other writer can be at work.
-  bool is_enforced() const;
-  // Whether the last writer may have been taken for dead while it still lives.
-  bool has_replaced_another() const { return replaced_another_; }
-
- private:
-  Folder folder_;
-  std::unique_ptr<FileLock> lock_;
-  bool locks_work_ = false;
-  std::unique_ptr<Claim> claim_;
-  bool replaced_another_ = false;
-  std::unique_ptr<File> lock_file_;  // While it is open, no other file gets its inode's number.
-};
 
 // A function that takes one as a parameter must be called with it held. Whoever holds it sees all
 // that earlier holders did, on whichever machine. The folder must outlive it.

@@ -1,0 +1,32 @@
+// The lock of the one process that may commit to a folder: a file lock together with a claim.
+#pragma once
+
+#include "catalog/state/claims.hpp"
+
+namespace waypost {
+
+// Makes this the only writer. Throws BusyError, naming the holder. If the last writer was killed on
+// another machine a moment ago, this waits for its claim to lapse.
+// While it lives, `folder.check_identity()` holds the path to the folder that was locked.
+class WriterLock {
+ public:
+  explicit WriterLock(Folder folder);
+  WriterLock(const WriterLock&) = delete;
+  WriterLock& operator=(const WriterLock&) = delete;
+  ~WriterLock();
+
+  // Whether no other writer can be at work.
+  bool is_enforced() const;
+  // Whether the last writer may have been taken for dead while it still lives.
+  bool has_replaced_another() const { return replaced_another_; }
+
+ private:
+  Folder folder_;
+  std::unique_ptr<FileLock> lock_;
+  bool locks_work_ = false;
+  std::unique_ptr<Claim> claim_;
+  bool replaced_another_ = false;
+  std::unique_ptr<File> lock_file_;  // While it is open, no other file gets its inode's number.
+};
+
+}  // namespace waypost
