@@ -210,6 +210,9 @@ bool Claims::revoke_earlier_writers() const {
 }
 
 void Claims::sweep() const {
+  if (own_.empty()) {  // Then nothing tells the time by the clock that stamps the claims.
+    return;
+  }
   for (const auto* claims : {&foreign_, &others_}) {
     for (const ListedClaim& claim : *claims) {
       if (!life_within(claim, 1h)) {
