@@ -111,11 +111,12 @@ void bind_ranks(nb::module_& module) {
            })
       .def("save",
            [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
-              bool wait) {
+              bool wait, bool ranks_differ) {
              const std::string_view text(ticket.c_str(), ticket.size());
              const auto& parts = snapshot.root().at("").as<Tuple>().items;
              const Unlocked unlocked;
-             return rank.save(text, {parts.at(0), parts.at(1), notes}, &snapshot, wait);
+             return rank.save(text, {parts.at(0), parts.at(1), notes}, &snapshot, wait,
+                              ranks_differ);
            })
       .def("abandon", &Rank::abandon, WithoutGil())
       .def("stop", &Rank::stop)

@@ -72,7 +72,7 @@ void Catalog::become_writer() {
   retirer_.destroy_remains(recovery.leftovers);
   // A writer that was taken for dead can commit no more once its files are gone, but may just have.
   if (lock_->has_replaced_another()) {
-    folder_.fs.touch(folder_.path);
+    folder_.refresh_listings();
     recover(lock, inventory_, alone);
   }
   retirer_.update_bookkeeping(lock);
@@ -159,7 +159,19 @@ std::shared_ptr<Transaction> Catalog::begin(Draft draft) {
   return transaction;
 }
 
+void Catalog::confirm_being_alone(std::uint64_t commit) {
+  if (lock_ && lock_->restore_claim()) {
+    folder_.refresh_listings();
+    Inventory found(folder_);
+    found.rescan();
+    if (found.next_commit() > commit && found.settings().run_id == inventory_.settings().run_id) {
+      lock_->give_way();
+    }
+  }
+}
+
 Checkpoint Catalog::commit(Transaction& transaction) {
+  confirm_being_alone(transaction.record().commit);
   Entry entry = transaction.publish();
   Checkpoint checkpoint = to_checkpoint(folder_, entry);
   inventory_.add(std::move(entry));
@@ -176,6 +188,7 @@ Record Catalog::begin_in_place(Draft draft) {
 }
 
 void Catalog::commit_in_place(Record record, Shape shape, Integrity integrity) {
+  confirm_being_alone(record.commit);
   const MetadataLock lock(folder_);
   if (shape == Shape::Group) {
     make_directories(folder_.fs, folder_.groups());

@@ -90,6 +90,8 @@ class Catalog {
   using Lock = std::lock_guard<std::mutex>;
 
   void become_writer();
+  // Throws IoError if another writer has used this commit number, while this one had no claim.
+  void confirm_being_alone(std::uint64_t commit);
   // Stores the settings, and takes over the run id and the commit numbers that a scan has found.
   void adopt_scan();
   std::string choose_name(const Lock& lock, const Draft& draft, Collision collision);

@@ -17,14 +17,17 @@ void Folder::check_identity() const {
   // A folder that was emptied is the same, but whoever opens it next makes a new lock file. So does
   // anyone who finds that file deleted, but only a writer also stores settings and names itself.
   const auto has_other_writer = [&] {
-    return stat(settings()) && read(writer()) != identity->holder;
+    const bool was_named = identity->is_named;
+    const std::string name = read(writer()).value_or("");
+    return (was_named ? name != identity->holder : !identity->holder.starts_with(name)) &&
+           stat(settings());
   };
   const auto lock_file = stat(locks());
   if (lock_file && !lock_file->is_same_file(identity->locks) && has_other_writer()) {
     refuse_replaced(true);
   }
-  if (!identity->claim.empty() && !stat(identity->claim) && has_other_writer() &&
-      identity->locked) {
+  if (identity->is_replaced || (!identity->claim.empty() && !stat(identity->claim) &&
+                                has_other_writer() && identity->locked)) {
     throw IoError(ESTALE, path,
                   "another job has opened this run, since this one showed no sign of life for a "
                   "while. Nothing more is changed there; stop this job, or save to another folder");
@@ -60,6 +63,25 @@ std::optional<std::string> Folder::read(const Path& file) const {
 
 std::vector<std::string> Folder::list_if_present(const Path& directory) const {
   return stat(directory) ? fs.list(directory) : std::vector<std::string>();
+}
+
+bool Folder::refresh_listings() const {
+  bool refreshed = true;
+  if (mount().caches_listings) {
+    for (const Path& each : {path, groups(), pins(), additions(), followers()}) {
+      refreshed = fs.touch(each) && refreshed;
+    }
+  }
+  return refreshed;
+}
+
+void Folder::make_state_folder(const Path& directory) const {
+  const bool is_new = !stat(directory);
+  make_directories(fs, directory);
+  if (is_new) {
+    revalidate(state());
+    fs.inherit_permissions(directory);
+  }
 }
 
 void Folder::sync_commits() const {

@@ -15,8 +15,11 @@ struct FolderIdentity {
   std::atomic<bool> locked = false;  // The rest means nothing unless this is set.
   FileInfo folder;
   FileInfo locks;
-  std::string holder;  // What the writer put into the file `writer`.
-  Path claim;          // Empty if the writer could make none.
+  std::string holder;  // What the writer puts into the file `writer`.
+  Path claim;
+  std::atomic<bool> is_named = false;  // Whether `holder` was written, which a full disk puts off.
+  std::atomic<bool> is_replaced =
+      false;  // Whether another writer is known to have opened it since.
 };
 
 // A folder's mount is looked up once, for all copies of the Folder.
@@ -61,6 +64,11 @@ struct Folder {
   bool has_name(const std::string& name) const {
     return stat(path / name, Links::Keep).has_value();
   }
+
+  // Makes the next listing of the folder, and of those in `.waypost`, current. False if it cannot.
+  bool refresh_listings() const;
+  // Durably creates one of the folders in `.waypost`, for every user who may write there.
+  void make_state_folder(const Path& directory) const;
 
   // Whether a writer has it open, or was killed while it had.
   bool has_writer() const { return stat(writer(), Links::Keep).has_value(); }

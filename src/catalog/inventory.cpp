@@ -19,6 +19,12 @@ bool is_under_own_name(const Entry& entry) {
   return entry.record.commit > 0 && entry.record.name == entry.name;
 }
 
+bool lacks_last_save(const FolderContents& found, const Journal& journal) {
+  return !journal.saves().empty() && std::ranges::none_of(found.entries, [&](const Entry& entry) {
+    return entry.record.commit >= journal.saves().rbegin()->first;
+  });
+}
+
 }  // namespace
 
 Inventory::Inventory(Folder folder, Scope scope, std::optional<Settings> settings)
@@ -41,6 +47,11 @@ void Inventory::rescan() {
   }
   // Nothing changes until the scan has worked, since the rules must never see half a list.
   FolderContents found = scan_contents(folder_, settings, *journal_, entries_);
+  if (folder_.mount().caches_listings && lacks_last_save(found, *journal_)) {
+    folder_
+        .refresh_listings();  // An old listing may name only checkpoints that are retired by now.
+    found = scan_contents(folder_, settings, *journal_, entries_);
+  }
   entries_ = std::move(found.entries);
   foreign_ = std::move(found.foreign);
   earlier_links_ = std::move(found.earlier_links);

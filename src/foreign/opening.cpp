@@ -274,6 +274,7 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
   const Path whole = absolute_path(path);
   const Folder above{fs, whole.parent_path()};
   const std::string name = whole.filename();
+  above.revalidate(whole);  // Another machine may have just made or replaced it.
   const auto info = fs.stat(path, Links::Resolve);
   const bool is_file = info && info->type == FileType::Regular;
   if (is_file) {

@@ -61,13 +61,18 @@ std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSav
   std::vector<KeepRule> rules = {
       Last(std::max<std::int64_t>(save.total_limit - (best_is_older ? 1 : 0), 1))};
   // Not before there is a score: a Best rule that finds none stops all retiring.
-  const auto is_scored = [&](const Entry* entry) {
-    return entry->record.metrics.contains(save.ranking->metric);
-  };
+  const Metrics* scores = best != earlier.end() ? &(*best)->record.metrics
+                          : save.best == name   ? &save.metrics
+                                                : nullptr;
   // The Trainer's best may have been pruned, in favour of one that a late report made better.
-  if (save.ranking && !save.best.empty() &&
-      (save.best == name ? save.metrics.contains(save.ranking->metric)
-                         : std::ranges::any_of(earlier, is_scored))) {
+  Metrics late;
+  if (scores == nullptr && !save.best.empty() && inventory.find(save.best) == nullptr) {
+    for (const Entry* entry : earlier) {
+      inventory.journal().add_late_metrics(entry->record, late);
+    }
+    scores = &late;
+  }
+  if (save.ranking && scores != nullptr && scores->contains(save.ranking->metric)) {
     rules.emplace_back(*save.ranking);
   }
   return rules;

@@ -101,16 +101,19 @@ class FileSystem {
   virtual std::unique_ptr<FileLock> try_lock(const Path& path, std::uint64_t slot,
                                              LockMode mode) = 0;
 
-  // The rest are for files that several machines use, and report no failure. On a shared mount,
+  // The rest are for files that several machines use, and throw nothing. On a shared mount,
   // `stat`, `open` and `list` may answer from a cache. Calls that change something never do.
 
   // `path` need not exist yet.
   virtual Mount mount(const Path& /*path*/) { return {}; }
   // Makes the next `stat` or `open` of this path answer as the server does.
   virtual void revalidate(const Path& /*path*/) {}
-  // Sets the time of a file or folder to now. Like any change that this machine makes to a folder,
-  // that makes the next `list` of it answer as the server does.
-  virtual void touch(const Path& /*path*/) {}
+  // Changes the time of a file or folder. Like any change that this machine makes to a folder,
+  // that makes the next `list` of it answer as the server does. False if it is there, and cannot
+  // be changed.
+  virtual bool touch(const Path& /*path*/) { return true; }
+  // Lets those who may write in a new folder's parent write in that folder too.
+  virtual void inherit_permissions(const Path& /*directory*/) {}
   // Touches a file every few seconds, until the result is destroyed or the process dies.
   virtual std::unique_ptr<FileLock> keep_touching(const Path& /*path*/) { return nullptr; }
   // Lets time pass for other processes.

@@ -84,7 +84,8 @@ Mount mount_of(const Path& path) {
   const std::string device = compose("{}:{}", major(status.st_dev), minor(status.st_dev));
   const MountLine line = find_mount_line(device);
   const std::uint32_t own_domain = crc32(bytes_of(compose("{} {}", this_boot(), device))) | 1U;
-  return {true, line.type, has_locks_on_server(line) ? 0 : own_domain, is_bucket(line)};
+  return {true, line.type, has_locks_on_server(line) ? 0 : own_domain, is_bucket(line),
+          !line.type.starts_with("nfs")};
 }
 
 // Each step serves another file system. A failure is left for the call that follows to report.

@@ -19,6 +19,8 @@ struct Mount {
   std::uint32_t lock_domain = 0;
   // Whether it has caches that `revalidate` cannot get past, as a mounted bucket does.
   bool lags = false;
+  // Whether a listing can be out of date until this machine touches the folder. On NFS it cannot.
+  bool caches_listings = false;
 };
 
 // These two are what `real_file_system` does for `mount` and `revalidate`.

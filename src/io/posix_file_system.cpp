@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "io/descriptor.hpp"
+#include "io/durable.hpp"
 #include "io/file_system.hpp"
 #include "io/heartbeat.hpp"
 #include "io/posix_file.hpp"
@@ -145,7 +146,26 @@ class PosixFileSystem final : public FileSystem {
 
   Mount mount(const Path& path) override { return mount_of(path); }
   void revalidate(const Path& path) override { revalidate_path(path); }
-  void touch(const Path& path) override { ::utimensat(AT_FDCWD, path.c_str(), nullptr, 0); }
+
+  bool touch(const Path& path) override {
+    if (::utimensat(AT_FDCWD, path.c_str(), nullptr, 0) == 0 || errno == ENOENT) {
+      return true;
+    }
+    // Over sshfs only the owner may set a time, and some servers let nobody. A write sets it too.
+    const Path hidden = scratch_path(path / "touch", Scratch::Catalog);
+    if (Descriptor(hidden, O_WRONLY | O_CREAT | O_EXCL).valid()) {
+      return ::unlink(hidden.c_str()) == 0;
+    }
+    const Descriptor file(path, O_WRONLY);
+    return file.valid() && ::pwrite(file.number(), "\n", 1, 0) == 1;
+  }
+
+  void inherit_permissions(const Path& directory) override {
+    struct stat parent {};
+    if (::stat(directory.parent_path().c_str(), &parent) == 0) {
+      ::chmod(directory.c_str(), parent.st_mode & ALLPERMS);
+    }
+  }
 
   std::unique_ptr<FileLock> keep_touching(const Path& path) override {
     return start_heartbeat(*this, path);

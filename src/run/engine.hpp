@@ -72,6 +72,9 @@ class Engine {
   void record_commit();
   void retire();
 
+  // For inside a job that is about to commit what release 0.1 would misread.
+  void raise_version() { catalog().inventory().journal().raise_version(MetadataLock(folder())); }
+
   const Position& position(const Lock& /*lock*/) const { return position_; }
   // Goes where another process has resumed.
   void move_to(const Lock& lock, std::int64_t step, Lineage lineage);

@@ -31,8 +31,9 @@ bool Viewer::holds(std::uint64_t commit) const {
 void Viewer::warn_if_seen_late(const MetadataLock& lock) {
   if (lock.may_miss_changes()) {
     warn_once_(compose(
-        "another machine is using {}, and a mounted bucket can hide a pin, hold or report from it "
-        "for minutes, in which the checkpoint may be retired; a network file system would not",
+        "the mount of {} can hide a pin, hold or report from other machines for minutes, in which "
+        "the checkpoint may be retired; use a network file system, on which all users may write "
+        "there",
         quote_path(folder().path)));
   }
 }

@@ -43,7 +43,7 @@ class HookedFileSystem final : public FileSystem {
   // These cannot fail, and have no hooks.
   Mount mount(const Path& path) override { return base_.mount(path); }
   void revalidate(const Path& path) override { base_.revalidate(path); }
-  void touch(const Path& path) override { base_.touch(path); }
+  bool touch(const Path& path) override { return base_.touch(path); }
   std::unique_ptr<FileLock> keep_touching(const Path& path) override {
     return base_.keep_touching(path);
   }

@@ -357,6 +357,54 @@ TEST(MachinesWithOwnLocks, APinIsLostUnlessTheWriterGetsPastItsCaches) {
   }
 }
 
+TEST(MachinesWithOwnLocks, AWriterThatCannotRefreshItsListingsKeepsMore) {
+  Cluster cluster(MachineKind::OwnLocks);
+  cluster.begin();
+  cluster.visitor.pin(1);
+  cluster.writer->inventory().refresh();
+  cluster.visitor.pin(2);
+  cluster.home.fs->refuses_touch = true;
+  cluster.save(3);
+  EXPECT_EQ(cluster.steps(), (Steps{1, 2, 3}));
+  EXPECT_MENTIONS(cluster.warnings, "minutes longer than the rules say");
+}
+
+TEST(MachinesWithOwnLocks, AWriterThatOpenedOnAFullDiskIsNeverOneOfTwo) {
+  enum class Second : std::uint8_t { ComesLater, IsThere, HasLeft };
+  for (const Second when : {Second::ComesLater, Second::IsThere, Second::HasLeft}) {
+    Cluster cluster(MachineKind::OwnLocks);
+    cluster.begin();
+    cluster.writer.reset();
+    cluster.home.wire.hook = [](const std::string& call, const Path& path) {
+      if (call == "create" && path.filename() != "locks") {
+        throw IoError(ENOSPC, path, call);
+      }
+    };
+    cluster.writer = cluster.open_on(cluster.home);
+    cluster.home.wire.hook = {};
+    if (when == Second::ComesLater) {
+      cluster.save(3);
+      EXPECT_THROW(cluster.open_on(cluster.away), BusyError);
+      continue;
+    }
+    auto second = cluster.open_on(cluster.away);
+    Cluster::save_to(*second, 4, {});
+    if (when == Second::HasLeft) {
+      second.reset();
+    }
+    EXPECT_THROW(cluster.save(5), IoError);
+    EXPECT_THROW(cluster.save(6), IoError);
+    EXPECT_EQ(cluster.steps(), (Steps{1, 4}));
+  }
+}
+
+TEST(MachinesWithOwnLocks, ALookFindsTheSaveThatReplacedAllItHadListed) {
+  Cluster cluster(MachineKind::OwnLocks);
+  cluster.begin();
+  cluster.save(3, {{"loss", 1}});
+  EXPECT_EQ(cluster.visitor.latest().value().step, 3);
+}
+
 TEST(MachinesOnABucket, KeepMoreAndSaySoOnceButOnlyInCompany) {
   Cluster cluster(MachineKind::Bucket);
   cluster.begin();

@@ -190,7 +190,7 @@ std::unique_ptr<FileLock> SimulatedMachine::try_lock(const Path& path, std::uint
 }
 
 Mount SimulatedMachine::mount(const Path& /*path*/) {
-  return {true, "simulated", kind_ == Kind::SharedLocks ? 0 : number_, kind_ == Kind::Bucket};
+  return {true, "simulated", kind_ == Kind::SharedLocks ? 0 : number_, kind_ == Kind::Bucket, true};
 }
 
 void SimulatedMachine::revalidate(const Path& path) {
@@ -203,10 +203,11 @@ void SimulatedMachine::revalidate(const Path& path) {
   }
 }
 
-void SimulatedMachine::touch(const Path& path) {
-  if (!ignores_touch) {
+bool SimulatedMachine::touch(const Path& path) {
+  if (!ignores_touch && !refuses_touch) {
     listings_.erase(path);
   }
+  return !refuses_touch;
 }
 
 std::unique_ptr<FileLock> SimulatedMachine::keep_touching(const Path& path) {

@@ -36,6 +36,8 @@ class SimulatedMachine final : public FileSystem {
   // them.
   bool ignores_revalidate = false;
   bool ignores_touch = false;
+  // As a folder does that is another user's.
+  bool refuses_touch = false;
 
   std::unique_ptr<File> open(const Path& path, OpenMode mode) override;
   std::optional<FileInfo> stat(const Path& path, Links links) override;
@@ -50,7 +52,7 @@ class SimulatedMachine final : public FileSystem {
 
   Mount mount(const Path& path) override;
   void revalidate(const Path& path) override;
-  void touch(const Path& path) override;
+  bool touch(const Path& path) override;
   std::unique_ptr<FileLock> keep_touching(const Path& path) override;
   void pause(std::chrono::milliseconds duration) override;
 

@@ -233,7 +233,8 @@ class Run(_LocalRun):
 
         def submit(ticket: bytes) -> None:
             nonlocal native
-            native = self._rank.save(ticket, snapshot, notes, bool(wait))
+            differ = any(key not in captured.buffers for key in self._comparer.differing)
+            native = self._rank.save(ticket, snapshot, notes, bool(wait), differ)
 
         with self._exclusive():
             with contextlib.ExitStack() as stack:

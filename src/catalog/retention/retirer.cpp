@@ -93,8 +93,10 @@ RetentionPlan Retirer::plan(const MetadataLock& lock, RetentionOptions options) 
   std::optional<std::vector<const Entry*>> long_unwanted;
   if (lock.may_miss_changes()) {
     warn_once_(compose(
-        "another machine is using {}, and a mounted bucket can hide its pins, holds and reports "
-        "for minutes; so each checkpoint is kept for {} minutes longer than the rules say",
+        "pins, holds and reports from other machines can take minutes to show in {}, as it is on a "
+        "mounted bucket or has folders that this user may not write; so each checkpoint is kept "
+        "for "
+        "{} minutes longer than the rules say",
         quote_path(inventory_.folder().path), kLongestLag.count()));
     long_unwanted = unwanted_before_the_lag(inventory_, options);
   }

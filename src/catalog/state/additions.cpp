@@ -15,7 +15,7 @@ std::string addition_name(std::uint64_t number) {
 void Additions::refresh() {
   std::set<std::string> names;
   for (std::string& name : folder_.list_if_present(folder_.additions())) {
-    if (!name.starts_with('.')) {
+    if (!name.starts_with('.') && !stuck_.contains(name)) {
       names.insert(std::move(name));
     }
   }
@@ -32,14 +32,21 @@ void Additions::refresh() {
 void Additions::add(const MetadataLock& /*lock*/, const std::string& lines) {
   const auto now_us =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
-  make_directories(folder_.fs, folder_.additions());
+  folder_.make_state_folder(folder_.additions());
   replace_file(folder_.fs, folder_.additions() / addition_name(static_cast<std::uint64_t>(now_us)),
                text_producer(lines), Scratch::Catalog);
 }
 
 void Additions::clear(const MetadataLock& /*lock*/) {
   for (; !files_.empty(); files_.erase(files_.begin())) {
-    folder_.fs.remove(folder_.additions() / files_.begin()->first);
+    try {
+      folder_.fs.remove(folder_.additions() / files_.begin()->first);
+    } catch (const IoError& error) {
+      if (!means_read_only(error)) {
+        throw;
+      }
+      stuck_.insert(files_.begin()->first);
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "catalog/state/locks.hpp"
@@ -30,6 +31,7 @@ class Additions {
  private:
   Folder folder_;
   std::map<std::string, std::string> files_;
+  std::set<std::string> stuck_;  // Cleared, but not this user's to remove.
 };
 
 }  // namespace waypost

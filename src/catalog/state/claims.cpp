@@ -75,7 +75,9 @@ void create_claim_file(const Folder& folder, const Path& path) {
     }
   };
   if (!unless(ENOENT, [&] { folder.fs.open(path, OpenMode::Create); })) {
-    unless(EEXIST, [&] { folder.fs.make_directory(folder.claims()); });
+    if (unless(EEXIST, [&] { folder.fs.make_directory(folder.claims()); })) {
+      folder.fs.inherit_permissions(folder.claims());
+    }
     folder.revalidate(folder.claims());
     folder.fs.open(path, OpenMode::Create);
   }
@@ -128,25 +130,35 @@ void warn_of_silent_writer(const Folder& folder, const ProcessId& process, const
 }
 
 Claim::Claim(const Folder& folder, Subject subject, bool is_locked, std::unique_ptr<FileLock> lock)
-    : folder_(folder), pid_(::getpid()), lock_(std::move(lock)) {
-  const Path path = folder.claims() / claim_name(subject, is_locked, folder.mount());
+    : folder_(folder),
+      pid_(::getpid()),
+      lock_(std::move(lock)),
+      path_(folder.claims() / claim_name(subject, is_locked, folder.mount())) {
+  make();
+}
+
+bool Claim::make() {
   try {
-    create_claim_file(folder, path);
+    create_claim_file(folder_, path_);
   } catch (const IoError& error) {
-    // On a full disk a run must still open, to resume, and `prune` must still make room.
-    if (error.code() == ENOSPC || error.code() == EDQUOT || means_read_only(error)) {
-      return;
+    // On a full disk a run must still open, to resume, and `prune` must still make room. A writer
+    // also goes on if `.waypost` was deleted.
+    if (error.code() == ENOSPC || error.code() == EDQUOT || error.code() == ENOENT ||
+        means_read_only(error)) {
+      return false;
     }
     throw;
   }
-  path_ = path;
-  heartbeat_ = folder.fs.keep_touching(path_);
+  if (!std::exchange(was_made_, true)) {
+    heartbeat_ = folder_.fs.keep_touching(path_);
+  }
+  return true;
 }
 
 Claim::~Claim() {
   heartbeat_.reset();
   try {
-    if (!path_.empty() && pid_ == ::getpid()) {  // A forked child has the object, not the claim.
+    if (was_made_ && pid_ == ::getpid()) {  // A forked child has the object, not the claim.
       folder_.fs.remove(path_);
     }
   } catch (const IoError&) {
@@ -155,7 +167,7 @@ Claim::~Claim() {
 }
 
 Claims::Claims(const Folder& folder, bool locks_work, const Claim* own)
-    : folder_(folder), own_(own == nullptr ? Path() : own->path()) {
+    : folder_(folder), own_(own != nullptr && own->was_made() ? own->path() : Path()) {
   for (const std::string& name :
        own_.empty() ? folder.list_if_present(folder.claims()) : folder.fs.list(folder.claims())) {
     if (auto claim = name == own_.filename() ? std::nullopt : parse_claim(name)) {

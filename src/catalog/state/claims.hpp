@@ -49,16 +49,19 @@ class Claim final : public FileLock {
   Claim& operator=(const Claim&) = delete;
   ~Claim() override;
 
-  // Empty if no file could be made.
   const Path& path() const { return path_; }
+  bool was_made() const { return was_made_; }
   // Whether another process has taken this one for dead, and removed its file.
-  bool is_revoked() const { return !path_.empty() && !folder_.stat(path_); }
+  bool is_revoked() const { return was_made_ && !folder_.stat(path_); }
+  // Makes the file again, or for the first time. False where the constructor would make none.
+  bool make();
 
  private:
   const Folder folder_;
   const int pid_;
   std::unique_ptr<FileLock> lock_;
-  Path path_;
+  const Path path_;
+  bool was_made_ = false;
   std::unique_ptr<FileLock> heartbeat_;
 };
 

@@ -231,7 +231,10 @@ void Journal::append_line(const std::string& line) {
 
 void Journal::sync(const MetadataLock& lock) {
   refresh();
-  sync_contents(*folder_.fs.open(folder_.journal(), OpenMode::Update));
+  // A file that another process has made may not be this user's to write.
+  const bool only_reads = !may_append() && read_.settled_bytes > 0;
+  sync_contents(
+      *folder_.fs.open(folder_.journal(), only_reads ? OpenMode::Read : OpenMode::Update));
   if (!read_.name_synced) {
     folder_.fs.sync_directory(folder_.state());
     read_.name_synced = true;
@@ -257,6 +260,13 @@ void Journal::sync_contents(File& file) {
 void Journal::add_damaged_line(const MetadataLock& lock, std::string_view text) {
   refresh();
   replace(lock, untorn_text(), concatenated(lines_of_additions()) + line_marked_lost(text));
+}
+
+void Journal::raise_version(const MetadataLock& lock) {
+  refresh();
+  if (!is_marked_shared()) {
+    replace(lock, untorn_text() + shared_line(), concatenated(lines_of_additions()));
+  }
 }
 
 void Journal::repair(const MetadataLock& lock) {

@@ -34,6 +34,8 @@ class Journal : public History {
   // Durably adds a line that counts as damaged, as the sign of a loss that would not show
   // otherwise.
   void add_damaged_line(const MetadataLock& lock, std::string_view text);
+  // Durably adds the Shared event, unless it is there, so that release 0.1 refuses the folder.
+  void raise_version(const MetadataLock& lock);
   // Durably drops the damaged lines.
   void repair(const MetadataLock& lock);
 

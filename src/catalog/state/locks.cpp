@@ -96,12 +96,7 @@ void MetadataLock::acquire(Purpose purpose) {
   if (sole.revoked_another) {
     remove_journal_drafts(folder_);
   }
-  if (folder_.mount().is_shared) {  // This machine must not go by the listings that it has cached.
-    for (const Path& each : {folder_.path, folder_.groups(), folder_.pins(), folder_.additions(),
-                             folder_.followers()}) {
-      folder_.fs.touch(each);
-    }
-  }
+  has_old_listings_ = !folder_.refresh_listings() && purpose == Purpose::Change;
 }
 
 void MetadataLock::confirm() const {
@@ -113,10 +108,11 @@ void MetadataLock::confirm() const {
 }
 
 bool MetadataLock::may_miss_changes() const {
-  return std::ranges::any_of(claims_->foreign(), [&](const ListedClaim& claim) {
-    return (claim.lags || folder_.mount().lags) &&
-           claim.lock_domain != folder_.mount().lock_domain && claims_->life_of(claim);
-  });
+  return has_old_listings_ ||
+         std::ranges::any_of(claims_->foreign(), [&](const ListedClaim& claim) {
+           return (claim.lags || folder_.mount().lags) &&
+                  claim.lock_domain != folder_.mount().lock_domain && claims_->life_of(claim);
+         });
 }
 
 const std::set<std::uint64_t>& MetadataLock::claimed_elsewhere(Subject::Kind kind) const {
@@ -142,7 +138,7 @@ std::unique_ptr<FileLock> MetadataLock::take_hold(std::uint64_t commit) const {
   auto claim = std::make_unique<Claim>(folder_, Subject{Subject::Kind::Hold, commit}, locks_work_,
                                        std::move(lock));
   confirm();
-  return reaches_writer || !claim->path().empty() ? std::move(claim) : nullptr;
+  return reaches_writer || claim->was_made() ? std::move(claim) : nullptr;
 }
 
 bool MetadataLock::is_held(std::uint64_t commit) const {
@@ -156,7 +152,7 @@ bool MetadataLock::is_held(std::uint64_t commit) const {
 std::unique_ptr<FileLock> MetadataLock::take_place(std::uint64_t commit) const {
   std::unique_ptr<FileLock> lock;
   if (do_locks_reach_all()) {
-    make_directories(folder_.fs, folder_.followers());
+    folder_.make_state_folder(folder_.followers());
     for (const std::string& name : folder_.fs.list(folder_.followers())) {
       if (!is_place_taken(folder_, name)) {
         folder_.fs.remove(folder_.followers() / name);

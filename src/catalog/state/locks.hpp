@@ -37,8 +37,8 @@ class MetadataLock {
   bool is_lost() const { return claim_ && claim_->is_revoked(); }
   void confirm() const;
 
-  // Whether another machine uses the folder, and a mount that lags may hide its changes from this
-  // one, or this one's from it.
+  // Whether the promise above fails: this machine could not refresh its listings, or another
+  // machine uses the folder and one of the two mounts lags.
   bool may_miss_changes() const;
 
   // Null if that would keep nobody from retiring the checkpoint.
@@ -64,6 +64,7 @@ class MetadataLock {
   bool locks_work_ = false;
   std::unique_ptr<Claim> claim_;
   std::optional<Claims> claims_;
+  bool has_old_listings_ = false;
   mutable std::map<Subject::Kind, std::set<std::uint64_t>> claimed_elsewhere_;
 };
 

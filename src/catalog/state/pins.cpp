@@ -2,8 +2,6 @@
 
 #include <charconv>
 
-#include "io/durable.hpp"
-
 namespace waypost {
 namespace {
 
@@ -30,7 +28,7 @@ std::map<std::uint64_t, bool> read_pins(const Folder& folder) {
 void write_pin(const MetadataLock& lock, std::uint64_t commit, bool pinned) {
   const Folder& folder = lock.folder();
   folder.sync_commits();
-  make_directories(folder.fs, folder.pins());
+  folder.make_state_folder(folder.pins());
   folder.revalidate(marker(folder, commit, pinned));
   folder.fs.open(marker(folder, commit, pinned), OpenMode::Update);
   folder.revalidate(marker(folder, commit, !pinned));

@@ -90,7 +90,7 @@ struct Event {
     Saved,     // `record` and `size`.
     Damaged,   // The name in `record`, and `problem`. Holds while `size` and `modified_ns` do.
     Reported,  // The run id, commit number and late metrics in `record`.
-    Shared,    // From here on there may be additions, so release 0.1 must not read the journal.
+    Shared,    // Makes release 0.1 refuse the folder. From here on there may be additions.
   };
 
   Type type = Type::Saved;

@@ -1,5 +1,6 @@
 #include "catalog/state/writer_lock.hpp"
 
+#include <algorithm>
 #include <sstream>
 
 #include "catalog/state/slots.hpp"
@@ -94,17 +95,53 @@ WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
   // The last writer may have been killed before it synced its settings, and this one does not
   // write them again if they are the same.
   folder_.fs.sync_directory(folder_.state());
+  // Containers on two machines can be alike in all but the random part.
+  folder_.identity->holder =
+      compose("{} {} {} {}\n", self.pid, host_name(), self.machine, random_id());
+  folder_.identity->is_named = folder_.identity->is_replaced = false;
+  write_name();
+  folder_.identity->locked = true;
+}
+
+void WriterLock::write_name() {
   try {
-    // Containers on two machines can be alike in all but the random part.
-    const std::string& line = folder_.identity->holder =
-        compose("{} {} {} {}\n", self.pid, host_name(), self.machine, random_id());
     folder_.revalidate(folder_.writer());
     folder_.fs.remove(folder_.writer());
-    write_all(*folder_.fs.open(folder_.writer(), OpenMode::Update), 0, bytes_of(line), Cache::Use);
+    write_all(*folder_.fs.open(folder_.writer(), OpenMode::Update), 0,
+              bytes_of(folder_.identity->holder), Cache::Use);
+    folder_.identity->is_named = true;
   } catch (const IoError&) {
     // On a full disk the run must still open, to resume.
   }
-  folder_.identity->locked = true;
+}
+
+bool WriterLock::restore_claim() {
+  if (claim_ && claim_->was_made() && !claim_->is_revoked()) {
+    return false;
+  }
+  folder_.check_identity();
+  if (!claim_->make()) {
+    if (!is_enforced() && !std::exchange(has_warned_, true)) {
+      warn(compose("this job cannot write in {}, so a job on another machine would not be refused",
+                   quote_path(folder_.claims())));
+    }
+    return false;
+  }
+  const Claims claims(folder_, locks_work_, claim_.get());
+  if (std::ranges::any_of(claims.foreign(), [&](const ListedClaim& each) {
+        return each.subject.kind == Subject::Kind::Writer && claims.life_of(each);
+      })) {
+    give_way();
+  }
+  folder_.identity->is_named = false;
+  write_name();
+  return true;
+}
+
+void WriterLock::give_way() {
+  folder_.identity->is_replaced = true;
+  claim_.reset();
+  folder_.check_identity();
 }
 
 WriterLock::~WriterLock() {
@@ -118,7 +155,7 @@ WriterLock::~WriterLock() {
 }
 
 bool WriterLock::is_enforced() const {
-  return (locks_work_ && folder_.mount().lock_domain == 0) || !claim_->path().empty();
+  return (locks_work_ && folder_.mount().lock_domain == 0) || claim_->was_made();
 }
 
 }  // namespace waypost

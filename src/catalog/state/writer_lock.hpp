@@ -20,12 +20,21 @@ class WriterLock {
   // Whether the last writer may have been taken for dead while it still lives.
   bool has_replaced_another() const { return replaced_another_; }
 
+  // Makes the claim if it is missing, as after a full disk, and returns whether it did. Another
+  // writer may have come and gone meanwhile. Throws IoError if one is there.
+  bool restore_claim();
+  // For when another writer has been at work. Throws IoError, and so does every later change.
+  void give_way();
+
  private:
+  void write_name();
+
   Folder folder_;
   std::unique_ptr<FileLock> lock_;
   bool locks_work_ = false;
   std::unique_ptr<Claim> claim_;
   bool replaced_another_ = false;
+  bool has_warned_ = false;
   std::unique_ptr<File> lock_file_;  // While it is open, no other file gets its inode's number.
 };
 

@@ -24,7 +24,7 @@ std::string Rank::begin(std::int64_t step, const Metrics& metrics, bool pin) {
 }
 
 Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, Feeder* feeder,
-                               bool wait) {
+                               bool wait, bool ranks_differ) {
   const auto lock = engine_.enter();
   const auto part = std::make_shared<RankCommit>(engine_.folder(), team_, Ticket::parse(ticket));
   const Record& record = part->record();
@@ -32,11 +32,14 @@ Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, 
   const auto result = std::make_shared<Checkpoint>();
   // The transaction is kept until the others know of a failure, since their files go with it.
   const auto transaction = std::exchange(begun_, nullptr);
-  const auto commit = [&engine = engine_, part, path, result,
+  const auto commit = [&engine = engine_, part, path, result, ranks_differ,
                        transaction](const Producer& produce) {
     try {
       if (transaction) {
         part->assemble(*transaction, produce);
+        if (ranks_differ) {  // Release 0.1 would give every rank the values of rank 0.
+          engine.raise_version();
+        }
         *result = engine.commit(*transaction);
         engine.record_commit();  // A rank that hears of the save may follow `latest` at once.
         part->announce(result->size);

@@ -25,7 +25,7 @@ class Rank {
 
   std::string begin(std::int64_t step, const Metrics& metrics, bool pin);
   Pending<Checkpoint> save(std::string_view ticket, const RankShare& share, Feeder* feeder,
-                           bool wait);
+                           bool wait, bool ranks_differ = false);
   // Removes what `begin` made, if no `save` has followed.
   void abandon() { begun_.reset(); }
 

@@ -23,10 +23,15 @@ void Mirror::serve(const Folder& writer) {
   identity.folder = writer.identity->folder;
   identity.locks = writer.identity->locks;
   identity.holder = writer.identity->holder;
+  identity.is_named = writer.identity->is_named.load();
   identity.locked = true;
+  writer_.emplace(writer);
 }
 
 std::vector<ListedFiles::Range> Mirror::scan(std::uint64_t margin_bytes) {
+  if (writer_) {  // A writer that another has replaced must leave the mirror to that one.
+    writer_->check_identity();
+  }
   local_.rescan();
   if (!journal_copy_.is_downloaded()) {  // The journal must never read bytes that are lacking.
     return files_.take_wanted(margin_bytes);

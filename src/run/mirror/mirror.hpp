@@ -68,6 +68,7 @@ class Mirror {
   std::vector<std::string> find_leftovers(const Inventory& remote);
 
   ListedFiles files_;
+  std::optional<Folder> writer_;
   Inventory local_;
   std::unique_ptr<Inventory> remote_;
   JournalCopy journal_copy_;

@@ -349,6 +349,8 @@ def test_arrays_sequences_and_replicas_that_differ_are_reported_too(folder):
             assert not any("fine" in each for each in said)
 
     on_ranks(2, job)
+    # Release 0.1 would give each rank the values of rank 0, so it must refuse the folder.
+    assert '"version":2' in (folder / ".waypost/journal").read_text()
 
 
 def test_a_dtensor_whose_shards_would_not_come_back_is_refused(folder):

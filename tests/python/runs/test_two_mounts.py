@@ -129,3 +129,41 @@ def test_the_hold_of_a_dead_machine_lapses(places):
         let_pass(120, export)
         run.save(3, wait=True)
         assert steps(export) == [3]
+
+
+def test_a_server_that_sets_no_times_hides_no_pin_and_no_live_writer(tmp_path):
+    export, options = tmp_path / "export", "-P setstat,fsetstat,lsetstat"
+    with (
+        mounts.sshfs(export, tmp_path / "home", options) as home,
+        mounts.sshfs(export, tmp_path / "away", options) as away,
+        waypost.Run(home / "run", keep=Last(1)) as run,
+    ):
+        for step in (1, 2):
+            run.save(step, wait=True)
+            waypost.open(away / "run").pin(step)
+        run.save(3, wait=True)
+        assert steps(export / "run") == [1, 2, 3]
+        with pytest.raises(waypost.BusyError):
+            waypost.Run(away / "run")
+
+
+def test_a_look_and_a_load_get_past_what_was_cached(places):
+    home, away, _ = places
+    with waypost.Run(home, keep=Last(1)) as run:
+        for step in (1, 2):
+            run.save(step, wait=True)
+            waypost.save({"text": "x" * 100 * step}, home / "notes.pt")
+            assert waypost.open(away).latest.step == step
+            assert len(waypost.load(away / "notes.pt")["text"]) == 100 * step
+
+
+def test_folders_for_pins_and_reports_are_as_open_to_other_users_as_the_run(places):
+    home, away, export = places
+    with waypost.Run(home) as run:
+        run.save(1, wait=True)
+        (export / ".waypost").chmod(0o777)
+        waypost.open(away).pin(1)
+        for loss in (1, 2):  # The first may make the journal its own, and the second cannot.
+            waypost.open(away).report(1, {"loss": loss})
+    for name in ("pins", "additions"):
+        assert (export / ".waypost" / name).stat().st_mode & 0o777 == 0o777

@@ -67,13 +67,13 @@ def bindfs(source, point, *options):
 
 
 @contextlib.contextmanager
-def sshfs(source, point):
+def sshfs(source, point, server_options=""):
     """Has sshfs's default options. An SFTP server on a pipe takes the place of ssh."""
     program = _program("sshfs", "sshfs")
     sftp = _program("sftp-server", "openssh-sftp-server", _SFTP_FOLDERS)
     with tempfile.TemporaryDirectory() as scripts:
         ssh = Path(scripts) / "ssh"
-        ssh.write_text(f"#!/bin/sh\nexec {sftp}\n")
+        ssh.write_text(f"#!/bin/sh\nexec {sftp} {server_options}\n")
         ssh.chmod(0o755)
         remote = f"unused:{Path(source).absolute()}"
         with _served([program, "-f", "-o", f"ssh_command={ssh}", remote, point], source, point):
