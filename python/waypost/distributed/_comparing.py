@@ -2,8 +2,8 @@
 
 Only ranks that hold the same shard of an entry are compared; a plain value is one whole shard.
 
-1. At every save, each rank calls `summarize`. That checksums the smallest tensors and all other
-   values in full, and samples the large tensors, so that its time does not grow with the model.
+1. At every save, each rank calls `summarize`. That samples the large parameters and optimizers'
+   state, at other places each time, and checksums all other values in full.
 2. Rank 0 passes the summaries to `needs_details`. It is true if they disagree, or if a sampled
    tensor has never been compared in full. Otherwise the comparison ends here.
 3. Each rank calls `details`, which checksums every byte.
@@ -16,7 +16,7 @@ import math
 import pickle
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,10 @@ from waypost._tracking.base import is_a
 from waypost._trees import SCALARS
 from waypost.distributed._planning import is_dense, local_part
 
-_FULL_BYTES = 8 << 20  # Every save compares this much in full.
-_SAMPLES = 32
+_FULL_BYTES = 8 << 20  # Every save compares this much of the trained tensors in full.
+_FROZEN_BYTES = 64 << 20  # The same for frozen parameters, which DDP does not keep equal.
+_STEP = 1021  # A sample takes one element in so many. A prime does not keep to a matrix's column.
+_SHIFT = 631  # This is near the golden section of the step, so successive samples lie far apart.
 
 Checksums = dict[Hashable, dict[str, int]]  # By shard, and then by key.
 
@@ -47,31 +49,32 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().permute(order).reshape(-1)
 
 
-def _checksum_tensors(tensors: Mapping[str, torch.Tensor], sampled: set[str]) -> dict[str, int]:
+def _checksum_tensors(
+    tensors: Mapping[str, torch.Tensor], sampled: Collection[str] = (), sample_start: int = 0
+) -> dict[str, int]:
     rows: dict[str, tuple[int, int, int, int]] = {}
     alive: list[torch.Tensor] = []
     batches: defaultdict[Hashable, dict[str, torch.Tensor]] = defaultdict(dict)
     checksums: dict[str, int] = {}
 
-    def add_row(key: str, tensor: torch.Tensor, step: int) -> None:
-        width, count = tensor.element_size(), tensor.numel()
+    def add_row(key: str, tensor: torch.Tensor, start: int, step: int) -> None:
+        width, count = tensor.element_size(), tensor.numel() - start
         pieces = (width, -(-count // step), step * width) if step > 1 else (width * count, 1, 0)
-        rows[key] = (tensor.data_ptr(), *pieces)
+        rows[key] = (tensor.data_ptr() + start * width, *pieces)
         alive.append(tensor)
 
     for key, tensor in tensors.items():
-        # An odd step does not keep to one column of a matrix.
-        step = tensor.numel() // _SAMPLES | 1 if key in sampled else 1
+        start, step = (sample_start, _STEP) if key in sampled else (0, 1)
         if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-            add_row(key, tensor, step)
+            add_row(key, tensor, start, step)
         elif tensor.is_cpu or tensor.nbytes // step > _FULL_BYTES // 64:
-            checksums |= _checksum_tensors({key: _flat(tensor)[::step].cpu().contiguous()}, set())
+            checksums |= _checksum_tensors({key: _flat(tensor)[start::step].cpu().contiguous()})
         else:  # Each copy from a device has a fixed cost, so small ones go together.
-            batches[tensor.device, tensor.dtype][key] = _flat(tensor)[::step]
+            batches[tensor.device, tensor.dtype][key] = _flat(tensor)[start::step]
     for batch in batches.values():
         parts = torch.cat(list(batch.values())).cpu().split_with_sizes([*map(len, batch.values())])
         for key, part in zip(batch, parts, strict=True):
-            add_row(key, part, 1)
+            add_row(key, part, 0, 1)
     return checksums | dict(zip(rows, _core.checksum_memory(list(rows.values())), strict=True))
 
 
@@ -98,7 +101,7 @@ class _Checksummer(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if (tensor := _as_tensor(obj)) is None:
             return NotImplemented
-        return tuple, ([*obj.shape, _checksum_tensors({"": tensor}, set())[""]],)
+        return tuple, ([*obj.shape, _checksum_tensors({"": tensor})[""]],)
 
 
 def _checksum_value(value: Any) -> int:
@@ -122,12 +125,32 @@ def _shard_of(tensor: DTensor, layout_name: str) -> Hashable:
     return layout_name, *(place[axis] for axis in split)
 
 
+def _beyond(
+    budget_bytes: int, keys: Iterable[str], tensors: Mapping[str, torch.Tensor]
+) -> set[str]:
+    """Those of the keys that do not fit into the budget, if the smallest tensors go first."""
+    beyond, total_bytes = set(), 0
+    for size_bytes, key in sorted((tensors[key].nbytes, key) for key in keys if key in tensors):
+        if (total_bytes := total_bytes + size_bytes) > budget_bytes and tensors[
+            key
+        ].numel() > _STEP:
+            beyond.add(key)
+    return beyond
+
+
 class Comparer:
     def __init__(self) -> None:
-        self.differing: set[str] = set()  # Keys, and the names of objects whose keys differ.
+        self.differing: set[str] = set()  # Keys, and the names of objects whose outlines differ.
         self._checked: set[str] = set()  # The keys that were once compared in full.
+        self._sample_start = 0
 
-    def _checksums(self, values: Mapping[str, Any], in_full: bool) -> tuple[Checksums, set[str]]:
+    def move_sample(self) -> None:
+        """Call it once all ranks have summarized, so that a failure on one leaves them in step."""
+        self._sample_start = (self._sample_start + _SHIFT) % _STEP
+
+    def _checksums(
+        self, values: Mapping[str, Any], trained: Iterable[str] = (), frozen: Iterable[str] = ()
+    ) -> tuple[Checksums, set[str]]:
         """Returns the checksums, and the keys that were only sampled."""
         found: Checksums = defaultdict(dict)
         tensors: dict[str, torch.Tensor] = {}
@@ -146,16 +169,14 @@ class Comparer:
                 tensors[key] = tensor
             else:
                 found[shards.get(key, ())][key] = _checksum_value(value)
-        sampled, total_bytes = set(), 0
-        for size_bytes, key in () if in_full else sorted((t.nbytes, k) for k, t in tensors.items()):
-            if (total_bytes := total_bytes + size_bytes) > _FULL_BYTES:
-                sampled.add(key)
-        for key, checksum in _checksum_tensors(tensors, sampled).items():
+        sampled = _beyond(_FULL_BYTES, trained, tensors) | _beyond(_FROZEN_BYTES, frozen, tensors)
+        for key, checksum in _checksum_tensors(tensors, sampled, self._sample_start).items():
             found[shards.get(key, ())][key] = hash((checksum, *values[key].shape))
         return dict(found), sampled
 
-    def summarize(self, values: Mapping[str, Any]) -> Summary:
-        checksums, sampled = self._checksums(values, in_full=False)
+    def summarize(self, values: Mapping[str, Any], trained: set[str], frozen: set[str]) -> Summary:
+        """Only the keys in `trained` and `frozen` may be sampled."""
+        checksums, sampled = self._checksums(values, trained, frozen)
         digests = {
             shard: zlib.crc32(ascii(sorted(by_key.items())).encode())
             for shard, by_key in {(): {}, **checksums}.items()
@@ -163,7 +184,7 @@ class Comparer:
         return Summary(digests, not sampled <= self._checked)
 
     def details(self, values: Mapping[str, Any]) -> Checksums:
-        return self._checksums(values, in_full=True)[0]
+        return self._checksums(values)[0]
 
     def accept(self, compared: Iterable[str], differing: Iterable[str]) -> None:
         self._checked = set(compared)

@@ -27,10 +27,13 @@ class Captured:
     """One rank's state at a save."""
 
     shared: dict[str, tuple[KeyPath, Any]]  # By key.
-    # These three are some of those keys.
+    # These five are some of those keys.
     extra: set[str]  # From the arguments of `save`, for which only rank 0 counts.
     buffers: set[str]  # Modules' buffers, which may rightly differ, even in shape.
     sole: set[str]  # Inside scattered dicts.
+    trained: set[str]  # Trainable parameters and optimizers' state, which DDP keeps equal.
+    frozen: set[str]  # The other parameters.
+    objects: list[str]  # The names of the shared objects.
     scattered: list[str]
     outline: dict[str, Any]
     whole: dict[str, Any]  # What `shared` was made from.
@@ -38,9 +41,23 @@ class Captured:
     notes: dict[str, Any]
 
     def compared(self) -> dict[str, Any]:
-        """The entries that should be the same on all ranks."""
+        """What should be the same on all ranks: the entries, and each object's outline by name."""
         exempt = self.extra | self.sole
-        return {key: value for key, (_, value) in self.shared.items() if key not in exempt}
+        values = {key: value for key, (_, value) in self.shared.items() if key not in exempt}
+        skipped = set(map(id, scattered_in(self.outline, self.scattered).values()))
+        for name in self.objects:
+            if isinstance(self.outline[name], _CONTAINERS):
+                values[name] = _describe(self.outline[name], skipped)
+        return values
+
+
+def _describe(outline: Any, skipped: set[int]) -> str:
+    """The containers' types and their keys in order, but for the containers with these ids."""
+    if id(outline) in skipped:
+        return ""
+    keys, items = (list(outline), outline.values()) if isinstance(outline, dict) else ([], outline)
+    inner = [_describe(item, skipped) if isinstance(item, _CONTAINERS) else "." for item in items]
+    return f"{type(outline).__name__}{keys!a}({','.join(inner)})"
 
 
 def _is_opened(value: Any, above: tuple[int, ...], shard: type) -> bool:

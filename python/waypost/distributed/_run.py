@@ -199,7 +199,8 @@ class Run(_LocalRun):
             extra = {**(state or {}), "step": number, "metrics": numbers}
             captured = self._tracker.capture_share(extra)
             compared = captured.compared() if ranks.size > 1 else {}
-            return self._planner.offer(captured), self._comparer.summarize(compared)
+            offer = self._planner.offer(captured)
+            return offer, self._comparer.summarize(compared, captured.trained, captured.frozen)
 
         def plan(posted: list[tuple[Offer | None, Summary]]) -> list[tuple[Any, bool]]:
             must_compare = needs_details([summary for _, summary in posted])
@@ -242,6 +243,7 @@ class Run(_LocalRun):
                 try:
                     assignment, must_compare = ranks.agree(call, capture, plan)
                     self._planner.accept(assignment)
+                    self._comparer.move_sample()
                     unexpected = self._compare_in_full(call, captured) if must_compare else []
                     ticket, all_wait = ranks.agree(call, encode, begin)
                     if all_wait:  # The core then reports a failure to every rank itself.

@@ -25,6 +25,7 @@ from waypost._tracking.optimizers import TrackedOptimizer
 from waypost._trees import KeyPath, dotted, walk
 from waypost.distributed._flat import Captured, flatten, map_entries, marker
 from waypost.distributed._layouts import Layouts
+from waypost.distributed._planning import local_part
 from waypost.distributed._wrappers import fsdp1_optimizers, refuse_unrestorable
 
 RANKS = "ranks"  # The top-level dict of what each rank saved for itself.
@@ -82,25 +83,55 @@ class RankTracker(Tracker):
         scattered = [path for path in scattered if path.partition(".")[0] not in own]
         shared, outline = flatten(state)
         outline[RANKS] = {rank: marker(f"{RANKS}.{rank}") for rank in range(self._size)}
-        memory = {
-            _memory_of(buffer)
-            for each in self._all(is_module)
-            for module in all_modules(each.obj)
-            for buffer in module._buffers.values()
-            if buffer is not None
-        }
-        buffers = {
-            key
-            for key, (_, value) in shared.items()
-            if memory and isinstance(value, torch.Tensor) and _memory_of(value) in memory
-        }
+        keys = self._keys_by_role(shared)
         extra_keys = {key for key, (path, _) in shared.items() if path[0] in extra}
         sole = {key for path in scattered for key in shared if key.startswith(path + ".")}
         facts = json.loads(notes) | {
             "world_size": self._size,
             "dtensors": [key for key, (_, value) in shared.items() if isinstance(value, DTensor)],
         }
-        return Captured(shared, extra_keys, buffers, sole, scattered, outline, state, own, facts)
+        return Captured(
+            shared=shared,
+            extra=extra_keys,
+            buffers=keys["buffer"],
+            sole=sole,
+            trained=keys["trained"],
+            frozen=keys["frozen"],
+            objects=[name for name in state if name not in extra],
+            scattered=scattered,
+            outline=outline,
+            whole=state,
+            own=own,
+            notes=facts,
+        )
+
+    def _keys_by_role(self, shared: Mapping[str, tuple[KeyPath, Any]]) -> dict[str, set[str]]:
+        """Sorts out the tensors that belong to a module or an optimizer."""
+        everything = self._all()
+        optimizers = [each for each in everything if isinstance(each, TrackedOptimizer)]
+        modules = [
+            one for each in everything if is_module(each.obj) for one in all_modules(each.obj)
+        ]
+        roles = {  # By memory.
+            _memory_of(parameter): "trained" if parameter.requires_grad else "frozen"
+            for module in modules
+            for parameter in module._parameters.values()
+            if parameter is not None
+        }
+        roles |= {
+            _memory_of(buffer): "buffer"
+            for module in modules
+            for buffer in module._buffers.values()
+            if buffer is not None
+        }
+        states = tuple(f"{each.path}.state." for each in optimizers)
+        keys: dict[str, set[str]] = {"buffer": set(), "trained": set(), "frozen": set()}
+        for key, (_, value) in shared.items():
+            if isinstance(value, torch.Tensor):
+                role = "trained" if key.startswith(states) else roles.get(_memory_of(value))
+                if role is not None:
+                    keys[role].add(key)
+        return keys
 
     def own_part(self, captured: Captured, differing: set[str]) -> tuple[dict[str, Any], str]:
         """Returns what this rank stores for itself, and its notes."""
@@ -256,5 +287,7 @@ def _holds_a_dtensor(value: Any) -> bool:
 
 def _memory_of(tensor: torch.Tensor) -> int:
     """A number that is the same for a tensor and the detached view that `state_dict` gives."""
-    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    return tensor.data_ptr() if plain else id(tensor)
+    local = local_part(tensor)
+    plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
+    # Empty tensors have no memory to tell them apart by.
+    return local.data_ptr() if plain and (local is tensor or local.numel()) else id(tensor)

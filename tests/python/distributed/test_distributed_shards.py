@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import OrderedDict, defaultdict
 
 import numpy as np
 import pytest
@@ -200,7 +201,7 @@ def test_a_large_tensor_is_compared_in_full_at_first_and_by_samples_later(
     def job(rank):
         with Run(folder) as run, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            run.track(large=(large := torch.zeros(50_000)))
+            run.track(model=nn.ParameterList([large := torch.zeros(50_000)]))
             if step == 2:
                 run.save(1)
             large[12_345 : 12_346 if step == 1 else 15_000] = rank
@@ -213,6 +214,79 @@ def test_a_large_tensor_is_compared_in_full_at_first_and_by_samples_later(
         return len(caught)
 
     assert on_ranks(2, job) == [1, 0]
+
+
+def test_one_element_of_a_buffer_or_a_plain_tensor_is_found_at_once(folder, monkeypatch):
+    monkeypatch.setattr(_comparing, "_FULL_BYTES", 1000)
+
+    def job(rank):
+        model = nn.Linear(2, 2).requires_grad_(False)
+        model.register_buffer("memory", torch.zeros(50_000))
+        model.weight, model.bias = nn.Parameter(torch.zeros(50_000), requires_grad=False), None
+        replay = {"tensor": torch.zeros(50_000), "array": np.zeros(50_000)}
+        with Run(folder) as run, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            run.track(model=model, replay=replay)
+            run.save(0)
+            for step in range(1, 5):  # One difference would bring the others to light.
+                [model.memory, model.weight, *replay.values()][step - 1][777] = rank
+                run.save(step)
+                [model.memory, model.weight, *replay.values()][step - 1][777] = 9
+                run.resume()
+                assert [model.memory, model.weight, *replay.values()][step - 1][777] == rank
+
+    on_ranks(2, job)
+
+
+@pytest.mark.parametrize("place", [0, 777, 4999])
+def test_the_sample_moves_until_it_finds_a_lasting_difference(folder, monkeypatch, place):
+    monkeypatch.setattr(_comparing, "_FULL_BYTES", 1000)
+    monkeypatch.setattr(_comparing, "_STEP", 5)
+
+    def job(rank):
+        model = nn.ParameterList([weight := torch.zeros(5000)])
+        with Run(folder) as run, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run.track(model=model)
+            run.save(0)
+            weight[place], told = rank, []
+            for step in range(1, 6):
+                run.save(step)
+                told.append(len(caught))
+            weight.fill_(9)
+            run.resume()
+        assert weight[place] == weight.sum() == rank
+        return told
+
+    told = on_ranks(2, job)[0]
+    assert told[0] == 0 and told[-1] == 1
+
+
+def test_dicts_that_differ_only_in_their_outline_come_back_to_their_own_ranks(folder):
+    def state(rank):
+        return {
+            "lru": OrderedDict.fromkeys(["ab", "ba"][rank], 1),
+            "nested": {"inner": dict.fromkeys(["ab", "ba"][rank], 1)},
+            "tasks": {f"task {rank}": {}},
+            "sparse": {"only there": {}} if rank else {},
+            "numbers": {[1, "1"][rank]: 0},
+            "same": {"counts": defaultdict(int, a=1), "empty": {}},
+        }
+
+    def job(rank):
+        with Run(folder) as run, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            run.track(state(rank))
+            run.save(1, state={"extra": {rank: {}}})
+        for live in ({name: type(each)() for name, each in state(0).items()}, state(1 - rank)):
+            with Run(folder) as run:
+                run.track(live)
+                run.resume()
+            assert repr(live) == repr(state(rank))
+
+    on_ranks(2, job)
+    stored = waypost.load(folder / "latest")["ranks"][1]["differing.entries"]
+    assert stored.keys() == state(0).keys() - {"same"}
 
 
 def test_a_checkpoint_wrapper_leaves_no_trace(tmp_path):
