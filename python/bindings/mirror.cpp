@@ -73,6 +73,19 @@ std::shared_ptr<Loader> open_download(const Path& path, const std::string& name,
       [&] { return Reader(open_source(real_file_system(), path), name, check_if(verify)); })));
 }
 
+bool is_on_shared_mount(const Path& path) { return real_file_system().mount(path).is_shared; }
+
+// Touching renews no listing of a mounted bucket, and may leave an object there.
+void renew_listing(const Path& folder) {
+  FileSystem& fs = real_file_system();
+  fs.revalidate(folder);
+  const Mount mount = fs.mount(folder);
+  // A file may be in the folder's place, and touching a file can write to it.
+  if (mount.caches_listings && !mount.lags && has_type(fs, folder, FileType::Directory)) {
+    fs.touch(folder);
+  }
+}
+
 }  // namespace
 
 void bind_mirror(nb::module_& module) {
@@ -107,6 +120,8 @@ void bind_mirror(nb::module_& module) {
       .def("names", [](const Mirror& mirror) { return file_name_texts(mirror.names()); })
       .def("has_best", [](Mirror& mirror) { return mirror.remote().best() != nullptr; });
   module.def("open_download", open_download);
+  module.def("is_on_shared_mount", is_on_shared_mount, WithoutGil());
+  module.def("renew_listing", renew_listing, WithoutGil());
   module.def("queue_warning", [](const std::string& message) { warn(message); });
   module.def("fail_at_exit", [] {
     detail::Outcome("an upload").finish(std::make_exception_ptr(Error("an upload failed")));

@@ -5,11 +5,13 @@ import errno
 import os
 import posixpath
 import uuid
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from waypost._mirror.calls import in_thread
+from waypost import _core
+from waypost._mirror import disks
+from waypost._mirror.calls import Progress, in_thread
 from waypost._mirror.downloads import Download, stamp
 from waypost._mirror.fingerprints import Fingerprint
 from waypost._mirror.parts import PARTED_UPLOADS, PartedUpload
@@ -35,6 +37,11 @@ class Bucket:
 
     def _do(self, what: str, method: str, key: str, **options: Any) -> Any:
         return self._store.retry(lambda: self._store.once(what, method, key, **options))
+
+    def _on_disk(self, key: str, work: Callable[[str, Progress], Any]) -> Any:
+        """Calls `work` with the key's path, as a part of a listing. A mount may hang in it."""
+        store, path = self._store, self._store.path(key)
+        return store.retry(lambda: store.call.blocking("list it", lambda heard: work(path, heard)))
 
     def check_disk(self) -> None:
         """Refuses a mounted disk that takes new files, but cannot replace and remove them.
@@ -65,11 +72,17 @@ class Bucket:
     def list(self) -> Listing:
         """Raises `FileNotFoundError` if there is nothing. fsspec's `find` would hide errors."""
         self._store.retry(lambda: self._store.fs.invalidate_cache())
+        # The disk may have been mounted since the last listing.
+        is_shared = self._store.is_disk and self._on_disk(
+            "", lambda path, _: _core.is_on_shared_mount(path)
+        )
         listing: Listing = {}
         folders = [""]
         while folders:
             folder = folders.pop()
             try:
+                if is_shared:
+                    self._on_disk(folder, disks.renew)
                 found = self._do("list it", "ls", folder, detail=True)
             except FileNotFoundError:
                 if not folder:

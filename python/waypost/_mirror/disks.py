@@ -4,6 +4,9 @@ import errno
 import os
 from pathlib import Path
 
+from waypost import _core
+from waypost._mirror.calls import Progress
+
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -17,6 +20,18 @@ def sync(target: int | str | Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def renew(folder: str, progress: Progress) -> None:
+    """Has a shared mount forget what it has cached of a folder, and of the names in it."""
+    _core.renew_listing(folder)
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return  # The listing that follows reports it.
+    for name in names:
+        progress.call()
+        _core.revalidate(Path(folder, name))
 
 
 def make_root(root: Path) -> None:

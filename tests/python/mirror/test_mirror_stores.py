@@ -108,6 +108,29 @@ def test_a_mirror_works_on_a_real_mount(tmp_path, kind):
         move_between_machines(tmp_path, point / "run")
 
 
+@pytest.mark.parametrize("kind", ["bindfs", "sshfs"])
+def test_a_job_goes_back_and_forth_between_two_mounts_of_its_mirror(tmp_path, kind):
+    source, mount = tmp_path / "source", MOUNTS[kind]
+    with mount(source, tmp_path / "a") as a, mount(source, tmp_path / "b") as b:
+        assert not (b / "run").exists()  # The mount may remember that.
+        for step, point in enumerate([a, b, a, b], 1):
+            with waypost.Run(tmp_path / str(step), keep=Last(1), mirror=point / "run") as run:
+                run.resume()
+                assert run.step == step - 1
+                run.save(step)
+        assert steps(waypost.open(f"file://{a}/run")) == [4]
+    assert [each.step for each in waypost.open(source / "run").history] == [1, 2, 3, 4]
+
+
+def test_a_mirror_on_a_read_only_mount_is_read(tmp_path):
+    with waypost.Run(tmp_path / "first", mirror=tmp_path / "source") as run:
+        run.save(1)
+    with mounts.bindfs(tmp_path / "source", tmp_path / "point", "ro") as point:
+        assert steps(waypost.open(f"file://{point}")) == [1]
+        with waypost.Run(tmp_path / "second", mirror=point) as run:
+            assert run.resume().step == 1
+
+
 def refusal(code):
     def refuse(*args, **options):
         raise OSError(code, os.strerror(code))
