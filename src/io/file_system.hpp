@@ -110,7 +110,7 @@ class FileSystem {
   virtual void revalidate(const Path& /*path*/) {}
   // Changes the time of a file or folder. Like any change that this machine makes to a folder,
   // that makes the next `list` of it answer as the server does. False if it is there, and cannot
-  // be changed.
+  // be changed. A file's contents may change too.
   virtual bool touch(const Path& /*path*/) { return true; }
   // Lets those who may write in a new folder's parent write in that folder too.
   virtual void inherit_permissions(const Path& /*directory*/) {}
