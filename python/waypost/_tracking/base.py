@@ -119,6 +119,11 @@ class Capturing:
     notes: dict[str, Any] = field(default_factory=dict)
     # The paths of dicts of which each rank has other items. It is None unless all ranks save.
     scattered: list[str] | None = None
+    # Why a resume from this save would not be exact, by path and topic. A run issues each once.
+    warnings: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def warn(self, path: str, topic: str, message: str) -> None:
+        self.warnings[path, topic] = message
 
 
 @dataclass
@@ -189,6 +194,14 @@ class Tracked(abc.ABC):
 
     def children(self) -> list["Tracked"]:
         return []
+
+    def loader(self) -> Any:
+        """The `DataLoader` whose position the object holds, or None."""
+        return None
+
+    def warn_if_inexact(self) -> None:
+        """Warns of what is plain already when the object is tracked."""
+        return
 
     def size_bytes(self) -> int:
         """Estimates the size of the state, without side effects."""

@@ -50,6 +50,9 @@ class TrackedLoader(Tracked):
             )
         super().__init__(path, obj)
 
+    def loader(self) -> Any:
+        return self.obj
+
     def _sampler(self) -> Any:
         return getattr(self.obj.batch_sampler, "sampler", self.obj.sampler)
 

@@ -19,7 +19,6 @@ from waypost._tracking.base import (
     Restoring,
     Selection,
     Tracked,
-    is_loader,
     is_module,
     is_optimizer,
 )
@@ -53,6 +52,8 @@ class Tracker:
         self._unrestored: set[str] = set()  # The last resume found these entries untracked.
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
         self._schedules_checked = False
+        self._warned: set[tuple[str, str]] = set()
+        self.protected: weakref.WeakSet[Any] = weakref.WeakSet()  # Loaders, tracked or not.
 
     def _all(self, test: Callable[[Any], bool] = lambda obj: True) -> list[Any]:
         """The `Tracked` of each object that passes the test, inside containers too."""
@@ -83,9 +84,9 @@ class Tracker:
             self._check_added(found)
             tracked.first_paths = {each.path for each in found}
             for each in found:
-                if is_loader(each.obj):
-                    each.warn_if_inexact()
-                    on_loader(each.obj)
+                each.warn_if_inexact()
+                if (loader := each.loader()) is not None:
+                    on_loader(loader)
             if isinstance(tracked, TrackedFields | TrackedItems) and not tracked.children():
                 with encoded({name: tracked.capture(Capturing(dict))}):
                     pass  # A value that cannot be saved fails now, and not at the first save.
@@ -129,6 +130,10 @@ class Tracker:
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
         entries.update(extra)
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
+        for topic, message in capturing.warnings.items():
+            if topic not in self._warned:
+                self._warned.add(topic)
+                warn(message)
         self._warn_of_stale_jax_state(entries)
         if not self._schedules_checked:
             self._warn_of_unsaved_schedules(entries)
