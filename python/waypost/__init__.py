@@ -2,6 +2,7 @@
 
 from waypost import _public
 from waypost._average import average
+from waypost._batches import Batches
 from waypost._checkpoint import Checkpoint
 from waypost._errors import (
     BusyError,
@@ -24,6 +25,7 @@ from waypost._tracking import Trainable
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batches",
     "Best",
     "BusyError",
     "Checkpoint",

@@ -15,7 +15,7 @@ LAYERS = [
     {"_core", "_public", "_trees", "_urls"},
     {"_errors", "_opaque"},
     {"_arguments", "_slots", "_devices"},
-    {"_codec", "_mirror", "_pending"},
+    {"_batches", "_codec", "_mirror", "_pending"},
     {"_files", "_tracking"},
     {"_checkpoint", "_stores"},
     {"_average", "_runs"},

@@ -45,8 +45,8 @@ class TrackedLoader(Tracked):
     def __init__(self, path: str, obj: Any) -> None:
         if not is_stateful(type(obj)):
             raise TypeError(
-                f"cannot track {path!r}: a plain DataLoader does not know its position. Use "
-                "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
+                f"cannot track {path!r}: a plain DataLoader does not know its position. Track "
+                "waypost.Batches(loader) and loop over that, or use torchdata's StatefulDataLoader"
             )
         super().__init__(path, obj)
 
@@ -69,8 +69,9 @@ class TrackedLoader(Tracked):
         if isinstance(sampler, _STATELESS_SAMPLERS) and not hasattr(sampler, "state_dict"):
             warn(
                 f"{self.path!r} will not resume exactly in mid-epoch, since torch's "
-                f"{type(sampler).__name__} does not remember its order. Use shuffle=True, or a "
-                "sampler with state_dict and load_state_dict"
+                f"{type(sampler).__name__} does not remember its order. Track "
+                "waypost.Batches(loader) in its place, or use shuffle=True, or a sampler with "
+                "state_dict and load_state_dict"
             )
 
     def capture(self, capturing: Capturing) -> Any:

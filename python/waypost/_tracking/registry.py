@@ -9,6 +9,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from waypost._batches import Batches
 from waypost._tracking.base import Tracked, is_loader, is_module, is_optimizer, is_stateful, is_zero
 from waypost._tracking.generators import is_generator
 
@@ -17,6 +18,7 @@ _KINDS: list[tuple[Callable[[Any], bool], str]] = [
     (is_module, "waypost._tracking.modules:TrackedModule"),
     (is_zero, "waypost._tracking.zero:TrackedZero"),
     (is_optimizer, "waypost._tracking.optimizers:TrackedOptimizer"),
+    (lambda obj: isinstance(obj, Batches), "waypost._tracking.batches:TrackedBatches"),
     (is_loader, "waypost._tracking.loaders:TrackedLoader"),
     (lambda obj: is_stateful(type(obj)), "waypost._tracking.stateful:TrackedStateful"),
     (is_generator, "waypost._tracking.generators:TrackedGenerator"),

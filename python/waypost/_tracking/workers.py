@@ -18,6 +18,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from waypost._batches import Batches
+
 _GENERATORS = ("random", "numpy.random", "torch")
 
 
@@ -127,6 +129,8 @@ class _Context(multiprocessing.context.BaseContext):
 
 def protect_workers(loader: Any, signals: Sequence[int]) -> None:
     """Makes the workers that start from now on survive the signals."""
+    if isinstance(loader, Batches):
+        loader = loader._source.loader
     if not hasattr(loader, "multiprocessing_context"):
         raise TypeError(f"expected a DataLoader, not {type(loader).__name__}")
     if loader.num_workers > 0:

@@ -1,0 +1,86 @@
+"""Where a `Batches` stands, and how that is stored."""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Snapshot(NamedTuple):
+    """The `state_dict` of one worker's dataset, after it gave so many batches of an epoch."""
+
+    epoch: int
+    batches: int
+    pickled: bytes  # Pickling at once is the cheapest way to a copy that later batches leave alone.
+
+    @classmethod
+    def of(cls, dataset: Any, epoch: int, batches: int) -> "Snapshot":
+        return cls(epoch, batches, pickle.dumps(dataset.state_dict()))
+
+    def state(self) -> Any:
+        return pickle.loads(self.pickled)  # The bytes are from this job, and never from a file.
+
+
+class Position(NamedTuple):
+    """The place just after the batch last yielded."""
+
+    seed: int
+    epoch: int = 0
+    batch: int = 0  # How many batches of the epoch were yielded.
+    ends_epoch: bool = False
+    # For a map-style dataset: a checksum of the last batch's indices, and whether iterating has
+    # been seen to change the sampler, so that an epoch's order depends on the earlier epochs.
+    checksum: int | None = None
+    sampler_remembers: bool = False
+    # For an iterable dataset: the next turn, as `streamed.py` defines it.
+    turn: int = 0
+    # For a dataset with a `state_dict`: one item for each worker, or none at all.
+    snapshots: tuple[Snapshot | None, ...] = ()
+
+    def next_epoch(self) -> "Position":
+        return self._replace(epoch=self.epoch + 1, batch=0, ends_epoch=False, checksum=None, turn=0)
+
+
+class Layout(NamedTuple):
+    """The facts about a loader that give a position its meaning. None means unknown."""
+
+    batch_size: int | None
+    length: int | None  # Of the dataset.
+    ranks: int  # How many ranks share the data.
+    streams: int | None  # How many copies of an iterable dataset are read; None for map-style.
+
+
+_OPTIONAL = ("checksum", "batch_size", "length", "streams")
+_NUMBERS = ("seed", "epoch", "batch", "ends_epoch", "sampler_remembers", "turn", "ranks")
+
+
+def to_state(position: Position, layout: Layout) -> dict[str, Any]:
+    """The keys are always the same, and no value is a dict or a list. So a distributed run stores
+    each value whole, however the datasets' states differ between the ranks."""
+    snapshots = tuple(
+        each and {"epoch": each.epoch, "batches": each.batches, "state": each.state()}
+        for each in position.snapshots
+    )
+    return {**position._asdict(), "snapshots": snapshots, **layout._asdict()}
+
+
+def from_state(state: Any) -> tuple[Position, Layout]:
+    """Raises `ValueError`, with the end of a sentence, unless `to_state` could have made this."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"it is a {type(state).__name__}, and not a dict")
+    for key in (*_NUMBERS, *_OPTIONAL, "snapshots"):
+        if key not in state:
+            raise ValueError(f"it lacks {key!r}")
+    for key in (*_NUMBERS, *_OPTIONAL):
+        value, least = state[key], int(key in ("ranks", "streams", "batch_size"))
+        is_number = isinstance(value, int) and (key == "seed" or value >= least)
+        if not is_number and not (value is None and key in _OPTIONAL):
+            raise ValueError(f"its {key!r} is {value!r:.80}")
+    try:
+        snapshots = tuple(
+            each and Snapshot(int(each["epoch"]), int(each["batches"]), pickle.dumps(each["state"]))
+            for each in state["snapshots"]
+        )
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"its 'snapshots' is {state['snapshots']!r:.80}") from None
+    position = Position(*(state[key] for key in Position._fields))._replace(snapshots=snapshots)
+    return position, Layout(*(state[key] for key in Layout._fields))
