@@ -1,6 +1,6 @@
-"""torchdata's StatefulDataLoader, and what its own state leaves out."""
+"""Loaders without `Batches`: torchdata's StatefulDataLoader, and what a resume of one misses."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import torch.utils.data
@@ -15,7 +15,7 @@ from waypost._tracking.base import (
     is_stateful,
     mismatch,
 )
-from waypost._tracking.workers import drawn_in_workers
+from waypost._tracking.workers import drawn_in_workers, shares_its_generator
 from waypost._trees import walk
 
 _GENERATOR = "_generator_state"
@@ -37,6 +37,32 @@ def _lost_generators(drawn: list[str], state: Mapping[str, Any]) -> list[str]:
     }
     length = {"random": 625, "numpy.random": 624, "torch": len(torch.get_rng_state())}
     return [name for name in drawn if length.get(name) not in held]
+
+
+def _persistent_draws(name: str, lost: list[str], remedy: str) -> str:
+    return (
+        f"a resume will not be exact: the persistent workers of {name} draw from the global "
+        f"generators of {some(lost)}, which no save can reach. Track waypost.Batches(loader) "
+        f"and loop over that{remedy}"
+    )
+
+
+def warn_of_untracked_workers(loaders: Iterable[Any], capturing: Capturing) -> None:
+    """A job that saves between epochs need not track its loader, unless the workers persist."""
+    name, remedy = "a protected loader", ", or set persistent_workers=False"
+    for loader in loaders:
+        if not getattr(loader, "persistent_workers", False):
+            continue
+        if drawn := drawn_in_workers(loader):
+            capturing.warn("", "persistent workers", _persistent_draws(name, drawn, remedy))
+        elif shares_its_generator(loader):
+            capturing.warn(
+                "",
+                "persistent workers",
+                f"a resume will not be exact: starting the persistent workers of {name} again "
+                "takes a number from a torch generator that the job draws from too, as for "
+                f"shuffling or dropout. Track waypost.Batches(loader) and loop over that{remedy}",
+            )
 
 
 class TrackedLoader(Tracked):
@@ -76,12 +102,16 @@ class TrackedLoader(Tracked):
 
     def capture(self, capturing: Capturing) -> Any:
         epoch = getattr(self._sampler(), "epoch", None)
+        drawn = drawn_in_workers(self.obj)
         capturing.notes[self.path] = {
             **self._facts(),
             "epoch": epoch if type(epoch) is int else None,
-            "drawn": drawn_in_workers(self.obj),
+            "drawn": drawn,
         }
         state = self.obj.state_dict()
+        if self.obj.persistent_workers and (lost := _lost_generators(drawn, state)):
+            message = _persistent_draws(repr(self.path), lost, ", in place of the loader")
+            capturing.warn(self.path, "persistent workers", message)
         if self.obj.generator is None:
             return state
         # The loader's state misses the draws that each new iterator makes from this generator.
@@ -104,8 +134,8 @@ class TrackedLoader(Tracked):
             restoring.warnings.append(
                 f"the resume of {self.path!r} is not exact: its workers use the global generators "
                 f"of {some(lost)}, which start afresh. The order of the samples is kept. To keep "
-                "the draws too, make a generator from each sample's index and the epoch, or "
-                "return the generators' states from the dataset's state_dict"
+                "the draws too, use waypost.Batches, or make a generator from each sample's index "
+                "and the epoch, or return the generators' states from the dataset's state_dict"
             )
 
         def set_epoch(epoch: int | None) -> None:

@@ -130,6 +130,7 @@ class Tracker:
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
         entries.update(extra)
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
+        self._check_untracked_loaders(capturing)
         for topic, message in capturing.warnings.items():
             if topic not in self._warned:
                 self._warned.add(topic)
@@ -139,6 +140,13 @@ class Tracker:
             self._warn_of_unsaved_schedules(entries)
             self._schedules_checked = True
         return entries, json.dumps({"tracked": list(self._tracked), "paths": capturing.notes})
+
+    def _check_untracked_loaders(self, capturing: Capturing) -> None:
+        if any(getattr(loader, "persistent_workers", False) for loader in self.protected):
+            from waypost._tracking.loaders import warn_of_untracked_workers
+
+            tracked = {each.loader() for each in self._all()}
+            warn_of_untracked_workers(set(self.protected) - tracked, capturing)
 
     def _warn_of_unsaved_schedules(self, entries: Mapping[str, Any]) -> None:
         scheduled = [each.path for each in self._all(is_optimizer) if each.has_scheduler()]

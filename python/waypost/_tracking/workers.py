@@ -18,7 +18,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from waypost._batches import Batches
+from waypost._batches.loading import uncollated
 
 _GENERATORS = ("random", "numpy.random", "torch")
 
@@ -39,6 +42,7 @@ class _WorkerState:
     def __init__(self) -> None:
         self.signals: Sequence[int] = ()
         self.drawn = multiprocessing.RawArray("b", len(_GENERATORS))
+        self.has_loaded = multiprocessing.RawValue("b", 0)
         # At exit, multiprocessing signals the workers and waits for them, so then they must end.
         self.exiting = multiprocessing.RawValue("b", 0)
         self._seeded: list[object] = []
@@ -47,7 +51,8 @@ class _WorkerState:
         """Runs a worker from start to end. The stop signals are blocked when it begins."""
         call = inspect.signature(loop).bind(*args, **kwargs)
         for name, wrapper in (("init_fn", self._initialize), ("collate_fn", self._collate)):
-            if name in call.arguments:
+            # The workers of a `Batches` need no watching, since each batch seeds their generators.
+            if name in call.arguments and call.arguments[name] is not uncollated:
                 call.arguments[name] = functools.partial(wrapper, call.arguments[name])
         if "init_fn" not in call.arguments:
             self._outlive_signals()
@@ -61,6 +66,7 @@ class _WorkerState:
 
     def _collate(self, original: Callable[[Any], Any], samples: Any) -> Any:
         batch = original(samples)
+        self.has_loaded.value = 1
         for index, seeded in enumerate(self._seeded):
             if not self.drawn[index] and _generator_state(_GENERATORS[index]) != seeded:
                 self.drawn[index] = 1
@@ -97,8 +103,10 @@ class _Worker:
 
 
 class _Context(multiprocessing.context.BaseContext):
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, generator: torch.Generator | None) -> None:
         self._original = original
+        self._generator = generator or torch.default_generator  # It gives the workers their seed.
+        self._state_at_start: torch.Tensor | None = None
         self.state = _WorkerState()
         exiting = self.state.exiting
         multiprocessing.util.Finalize(None, setattr, (exiting, "value", 1), exitpriority=100)
@@ -119,8 +127,14 @@ class _Context(multiprocessing.context.BaseContext):
         return self.get_context().Queue(maxsize)
 
     def Process(self, target: Callable[..., object], **options: Any) -> _Worker:
+        self._state_at_start = self._generator.get_state()
         work = functools.partial(self.state.work, target)
         return _Worker(self.get_context().Process(target=work, **options), self.state.signals)
+
+    def shares_its_generator(self) -> bool:
+        if self._state_at_start is None or not self.state.has_loaded.value:
+            return False
+        return not torch.equal(self._state_at_start, self._generator.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the loader gets the original context, as shared memory cannot be pickled."""
@@ -135,7 +149,9 @@ def protect_workers(loader: Any, signals: Sequence[int]) -> None:
         raise TypeError(f"expected a DataLoader, not {type(loader).__name__}")
     if loader.num_workers > 0:
         if not isinstance(loader.multiprocessing_context, _Context):
-            loader.multiprocessing_context = _Context(loader.multiprocessing_context)
+            loader.multiprocessing_context = _Context(
+                loader.multiprocessing_context, loader.generator
+            )
         loader.multiprocessing_context.state.signals = signals
 
 
@@ -144,3 +160,9 @@ def drawn_in_workers(loader: Any) -> list[str]:
     context = loader.multiprocessing_context
     flags = context.state.drawn if isinstance(context, _Context) else ()
     return [name for name, flag in zip(_GENERATORS, flags, strict=False) if flag]
+
+
+def shares_its_generator(loader: Any) -> bool:
+    """Whether the generator that seeded a protected loader's workers has been drawn from since."""
+    context = loader.multiprocessing_context
+    return isinstance(context, _Context) and context.shares_its_generator()

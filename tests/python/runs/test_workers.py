@@ -1,6 +1,7 @@
 """Data workers: the random numbers that they draw, and the signals that reach them."""
 
 import copy
+import itertools
 import pickle
 import random
 import signal
@@ -93,6 +94,55 @@ def test_draws_that_workers_cannot_resume_are_reported(tmp_path, name, dataset, 
         resumed = batches(tmp_path / "stopped", dataset, 7, **options)
     straight = batches(tmp_path / "straight", dataset, 7, **options)
     assert resumed != straight and np.array_equal(np.floor(resumed), np.floor(straight))
+
+
+def test_persistent_workers_that_draw_are_reported_at_the_first_save(tmp_path):
+    options = {"num_workers": 2, "persistent_workers": True}
+    with pytest.warns(UserWarning, match=r"workers of 'loader' .*'torch'.*waypost\.Batches"):
+        batches(tmp_path / "drawing", Noisy(DRAWS["torch"]), 3, **options)
+    for name in ("own generator", "state_dict"):
+        batches(tmp_path / name, EXACT[name][0], 3, **options)
+
+
+def last_epoch(folder, epochs, draw, shuffle, is_persistent=True, use_batches=False):
+    """A loop that saves between epochs, and only protects its loader."""
+    torch.manual_seed(0)
+    options = {"persistent_workers": is_persistent, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(Noisy(draw), 8, shuffle, num_workers=1, **options)
+    with waypost.Run(folder) as run:
+        run.protect(loader)
+        if use_batches:
+            run.track(batches=(loader := waypost.Batches(loader)))
+        run.resume()
+        for epoch in range(run.step + 1, epochs + 1):
+            seen = [batch.tolist() for batch in itertools.islice(loader, 2)]
+            run.save(epoch)
+    return seen
+
+
+def resumes_exactly(folder, *args, **options):
+    last_epoch(folder / "stopped", 1, *args, **options)
+    resumed = last_epoch(folder / "stopped", 3, *args, **options)
+    return resumed == last_epoch(folder / "straight", 3, *args, **options)
+
+
+@pytest.mark.parametrize(
+    ("draw", "shuffle", "cause"),
+    [(DRAWS["random"], False, "generators of 'random'"), (float, True, "as for shuffling")],
+    ids=["draws", "shuffles"],
+)
+def test_a_protected_loaders_persistent_workers_are_reported_with_remedies(
+    tmp_path, draw, shuffle, cause
+):
+    with pytest.warns(UserWarning, match=f"{cause}.*Batches.*persistent_workers=False") as seen:
+        assert not resumes_exactly(tmp_path / "persistent", draw, shuffle)
+    assert len(seen) == 3  # Once in each of the three jobs.
+    assert resumes_exactly(tmp_path / "restarting", draw, shuffle, is_persistent=False)
+    assert resumes_exactly(tmp_path / "batches", draw, shuffle, use_batches=True)
+
+
+def test_persistent_workers_in_a_job_that_draws_nothing_get_no_warning(tmp_path):
+    assert resumes_exactly(tmp_path, float, shuffle=False)
 
 
 def test_a_protected_loader_keeps_its_functions_and_can_be_copied(folder):
