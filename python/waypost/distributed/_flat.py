@@ -29,7 +29,7 @@ class Captured:
     shared: dict[str, tuple[KeyPath, Any]]  # By key.
     # These five are some of those keys.
     extra: set[str]  # From the arguments of `save`, for which only rank 0 counts.
-    buffers: set[str]  # Modules' buffers, which may rightly differ, even in shape.
+    buffers: set[str]  # Modules' buffers and the entries of a `Batches`, which may rightly differ.
     sole: set[str]  # Inside scattered dicts.
     trained: set[str]  # Trainable parameters and optimizers' state, which DDP keeps equal.
     frozen: set[str]  # The other parameters.

@@ -3,6 +3,9 @@
 Shared objects are the same on every rank, or are DTensors, and are stored once. A rank's own
 objects are stored for each rank: those given to `track_local`, loaders, FSDP1's optimizers, and the
 global generators. So are the entries of shared objects in which the ranks turn out to differ.
+
+A `Batches` is shared, so that a job of another size still finds its epoch. Like a module's buffers,
+its entries may rightly differ: a rank may have a seed of its own, or a longer stream.
 """
 
 import dataclasses
@@ -16,6 +19,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
+from waypost._batches import Batches
 from waypost._codec.decode import Decoding
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
@@ -106,7 +110,7 @@ class RankTracker(Tracker):
         )
 
     def _keys_by_role(self, shared: Mapping[str, tuple[KeyPath, Any]]) -> dict[str, set[str]]:
-        """Sorts out the tensors that belong to a module or an optimizer."""
+        """Sorts out the tensors that belong to a module or an optimizer, and the positions."""
         everything = self._all()
         optimizers = [each for each in everything if isinstance(each, TrackedOptimizer)]
         modules = [
@@ -126,8 +130,11 @@ class RankTracker(Tracker):
         }
         states = tuple(f"{each.path}.state." for each in optimizers)
         keys: dict[str, set[str]] = {"buffer": set(), "trained": set(), "frozen": set()}
+        positions = tuple(f"{each.path}." for each in everything if isinstance(each.obj, Batches))
         for key, (_, value) in shared.items():
-            if isinstance(value, torch.Tensor):
+            if key.startswith(positions):
+                keys["buffer"].add(key)
+            elif isinstance(value, torch.Tensor):
                 role = "trained" if key.startswith(states) else roles.get(_memory_of(value))
                 if role is not None:
                     keys[role].add(key)
