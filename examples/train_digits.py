@@ -2,19 +2,15 @@
 
 import argparse
 import signal
-import warnings
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
 import waypost
 from waypost import Best, Last
-
-warnings.filterwarnings("ignore", "'set_vital'")  # torchdata still calls this part of torch.
 
 
 def make_model() -> nn.Module:
@@ -35,7 +31,8 @@ def train(folder: str, steps: int) -> None:
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
     labels = torch.tensor(digits.target)
-    loader = StatefulDataLoader(TensorDataset(images[300:], labels[300:]), 64, shuffle=True)
+    loader = DataLoader(TensorDataset(images[300:], labels[300:]), 64, shuffle=True)
+    batches = waypost.Batches(loader)
     model = make_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
@@ -51,10 +48,9 @@ def train(folder: str, steps: int) -> None:
 
     keep: list[Last | Best] = [Last(2), Best(2, "val_loss", "min")]
     with waypost.Run(folder, keep=keep, every=25, stop_on=[signal.SIGTERM]) as run:
-        run.track(model=model, optimizer=optimizer, scheduler=scheduler, loader=loader)
+        run.track(model=model, optimizer=optimizer, scheduler=scheduler, batches=batches)
         if run.resume():
             print(f"Resumed from step {run.step}.", flush=True)
-        batches = (batch for _ in range(steps) for batch in loader)
         todo = range(run.step + 1, steps + 1)
         for step in tqdm(todo, initial=run.step, total=steps, unit="step", ncols=80):
             inputs, targets = next(batches)

@@ -3,17 +3,13 @@
 import argparse
 import signal
 import sys
-import warnings
 from datetime import timedelta
 
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import waypost
-
-warnings.filterwarnings("ignore", "'set_vital'")  # torchdata still calls this part of torch.
 
 UNFINISHED = 75  # The exit status on which job.sbatch asks to be requeued.
 
@@ -23,7 +19,8 @@ def train(folder: str, steps: int) -> bool:
     torch.manual_seed(0)
     inputs = torch.randn(4096, 64)
     data = TensorDataset(inputs, inputs.sin().sum(1, keepdim=True))
-    loader = StatefulDataLoader(data, 32, shuffle=True, num_workers=2, persistent_workers=True)
+    loader = DataLoader(data, 32, shuffle=True, num_workers=2, persistent_workers=True)
+    batches = waypost.Batches(loader)
     model = nn.Sequential(nn.Linear(64, 1024), nn.ReLU(), nn.Dropout(0.1), nn.Linear(1024, 1))
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -34,10 +31,9 @@ def train(folder: str, steps: int) -> bool:
         stop_on=[signal.SIGTERM, signal.SIGUSR1],
         overlap=True,
     ) as run:
-        # Tracking the loader also makes its workers outlive the signals.
-        run.track(model=model, optimizer=optimizer, loader=loader)
+        # Tracking the batches also makes the loader's workers outlive the signals.
+        run.track(model=model, optimizer=optimizer, batches=batches)
         run.resume()
-        batches = (batch for _ in range(steps) for batch in loader)
         for step in range(run.step + 1, steps + 1):
             batch, targets = next(batches)
             optimizer.zero_grad()

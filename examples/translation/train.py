@@ -1,16 +1,13 @@
 """The training loop, and all of the example's use of Waypost."""
 
 import copy
-import itertools
 import signal
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.utils.data import TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import waypost
 from waypost import Best, Last
@@ -19,14 +16,12 @@ from .agent import QNetwork, ReplayMemory, decode, td_loss, to_transitions
 from .config import DIRECTIONS, Config
 from .task import corpus_bleu, make_pairs
 
-warnings.filterwarnings("ignore", "'set_vital'")  # torchdata still calls this part of torch.
-
 # What each reset switch leaves out of the resume. The learning rate lies in the optimizer's
 # groups, so a new schedule needs new groups. The best score is in no tracked object.
 RESETS = {
     "optimizer": ["optimizer"],
     "scheduler": ["scheduler", "optimizer.param_groups"],
-    "data": ["loader"],
+    "data": ["batches"],
     "best": [],
 }
 TEMPERATURE = 0.02  # Turns values into probabilities, for the perplexity.
@@ -49,13 +44,12 @@ class Trainer:
         held_out = config.validation_sentences
         sources, references = make_pairs(held_out + config.training_sentences)
         self.validation = sources[:held_out], references[:held_out]
-        self.loader = StatefulDataLoader(
+        self.loader = DataLoader(
             TensorDataset(sources[held_out:], references[held_out:]),
             config.sentences_per_step,
             shuffle=True,
-            generator=torch.Generator().manual_seed(config.seed),
         )
-        self.batches = (batch for _ in itertools.count() for batch in self.loader)
+        self.batches = waypost.Batches(self.loader, seed=config.seed)
         self.policy = QNetwork(config.width)
         self.target = copy.deepcopy(self.policy)
         self.optimizer = torch.optim.Adam(
@@ -68,7 +62,7 @@ class Trainer:
 
     def parts(self) -> dict[str, object]:
         """All that training changes, but for the global random generators: Waypost adds those."""
-        names = ("policy", "target", "optimizer", "scheduler", "memory", "exploration", "loader")
+        names = ("policy", "target", "optimizer", "scheduler", "memory", "exploration", "batches")
         return {name: getattr(self, name) for name in names}
 
     def learn(self, step: int) -> None:

@@ -21,10 +21,7 @@ from translation.config import read_config
 from translation.task import END, make_pairs, text
 from translation.train import Trainer, train
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:'set_vital'"),
-    pytest.mark.filterwarnings("ignore:.* starts afresh, but"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.* starts afresh, but")
 
 SHIPPED = read_config(ROOT / "examples" / "translation" / "config.yaml")
 # Epochs, syncs and saves fall out of step with each other, and the memory soon overflows.
@@ -163,7 +160,7 @@ def test_a_reset_switch_resets_its_part_and_no_other(folder, switches):
         expected["scheduler"] = fresh["scheduler"]
         expected["optimizer"]["param_groups"][0]["lr"] = SMALL.learning_rate
     if "data" in reset:
-        expected["loader"] = fresh["loader"]
+        expected["batches"] = fresh["batches"]
     saved_rng = last_saved(folder)["rng"]["torch"]
     resumed = state_of(train(SMALL, folder, reset))  # No step is left to take.
     assert_same(resumed, expected)
