@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors
 import torch
 
+import batches
 import commands
 import history
 import memory
@@ -25,6 +26,7 @@ SECTIONS = {
     "durable": saving.durable,
     "cost": training.cost,
     "resume": resuming.resume,
+    "batches": batches.batches,
     "small": scaling.small,
     "growth": scaling.growth,
     "history": history.history,
