@@ -107,7 +107,7 @@ def user_script():
     given["optimizer"] = torch.optim.Adam(given["model"].parameters())
     losses = itertools.count(1)  # So the first is the best.
 
-    def train():
+    def train(batch=None):
         given["optimizer"].zero_grad()
         sum(each.square().sum() for each in given["model"].parameters()).backward()
         given["optimizer"].step()
@@ -146,12 +146,19 @@ def scene(page):
 
 @scene("README.md")
 def readme(given):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
     given["scheduler"] = torch.optim.lr_scheduler.StepLR(given["optimizer"], 100)
-    given["loader"] = StatefulDataLoader(range(8), shuffle=True)
+    given["loader"] = torch.utils.data.DataLoader(range(400), 2, shuffle=True)
     yield
     assert steps(waypost.open("runs/demo")) == [500, 1000, 1500, 2000]
+
+
+@scene("docs/batches.md")
+def batches(given):
+    given["dataset"] = range(1000)
+    yield
+    run = waypost.open("runs/demo")
+    assert [each.step for each in run.checkpoints if "val_loss" in each.metrics] == [32, 64, 96]
+    assert given["batches"].done and given["again"].done
 
 
 @scene("docs/runs.md")
