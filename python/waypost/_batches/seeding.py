@@ -36,14 +36,8 @@ def _of_torch(source: torch.Generator) -> Generator:
 
 
 def _of_random_state(source: Any) -> Generator:
-    def get_state() -> Any:
-        state = source.get_state(legacy=False)
-        if "key" in state["state"]:  # NumPy takes a list back many times faster than an array.
-            state["state"]["key"] = state["state"]["key"].tolist()
-        return state
-
     return Generator(
-        get_state,
+        lambda: source.get_state(legacy=False),
         source.set_state,
         lambda seed: source.seed(seed % 2**32),
         lambda: int(source.randint(_SEED_LIMIT, dtype="int64")),
@@ -79,7 +73,10 @@ def global_generators() -> tuple[Generator, ...]:
     found = (_of_torch(torch.default_generator), _of_python(random))
     if importlib.util.find_spec("numpy") is None:
         return found
-    return (*found, _of_random_state(importlib.import_module("numpy.random")))
+    from waypost._batches.numpy_state import get_state, set_state
+
+    numpy = _of_random_state(importlib.import_module("numpy.random"))
+    return (*found, numpy._replace(get_state=get_state, set_state=set_state))
 
 
 def derive_seeds(count: int, key: tuple[int | str, ...]) -> tuple[int, ...]:

@@ -195,6 +195,18 @@ def test_loading_and_the_loop_do_not_share_their_draws(name):
     assert pairs == list(zip(expected, alone, strict=True))
 
 
+def test_numpys_global_generator_may_be_of_another_kind():
+    def draws_beside(batches):
+        np.random.set_bit_generator(np.random.PCG64(1))
+        return [np.random.randn() for _ in batches]
+
+    usual = np.random.get_bit_generator()
+    try:
+        assert draws_beside(Batches(LOADERS["global draws"](), 1)) == draws_beside(range(3))
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 def test_the_seed_decides_and_is_drawn_from_torch():
     def first(torch_seed, seed=None, **options):
         torch.manual_seed(torch_seed)
