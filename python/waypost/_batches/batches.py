@@ -56,7 +56,7 @@ class Batches:
         """The number of batches in all epochs, those already yielded included."""
         if self._epochs is None:
             raise TypeError("a Batches without epochs= goes on for ever, and has no len()")
-        return self._epochs * self._source.batches_per_epoch()
+        return self._epochs * self._source.batches_per_epoch(self._position.seed)
 
     def __bool__(self) -> bool:
         return True  # Python would otherwise ask `len`, which may raise.

@@ -54,4 +54,21 @@ def fit(state: Any, now: Layout, own_seed: int) -> Fit:
             f"repeated or left out. To resume exactly, set num_workers to {before} again"
         )
         return Fit(moved, change, warning)
-    return Fit(moved, change)
+    if change is not None:
+        return Fit(moved, change)
+    return _from_another_rank(position, was, now, own_seed)
+
+
+def _from_another_rank(position: Position, was: Layout, now: Layout, own_seed: int) -> Fit:
+    """Many jobs save on rank 0 alone. That is exact if the ranks differ only in their share."""
+    moved = position._replace(checksum=None, snapshots=())
+    if position.seed == own_seed and not position.snapshots:
+        return Fit(moved)
+    warning = (
+        f"rank {now.rank} was given the state of rank {was.rank}, with that rank's "
+        f"{'place in its dataset' if position.snapshots else 'seed'}. Save each rank's own state, "
+        "as waypost.distributed.Run does"
+    )
+    return Fit(
+        moved, warning=warning if position.snapshots else f"{warning}, or give all one seed="
+    )

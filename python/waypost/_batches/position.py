@@ -45,12 +45,13 @@ class Layout(NamedTuple):
 
     batch_size: int | None
     length: int | None  # Of the dataset.
+    rank: int
     ranks: int  # How many ranks share the data.
     streams: int | None  # How many copies of an iterable dataset are read; None for map-style.
 
 
 _OPTIONAL = ("checksum", "batch_size", "length", "streams")
-_NUMBERS = ("seed", "epoch", "batch", "ends_epoch", "sampler_remembers", "turn", "ranks")
+_NUMBERS = ("seed", "epoch", "batch", "ends_epoch", "sampler_remembers", "turn", "rank", "ranks")
 
 
 def to_state(position: Position, layout: Layout) -> dict[str, Any]:
@@ -82,5 +83,7 @@ def from_state(state: Any) -> tuple[Position, Layout]:
         )
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"its 'snapshots' is {state['snapshots']!r:.80}") from None
+    if len(snapshots) not in (0, state["streams"] or 1):
+        raise ValueError(f"it has {len(snapshots)} snapshots for {state['streams']} streams")
     position = Position(*(state[key] for key in Position._fields))._replace(snapshots=snapshots)
     return position, Layout(*(state[key] for key in Layout._fields))

@@ -110,11 +110,17 @@ class Samplers:
             collections.deque(self.indices(position.seed, epoch, 0), maxlen=0)
             self.end_epoch()
 
-    def indices(self, seed: int, epoch: int, skipped: int) -> Iterator[Any]:
-        """Yields the indices of each of the epoch's batches, after so many."""
+    @contextlib.contextmanager
+    def seeded(self, seed: int, epoch: int) -> Iterator[list[Generator]]:
+        """Within the block, the generators are as at the start of that epoch."""
         generators = [*global_generators(), *self.own_generators()]
         with preserved(generators):
             seed_all(generators, seed, "order", epoch)
+            yield generators
+
+    def indices(self, seed: int, epoch: int, skipped: int) -> Iterator[Any]:
+        """Yields the indices of each of the epoch's batches, after so many."""
+        with self.seeded(seed, epoch) as generators:
             for sampler in reversed(self.all):  # The outermost has the last word.
                 if callable(getattr(sampler, "set_epoch", None)):
                     sampler.set_epoch(epoch)

@@ -24,6 +24,11 @@ def _length(obj: Any) -> int | None:
         return None
 
 
+def _first_integer(objects: list[Any], name: str) -> int | None:
+    values = (getattr(each, name, None) for each in objects)
+    return next((value for value in values if type(value) is int and value >= 0), None)
+
+
 class Source:
     def __init__(self, loader: Any) -> None:
         self.loader = private_copy(loader)  # A run may protect this one's workers.
@@ -43,30 +48,29 @@ class Source:
         with preserved([given[0]]):
             return given[0].draw_seed()
 
-    def batches_per_epoch(self) -> int:
-        with preserved([*global_generators(), *self._samplers.own_generators()]):
-            return len(self.loader)  # Some samplers find their length by making an epoch.
-
-    def _first_integer(self, objects: list[Any], name: str) -> int | None:
-        values = (getattr(each, name, None) for each in objects)
-        return next((value for value in values if type(value) is int), None)
+    def batches_per_epoch(self, seed: int) -> int:
+        """Some samplers find their length by making an epoch's order, which they then keep."""
+        with self._samplers.seeded(seed, epoch=0):
+            return len(self.loader)
 
     def _rank_and_ranks(self) -> tuple[int, int]:
         """A sampler or dataset knows best, since tensor-parallel ranks share their samples."""
         is_grouped = dist.is_available() and dist.is_initialized()
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if is_grouped else (0, 1)
-        told = self._first_integer([*self._samplers.all, self._dataset], "rank")
-        replicas = self._first_integer(self._samplers.all, "num_replicas")
+        told = _first_integer([*self._samplers.all, self._dataset], "rank")
+        replicas = _first_integer(self._samplers.all, "num_replicas")
         return rank if told is None else told, replicas or ranks
 
     def layout(self) -> Layout:
         # `set_epoch` may change a dataset's length, and has not been called yet at a resume.
         may_change = next(epoch_takers(self._dataset), None) is not None
+        batch_size = _first_integer([self.loader, *self._samplers.all], "batch_size")
+        rank, ranks = self._rank_and_ranks()
         return Layout(
-            batch_size=self._first_integer([self.loader, *self._samplers.all], "batch_size")
-            or None,
+            batch_size=batch_size or None,
             length=self._built_length if may_change else _length(self._dataset),
-            ranks=self._rank_and_ranks()[1],
+            rank=rank,
+            ranks=ranks,
             streams=max(self.loader.num_workers, 1) if self._is_iterable else None,
         )
 

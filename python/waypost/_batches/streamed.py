@@ -7,8 +7,9 @@ how far every stream has come.
 
 A stream gets back to its place by loading its last snapshot, if it has one, and then replaying.
 No snapshot is taken once the dataset's iterator has ended, since some datasets then reset their
-position and others do not. A snapshot from an earlier epoch is replayed to that epoch's end, which
-is at most one batch away.
+position and others do not. So a stream's snapshot may be from the epoch before, at most one batch
+short of its end. Such streams first finish that epoch, in a pass that yields nothing. It is a pass
+of its own because the workers may share one epoch number, as with Hugging Face's datasets.
 """
 
 import collections
@@ -21,7 +22,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 from waypost._batches.datasets import DatasetWrapper, has_state
 from waypost._batches.loading import private_loader
 from waypost._batches.position import Position, Snapshot
-from waypost._batches.seeding import get_states, global_generators, set_states
+from waypost._batches.seeding import get_states, global_generators, preserved, set_states
+
+
+def _keeps_datasets(loader: Any) -> bool:
+    """Whether the next epoch reads the same copies of the dataset, with what they remember."""
+    return bool(loader.persistent_workers or not loader.num_workers)
 
 
 class _Streaming(DatasetWrapper, IterableDataset[Any]):
@@ -31,22 +37,33 @@ class _Streaming(DatasetWrapper, IterableDataset[Any]):
         super().__init__(loader, start.seed, rank)
         self._batch_size, self._drop_last = loader.batch_size or 1, loader.drop_last
         self._streams = max(loader.num_workers, 1)
-        self._start = start
+        snapshots = start.snapshots if has_state(self.dataset) else ()
+        self.unfinished = {
+            stream: each
+            for stream, each in enumerate(snapshots)
+            if each is not None and each.epoch < start.epoch and _keeps_datasets(loader)
+        }
+        current = tuple(each if each and each.epoch == start.epoch else None for each in snapshots)
+        self._start = start._replace(snapshots=current)
 
     def __iter__(self) -> Iterator[Any]:
-        start, self._start = self._start, self._start.next_epoch()._replace(snapshots=())
         info = get_worker_info() if self._streams > 1 else None
-        return self._resume(start, 0 if info is None else info.id)
+        stream = 0 if info is None else info.id
+        if self.unfinished:
+            snapshot, self.unfinished = self.unfinished.get(stream), {}
+            return self._finish(stream, snapshot)
+        start, self._start = self._start, self._start.next_epoch()._replace(snapshots=())
+        return self._resume(start, stream)
+
+    def _finish(self, stream: int, snapshot: Snapshot | None) -> Iterator[None]:
+        if snapshot is not None:
+            collections.deque(self._read(snapshot.epoch, stream, snapshot), maxlen=0)
+        yield None
 
     def _resume(self, start: Position, stream: int) -> Iterator[Any]:
         if stream < start.turn % self._streams:
             yield None  # torch always begins with stream 0, but this one has had its turn.
         snapshot = start.snapshots[stream] if start.snapshots else None
-        if not has_state(self.dataset):
-            snapshot = None
-        if snapshot is not None and snapshot.epoch < start.epoch:
-            collections.deque(self._read(snapshot.epoch, stream, snapshot), maxlen=0)
-            snapshot = None
         for turn, samples, latest in self._read(start.epoch, stream, snapshot):
             if turn >= start.turn:
                 yield turn, self._collate_fn(samples if self._is_batched else samples[0]), latest
@@ -84,11 +101,13 @@ class StreamedEpochs:
 
     def _items(self, start: Position) -> Iterator[Any]:
         loader = self._loader
-        if self._private is None or not self._keeps_datasets():
+        if self._private is None or not _keeps_datasets(loader):
             streaming = _Streaming(loader, start, self._rank)
             self._private = private_loader(loader, streaming, None, start.seed, start.epoch)
-        if loader.num_workers or not start.snapshots:  # Otherwise an earlier epoch may come first.
-            self._private.dataset.set_epoch(start.epoch)
+            if streaming.unfinished:
+                with preserved(global_generators()):
+                    collections.deque(self._private, maxlen=0)
+        self._private.dataset.set_epoch(start.epoch)
         items = filter(None, self._private)
         borrowed = () if loader.num_workers else global_generators()
         while True:
@@ -100,10 +119,6 @@ class StreamedEpochs:
             if item is None:
                 return
             yield item
-
-    def _keeps_datasets(self) -> bool:
-        """Whether the next epoch reads the same copies of the dataset, with what they remember."""
-        return bool(self._loader.persistent_workers or not self._loader.num_workers)
 
     def read(self, start: Position) -> Iterator[tuple[Any, Position]]:
         """Yields the rest of the epoch, each batch with the position after it.
@@ -121,7 +136,7 @@ class StreamedEpochs:
             except Exception as error:
                 item, failure = None, error  # The loop still gets the sound batch before it.
             is_last, count = item is None and failure is None, count + 1
-            is_kept = any(snapshots) and (not is_last or self._keeps_datasets())
+            is_kept = any(snapshots) and (not is_last or _keeps_datasets(self._loader))
             kept = tuple(snapshots) if is_kept else ()
             yield batch, Position(*start[:2], count, is_last, turn=turn + 1, snapshots=kept)
         if failure is not None:

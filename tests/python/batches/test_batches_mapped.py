@@ -241,6 +241,37 @@ def test_ranks_with_one_seed_share_the_order_but_not_the_draws():
     assert len({draw for each in samples for draw in each[2:]}) == 3 * 8
 
 
+def test_rank_0s_state_serves_every_rank_that_has_its_seed():
+    def make(rank, seed):
+        sampler = data.DistributedSampler(range(8), 2, rank)
+        return Batches(loader_of(Noisy(), 2, sampler=sampler), 2, seed=seed)
+
+    state = record(make(0, seed=1), 1)[0][-1]
+    (resumed := make(1, seed=1)).load_state_dict(state)
+    assert list(resumed) == list(make(1, seed=1))[1:]
+    with pytest.warns(UserWarning, match="rank 1 was given the state of rank 0.*one seed="):
+        make(1, seed=2).load_state_dict(state)
+
+
+def test_asking_for_the_length_draws_nothing_and_changes_no_order():
+    class Planning(data.Sampler):
+        plan = None
+
+        def __len__(self):
+            self.plan = self.plan or random.sample(range(8), 8)
+            return len(self.plan)
+
+        def __iter__(self):
+            len(self)
+            plan, self.plan = self.plan, None
+            yield from plan
+
+    asked, unasked = (Batches(loader_of(range(8), sampler=Planning()), 2, seed=1) for _ in range(2))
+    before = random.getstate()
+    assert len(asked) == 6 and random.getstate() == before
+    assert [next(asked) for _ in range(6)] == [next(unasked) for _ in range(6)]
+
+
 def test_set_epoch_reaches_inner_samplers_and_datasets():
     class Told(data.BatchSampler):
         def set_epoch(self, epoch):

@@ -1,8 +1,10 @@
 """`Batches` over iterable datasets."""
 
 import itertools
+import time
 
 import pytest
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 import waypost
@@ -36,6 +38,36 @@ def test_workers_with_uneven_shares_resume_exactly(kind, workers, is_persistent)
         told = [each[0] for batch in batches for each in batch if each[1] == epoch]
         assert sorted(told) == list(range(7))
     assert len({each[2] for batch in batches for each in batch}) == 14
+
+
+class Sharing(Staying):
+    """All workers see one epoch number, and worker 1 is slow to set an earlier one."""
+
+    def __init__(self):
+        self.length, self.loaded, self._epoch = 4, 0, torch.tensor(0).share_memory_()
+
+    epoch = property(lambda self: int(self._epoch))
+
+    def set_epoch(self, epoch):
+        info = get_worker_info()
+        time.sleep(0.05 if info and info.id == 1 and epoch == 0 else 0)
+        self._epoch.fill_(epoch)
+
+    def load_state_dict(self, state):
+        time.sleep(0.2 * get_worker_info().id)
+        super().load_state_dict(state)
+
+    def sample(self, index):
+        time.sleep(0.1 * (index == 0))
+        return index, self.epoch
+
+
+def test_workers_that_share_their_epoch_number_never_see_an_earlier_one():
+    def make():
+        return Batches(loader_of(Sharing(), 2, 2, persistent_workers=True), 2)
+
+    (resumed := make()).load_state_dict(record(make(), 2)[-1][-1])
+    assert list(resumed) == [[(0, 1), (1, 1)], [(2, 1), (3, 1)]]
 
 
 def test_the_order_is_the_loaders_own():
