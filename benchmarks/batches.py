@@ -71,7 +71,8 @@ def _bare_and_ours(setting: Setting, loader: DataLoader[Any]) -> tuple[float, fl
             run.track(batches=(tracked := waypost.Batches(loader, EPOCHS)))
             return _time_through(tracked)
 
-    times = medians({"bare": bare, "Batches": ours}, setting.rounds, CLAIM_BYTES)
+    # The difference is small beside the noise, so this takes more rounds than other sections.
+    times = medians({"bare": bare, "Batches": ours}, 3 * setting.rounds, CLAIM_BYTES)
     return times["bare"], times["Batches"]
 
 
