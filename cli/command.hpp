@@ -30,6 +30,9 @@ struct Usage {
   std::string summary;
   std::string examples;
   std::vector<Parameter> parameters;
+  // If set, it receives all that follows "--", which the parser then never sees.
+  std::vector<std::string>* after_dashes = nullptr;
+  std::string statuses{};  // What the exit status means, if not the usual.
 };
 
 class Command {
@@ -48,6 +51,7 @@ std::unique_ptr<Command> make_verify();
 std::unique_ptr<Command> make_diff();
 std::unique_ptr<Command> make_convert();
 std::unique_ptr<Command> make_average();
+std::unique_ptr<Command> make_drill();
 std::unique_ptr<Command> make_prune();
 std::unique_ptr<Command> make_repair();
 std::unique_ptr<Command> make_pin();

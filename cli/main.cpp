@@ -15,7 +15,8 @@ constexpr const char* kStatuses =
 
 CLI::App* declare(CLI::App& app, const Usage& usage, bool& json) {
   CLI::App* parser = app.add_subcommand(usage.name, usage.summary);
-  parser->footer("Examples:\n" + usage.examples + "\n" + kStatuses);
+  parser->footer("Examples:\n" + usage.examples + "\n" +
+                 (usage.statuses.empty() ? kStatuses : usage.statuses));
   for (const Parameter& parameter : usage.parameters) {
     const auto add = [&](auto* value) {
       if constexpr (std::is_same_v<decltype(value), bool*>) {
@@ -46,10 +47,16 @@ Status run(int argc, char** argv) {
   bool json = false;
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
   for (const auto make : {make_ls, make_show, make_verify, make_diff, make_convert, make_average,
-                          make_prune, make_pin, make_unpin, make_repair}) {
+                          make_prune, make_pin, make_unpin, make_repair, make_drill}) {
     auto command = make();
-    CLI::App* parser = declare(app, command->usage(), json);
-    commands.emplace_back(parser, std::move(command));
+    const Usage usage = command->usage();
+    if (usage.after_dashes != nullptr && argc > 1 && argv[1] == usage.name) {
+      char** const end = argv + argc;
+      char** const dashes = std::find(argv, end, std::string_view("--"));
+      usage.after_dashes->assign(dashes == end ? end : dashes + 1, end);
+      argc = static_cast<int>(dashes - argv);
+    }
+    commands.emplace_back(declare(app, usage, json), std::move(command));
   }
   try {
     app.parse(argc, argv);

@@ -2,6 +2,7 @@
 
 #include "loading.hpp"
 #include "rules.hpp"
+#include "run/drill/job.hpp"
 #include "run/engine.hpp"
 #include "snapshot.hpp"
 
@@ -77,6 +78,8 @@ void bind_runs(nb::module_& module) {
   bind_late_copy(module);
   bind_pending<Checkpoint>(module, "PendingCheckpoint");
   module.def("check_entry_name", check_entry_name);
+  module.def("is_drilled", drill::is_active);
+  module.def("refuse_in_drill", [](const std::string& what) { drill::refuse(what); });
   nb::class_<Engine>(module, "Engine")
       .def_static("open", open_engine, "path"_a, "keep"_a, "every"_a, "filename"_a, "stop_on"_a,
                   "max_staging_bytes"_a.none(), "is_writer"_a)

@@ -43,6 +43,7 @@ class CheckpointIO(_Interface):
     def __init__(self, *, wait: bool | None = None) -> None:
         if not isinstance(wait, bool | None):
             raise TypeError(f"wait must be True, False or None, not {wait!r}")
+        _core.refuse_in_drill("waypost.lightning.CheckpointIO")
         self._wait = wait
 
     @relaying

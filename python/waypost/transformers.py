@@ -37,6 +37,7 @@ def latest_checkpoint(output_dir: PathLike) -> str | None:
     Reads every byte of it, changes nothing, and warns of newer ones that it passes over. Raises
     `DamagedError` if there are checkpoints and none is sound.
     """
+    _core.refuse_in_drill("the Transformers Trainer")
     found = _core.newest_sound_trainer_checkpoint(to_path(output_dir, "output_dir"))
     return None if found is None else str(found)
 
@@ -56,6 +57,7 @@ class SealCheckpoints(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
         """Opens the folder, and takes `save_total_limit` over from the Trainer."""
+        _core.refuse_in_drill("the Transformers Trainer")
         self._active, self._folder = not state.is_hyper_param_search, None
         if not self._active:
             warn("the checkpoints of a hyperparameter search are not sealed")

@@ -22,9 +22,10 @@ std::string node_text(const std::vector<Node>& nodes, const Node& node) {
 
 class Comparison {
  public:
-  Comparison(Input& first, Input& second)
+  Comparison(Input& first, Input& second, Zeros zeros)
       : first_(first),
         second_(second),
+        zeros_(zeros),
         ours_(list_nodes(first.root())),
         theirs_(list_nodes(second.root())),
         matches_(match_nodes(ours_, theirs_, is_entry)),
@@ -82,7 +83,11 @@ class Comparison {
   Distance distance(const Tensor& a, const Tensor& b, const std::string& key) {
     std::optional<Distance>& known = reserve(a, b, key);
     if (!known) {
-      known = measure_distance(first_, a, second_, b);
+      Distance measured = measure_distance(first_, a, second_, b);
+      if (zeros_ == Zeros::Signed && measured.changed == 0) {
+        measured.changed = measured.flipped_zeros;
+      }
+      known = measured;
     }
     return *known;
   }
@@ -94,6 +99,7 @@ class Comparison {
     const Tensor* b = theirs.tensor();
     if (a != nullptr && b != nullptr) {
       change.elements = a->element_count();
+      change.dtype = a->dtype;
       if (are_comparable(*a, *b)) {
         change.distance = distance(*a, *b, ours.name);
       }
@@ -134,8 +140,7 @@ class Comparison {
       case Kind::Int:
         return a.as_int() == b.as_int();
       case Kind::Float:
-        return a.as_float() == b.as_float() ||
-               (std::isnan(a.as_float()) && std::isnan(b.as_float()));
+        return equal_floats(a.as_float(), b.as_float());
       case Kind::BigInt:
         return equal_text(a.as<BigInt>().bytes, b.as<BigInt>().bytes);
       case Kind::String:
@@ -148,6 +153,11 @@ class Comparison {
       default:
         return value_text(a) == value_text(b);
     }
+  }
+
+  bool equal_floats(double a, double b) const {
+    return a == b ? zeros_ == Zeros::Equal || std::signbit(a) == std::signbit(b)
+                  : std::isnan(a) && std::isnan(b);
   }
 
   // A long text may be referred to many times.
@@ -164,6 +174,7 @@ class Comparison {
 
   Input& first_;
   Input& second_;
+  const Zeros zeros_;
   const std::vector<Node> ours_;
   const std::vector<Node> theirs_;
   const std::vector<std::optional<std::size_t>> matches_;
@@ -175,10 +186,10 @@ class Comparison {
 }  // namespace
 
 Difference compare_files(FileSystem& fs, const Path& before, const Path& after,
-                         const std::optional<std::string>& key) {
+                         const std::optional<std::string>& key, Zeros zeros) {
   Input first(fs, before, key);
   Input second(fs, after, key);
-  return Comparison(first, second).run();
+  return Comparison(first, second, zeros).run();
 }
 
 }  // namespace waypost

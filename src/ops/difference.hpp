@@ -11,6 +11,7 @@ struct Change {
   std::optional<std::string> after;    // Nothing if it was removed.
   std::optional<Distance> distance{};  // For tensors whose values can be compared.
   std::uint64_t elements = 0;
+  std::optional<DType> dtype{};  // For two tensors: that of the first.
 };
 
 struct Difference {
@@ -18,9 +19,12 @@ struct Difference {
   std::size_t same = 0;         // Entries.
 };
 
+// Whether 0.0 and -0.0 count as equal. NaN always equals NaN.
+enum class Zeros : std::uint8_t { Equal, Signed };
+
 // Pairs entries by their dotted names, so a nested file equals its flattened form. Strides, devices
 // and the order of keys do not count. Throws DamagedError if a compared tensor fails its checksum.
 Difference compare_files(FileSystem& fs, const Path& before, const Path& after,
-                         const std::optional<std::string>& key);
+                         const std::optional<std::string>& key, Zeros zeros = Zeros::Equal);
 
 }  // namespace waypost

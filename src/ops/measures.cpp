@@ -180,8 +180,12 @@ Distance compare(Input& first, Operand& a, Input& second, Operand& b) {
     in_steps(batch, kSliceItems, [&](auto at, auto count) {
       const auto xs = a.numbers(at, count);
       const auto ys = b.numbers(at, count);
-      for (const double x : xs) {
+      for (std::size_t i = 0; i < xs.size(); ++i) {
+        const double x = xs[i];
         base += std::isfinite(x) ? static_cast<Sum>(x) * x : 0;
+        if (x == 0 && ys[i] == 0 && std::signbit(x) != std::signbit(ys[i])) {
+          ++result.flipped_zeros;
+        }
       }
       for (std::size_t i = 0; i < count; ++i) {
         const double gap = exact   ? exact_gap(a.item(at + i), b.item(at + i))
@@ -248,6 +252,7 @@ Distance measure_distance(Input& first, const Tensor& a, Input& second, const Te
                         ? compare<long double>(first, ours, second, theirs)
                         : compare<double>(first, ours, second, theirs);
   result.changed *= repeats;
+  result.flipped_zeros *= repeats;
   return result;
 }
 

@@ -19,9 +19,10 @@ struct Statistics {
 
 // NaN equals NaN here, and the two zeros are equal.
 struct Distance {
-  std::uint64_t changed = 0;  // Elements.
-  double largest = 0;         // Not finite if a changed value is not.
-  double relative = 0;        // The norm of the change over that of the first tensor.
+  std::uint64_t changed = 0;        // Elements.
+  double largest = 0;               // Not finite if a changed value is not.
+  double relative = 0;              // The norm of the change over that of the first tensor.
+  std::uint64_t flipped_zeros = 0;  // Zeros of another sign, which `changed` does not count.
 };
 
 // These count the bytes that a pass goes through. A dimension of stride 0 is not expanded.

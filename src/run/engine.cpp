@@ -8,6 +8,7 @@
 #include "catalog/retention/ranking.hpp"
 #include "catalog/state/codec.hpp"
 #include "io/threads.hpp"
+#include "run/drill/job.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -54,7 +55,7 @@ std::shared_ptr<Engine> Engine::open(FileSystem& fs, const Path& path, const Run
   // The options are checked before anything is created or closed.
   catalog_options(options);
   StopSignals::check(options.stop_on);
-  const Path folder = absolute_path(path);
+  const Path folder = drill::folder_to_write(absolute_path(path));
 
   static auto* const mutex = new std::mutex;
   static auto* const engines = new std::vector<std::weak_ptr<Engine>>;
@@ -147,11 +148,12 @@ std::shared_ptr<Transaction> Engine::begin(const Lock& /*lock*/, std::int64_t st
 
 std::shared_ptr<detail::Outcome> Engine::submit(const Lock& lock, const Record& record, SaveJob job,
                                                 Feeder* feeder, bool wait) {
-  auto outcome = writer_.submit(std::move(job), feeder, wait);
+  auto outcome = writer_.submit(std::move(job), feeder, wait || drill::is_active());
   position_.saved(record);
   note_new_position(lock);
   std::erase_if(unfinished_, [](const Unfinished& each) { return each.outcome->is_done(); });
   unfinished_.push_back({record.commit, record.metrics, outcome});
+  drill::stop_after_save(folder().path, record, catalog_.has_value());
   return outcome;
 }
 
@@ -218,16 +220,20 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
 std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
   const auto lock = enter();
   writer_.drain();
-  auto checkpoint = Resumer(catalog(), position_).resume(source, restore);
+  const Selector chosen = drill::source_to_resume(folder().path, source);
+  auto checkpoint = Resumer(catalog(), position_).resume(chosen, restore);
   note_new_position(lock);
+  drill::report_resume(folder().path, checkpoint);
   return checkpoint;
 }
 
 std::optional<Checkpoint> Engine::resume_by_path(const Selector& source, const Visit& visit) {
   const auto lock = enter();
   writer_.drain();
-  auto checkpoint = Resumer(catalog(), position_).resume_by_path(source, visit);
+  const Selector chosen = drill::source_to_resume(folder().path, source);
+  auto checkpoint = Resumer(catalog(), position_).resume_by_path(chosen, visit);
   note_new_position(lock);
+  drill::report_resume(folder().path, checkpoint);
   return checkpoint;
 }
 
@@ -253,7 +259,7 @@ void Engine::apply_retention() {
 bool Engine::due(std::int64_t step, bool last) {
   const auto lock = enter();
   position_.check(step);
-  return schedule_.is_due(step) || last;
+  return schedule_.is_due(step) || last || drill::is_active();
 }
 
 bool Engine::is_best(const Metrics& metrics) {

@@ -18,6 +18,7 @@ namespace waypost {
 void check_entry_name(const std::string& name, const std::set<std::string>& taken);
 
 // Members mean what those of Run do. They are safe from any thread; in a forked child they throw.
+// In a job that `waypost drill` has started, they behave as run/drill/job.hpp says.
 class Engine {
  public:
   using Lock = std::unique_lock<InterruptibleMutex>;

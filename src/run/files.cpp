@@ -10,6 +10,7 @@
 #include "io/interruptible_mutex.hpp"
 #include "io/late_upload.hpp"
 #include "io/process.hpp"
+#include "run/drill/job.hpp"
 #include "run/save/writer.hpp"
 #include "value/messages.hpp"
 
@@ -62,7 +63,7 @@ void write_plain_file(FileSystem& fs, const Path& path, const Producer& produce,
 }
 
 SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrite overwrite) {
-  const Path path = absolute_path(given);
+  const Path path = absolute_path(drill::file_to_write(given));
   const auto existing = fs.stat(path, Links::Resolve);
   if (!given.has_filename() || (existing && existing->type == FileType::Directory)) {
     throw IoError(EISDIR, given, "expected the name of a file to save to");
@@ -141,7 +142,8 @@ Pending<Path> save_async(const Value& value, const Path& path) {
   return save_file_async(real_file_system(), value, path, nullptr);
 }
 
-Reader open_to_load(const Path& path, const LoadOptions& options) {
+Reader open_to_load(const Path& given, const LoadOptions& options) {
+  const Path path = drill::file_to_read(given);
   await_saves_to(path);
   Reader reader = open_checkpoint(real_file_system(), path, check_if(options.verify),
                                   options.keys.value_or(std::vector<std::string>()));
@@ -155,7 +157,8 @@ Value load(const Path& path, const LoadOptions& options) {
   return open_to_load(path, options).load();
 }
 
-Report verify(const Path& path) {
+Report verify(const Path& given) {
+  const Path path = drill::file_to_read(given);
   await_saves_to(path);
   return verify_opened([&] { return open_checkpoint(real_file_system(), path, Check::WholeFile); });
 }

@@ -3,6 +3,7 @@
 #include "catalog/retention/retirer.hpp"
 #include "catalog/selection.hpp"
 #include "catalog/state/pins.hpp"
+#include "run/drill/job.hpp"
 #include "run/viewer.hpp"
 
 namespace waypost {
@@ -142,7 +143,8 @@ Hold RunView::hold(const Selector& checkpoint) const {
 Follower RunView::follow(std::optional<Seconds> timeout) const { return {viewer_, timeout}; }
 
 RunView open(const Path& path) {
-  return RunView(std::make_shared<detail::Viewer>(existing_folder(real_file_system(), path)));
+  const Path folder = drill::folder_to_view(path);
+  return RunView(std::make_shared<detail::Viewer>(existing_folder(real_file_system(), folder)));
 }
 
 }  // namespace waypost

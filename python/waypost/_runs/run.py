@@ -87,7 +87,7 @@ class Run(RunView):
                 raise UsageError("max_staging_bytes cannot be negative; 0 makes every save wait")
         self._stop_on = [to_signal(each) for each in to_list(stop_on)]
         self._mirror = None
-        if mirror is not None:
+        if mirror is not None and not _core.is_drilled():
             from waypost._mirror import Mirror
 
             self._mirror = Mirror(folder, mirror)

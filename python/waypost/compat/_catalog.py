@@ -68,6 +68,7 @@ class Catalog:
         return {**vars(self), "_idle": {}}
 
     def create(self) -> None:
+        _core.refuse_in_drill("a helper of waypost.compat")
         _core.make_directories(self.path)
 
     def checkpoints(self) -> list[FolderCheckpoint]:
@@ -81,6 +82,7 @@ class Catalog:
     @contextlib.contextmanager
     def writing(self) -> Iterator[CompatWriter]:
         """Creates the folder, and waits for any other writer to finish its save."""
+        _core.refuse_in_drill("a helper of waypost.compat")
         options = repr(self)
         native = self._idle.pop(options, None)
         try:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from waypost import _core
 from waypost._arguments import PathLike, to_path
 from waypost._errors import UsageError
 from waypost._files import save
@@ -87,6 +88,7 @@ class SharedStorage:
 
     def save_checkpoint(self, path: PathLike | None = None) -> None:
         """Replaces `path`, by default `<config.results_path>/model.checkpoint`, atomically."""
+        _core.refuse_in_drill("a helper of waypost.compat")
         if path is None:
             path = Path(to_path(self.config.results_path, "results_path"), "model.checkpoint")
         contents: Any = dict(self._store.state_dict())

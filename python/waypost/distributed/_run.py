@@ -90,6 +90,7 @@ class Run(_LocalRun):
         ranks = self._ranks = Ranks(group, _to_seconds(timeout))
         self._is_writer = ranks.rank == 0
         self._mover = None
+        mirror = None if _core.is_drilled() else mirror
         intervals, open_alone = to_list(every), super().__init__
 
         def open_engine() -> None:

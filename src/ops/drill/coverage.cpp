@@ -1,0 +1,79 @@
+#include "ops/drill/coverage.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "ops/drill/entries.hpp"
+#include "value/messages.hpp"
+
+namespace waypost::drill {
+namespace {
+
+// Returns nothing if no entry counts epochs, or the batches within one.
+std::optional<bool> has_epoch_end(const Reference& reference) {
+  std::optional<bool> found;
+  std::map<std::pair<Path, std::string>, std::int64_t> earlier;
+  for (const Save& save : reference.saves()) {
+    for (const auto& [key, text] : outline_of_checkpoint(save.copy).values) {
+      const bool counts_epochs = key == "epoch" || key.ends_with(".epoch");
+      if (!counts_epochs && !key.ends_with("._num_yielded") && !key.ends_with("._snapshot_step")) {
+        continue;
+      }
+      const std::int64_t count = std::strtoll(text.c_str(), nullptr, 10);
+      const auto [known, is_first] = earlier.try_emplace({save.run, key}, count);
+      const std::int64_t before = std::exchange(known->second, count);
+      found = found.value_or(false) || (counts_epochs ? count != before : count < before);
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+std::vector<Change> moving_entries(const Reference& reference) {
+  std::vector<Change> moving;
+  for (const Save& save : reference.saves()) {
+    const auto saves = reference.saves_of(save.run);
+    if (&save == saves.front() && saves.size() > 1) {
+      std::ranges::move(compare_checkpoints(save.copy, saves.back()->copy),
+                        std::back_inserter(moving));
+    }
+  }
+  return moving;
+}
+
+std::vector<std::string> describe_gaps(const Reference& reference, const Noise& noise,
+                                       bool is_whole_job) {
+  std::vector<std::string> gaps;
+  if (std::ranges::none_of(moving_entries(reference), [&](const Change& change) {
+        const Role role = role_of(change);
+        return role != Role::Step && role != Role::Metric && role != Role::GlobalGenerator &&
+               !noise.covers(change.key);
+      })) {
+    gaps.emplace_back(
+        "No tracked value changed between these saves, so they prove little. Check that the model "
+        "is "
+        "tracked, and that the loop changes it in place.");
+  }
+  if (!is_whole_job) {
+    const std::optional<bool> has_end = has_epoch_end(reference);
+    gaps.push_back(compose(
+        "Nothing after step {} was tried. {}", reference.saves().back().step,
+        !has_end   ? "If no epoch ends by then, raise --saves or use less data, since many flaws "
+                     "show only there."
+        : *has_end ? "An epoch ended within these saves."
+                   : "No epoch ended within these saves, and many flaws show only there: raise "
+                     "--saves, or use less data."));
+  }
+  if (reference.saves().size() > reference.stops()) {
+    gaps.emplace_back("The job makes several saves of one step, and was not killed between them.");
+  }
+  return gaps;
+}
+
+}  // namespace waypost::drill

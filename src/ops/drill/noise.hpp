@@ -1,0 +1,37 @@
+// Noise is what differs between two unbroken trials, such as a wall-clock time or a generator that
+// nothing seeds or uses. It says nothing about a resume, so comparisons leave it out. But if the
+// weights are noise, the job does not repeat itself, and no comparison means anything.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ops/difference.hpp"
+
+namespace waypost::drill {
+
+// Whether any of these entries is a floating-point tensor of the training state.
+bool has_weights(const std::vector<Change>& changes);
+
+class Noise {
+ public:
+  // Takes the differences between the same save of the two unbroken trials.
+  void learn(const std::vector<Change>& changes);
+  // Returns the differences that are not noise. Times of day become noise here too, since a coarse
+  // clock may not have moved between the unbroken trials.
+  std::vector<Change> filter(std::vector<Change> changes);
+
+  // A job may keep its weights in plain numbers or integers. Given the entries that change from the
+  // first save to the last, this returns whether training itself seems to be among the noise.
+  bool hides_training(const std::vector<Change>& moving) const;
+
+  bool covers(const std::string& key) const;
+  // Each name stands for the entries below it too.
+  const std::set<std::string>& names() const { return names_; }
+
+ private:
+  std::set<std::string> names_;
+};
+
+}  // namespace waypost::drill
