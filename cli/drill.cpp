@@ -55,31 +55,36 @@ void print_section(std::string_view heading, std::span<const std::string> items)
   }
 }
 
+std::string change_text(const Change& change) {
+  constexpr std::size_t kLongestValue = 32;
+  const std::string before = change.before.value_or("absent");
+  const std::string after = change.after.value_or("absent");
+  if (before == after && change.distance) {
+    return compose("{} of {} values, by up to {:.3g}", change.distance->changed, change.elements,
+                   change.distance->largest);
+  }
+  return before == after || std::min(before.size(), after.size()) > kLongestValue
+             ? "other contents"
+             : compose("{} -> {}", before, after);
+}
+
 // Shows a few entries of each tracked object, so that a large model does not hide the others.
 void print_drill_differences(const Findings& findings) {
   constexpr std::size_t kMostOfEach = 4;
   print_heading(compose("What differs at step {} in {} ({})", findings.step.value_or(0),
                         quote_path(findings.run.value_or(Path())),
                         findings.restarted_after ? "unbroken -> restarted" : "first -> second"));
-  Table table("lll");
+  Table table("ll");
   std::map<std::string, std::size_t> counts;
   for (const Change& change : findings.differences) {
     if (const std::size_t count = ++counts[drill::top_name(change.key)]; count > kMostOfEach) {
       continue;
     }
-    const auto& distance = change.distance;
-    const std::string before = change.before.value_or("absent");
-    const std::string after = change.after.value_or("absent");
-    table.add({{""},
-               {change.key},
-               {before != after ? compose("{} -> {}", before, after)
-                : distance      ? compose("{} of {} values, by up to {:.3g}", distance->changed,
-                                          change.elements, distance->largest)
-                                : "other contents"}});
+    table.add({{"  " + change.key}, {change_text(change)}});
   }
   for (const auto& [name, count] : counts) {
     if (count > kMostOfEach) {
-      table.add({{""}, {compose("and {} more in {}", count - kMostOfEach, name), Colour::Dim}});
+      table.add({{compose("  and {} more in {}", count - kMostOfEach, name), Colour::Dim}});
     }
   }
   table.print();

@@ -78,7 +78,8 @@ class Diagnosis {
         outline_(outline_of_checkpoint(divergence.unbroken)),
         from_first_(divergence.first, divergence.restarted),
         from_previous_(divergence.previous, divergence.restarted),
-        from_next_(divergence.next, divergence.restarted),
+        // A batch that was skipped at the restart would have shown at once.
+        from_next_(divergence.is_delayed ? std::nullopt : divergence.next, divergence.restarted),
         unbroken_step_(divergence.previous, divergence.unbroken) {}
 
   Causes run() && {
@@ -226,7 +227,8 @@ class Diagnosis {
           owners_text(changes)));
     } else if (!changes.empty() && !weights_differ) {
       causes_.push_back(compose(
-          "{} differs, and no floating-point tensor does. It is changed after resume() or after "
+          "The difference is in {}, and in no floating-point tensor. The value is changed after "
+          "resume() or after "
           "the "
           "save, or is computed from something that is not tracked: a counter, a generator, or the "
           "position in the data. Track that too.",
@@ -248,35 +250,52 @@ class Diagnosis {
     Changes trained_alike = with_role(unbroken_step_.changes(), Role::Weights);
     std::erase_if(trained_alike,
                   [&](const Change& change) { return owners.contains(top_name(change.key)); });
-    const bool has_metrics = !with_role(unbroken_step_.changes(), Role::Metric).empty();
-    const bool metrics_differ = !differing(Role::Metric).empty();
+    const bool is_main_model = std::ranges::any_of(owners, [](const std::string& name) {
+      return has_word(name, {"model", "weights", "params", "net", "network"}) &&
+             !has_word(name, {"ema", "average", "averaged", "avg", "swa", "target", "teacher"});
+    });
 
     if (from_first_.agree_in(weights)) {
       causes_.push_back(compose(
-          "{} is as it was at the first save. Either the job initializes or loads it again after "
+          "The values in {} are those of the first save. Either the job initializes or loads them "
+          "again after "
           "resume(), and should pass starting weights as resume(init=...); or it skipped the "
           "update, "
           "because a GradScaler or a counter is not tracked.",
           owners_text(weights)));
-    } else if (!trained_alike.empty() && moments.empty()) {
-      causes_.push_back(compose(
-          "{} differs, while {} is the same. If it is an average (EMA) or a copy of the weights, "
-          "then it is made anew after resume(), or its counter or decay is not tracked. Track the "
-          "object that updates it.",
-          owners_text(changes), owners_text(trained_alike)));
-    } else if (has_entry("rng.torch") && !has_entry(".param_groups.") && !metrics_differ) {
+    } else if (!trained_alike.empty() && moments.empty() && !is_main_model) {
+      causes_.push_back(
+          compose("Training went the same way in {1}, but not in {0}. If that is an average (EMA) "
+                  "or a copy of the weights, then it is made anew after resume(), or its counter "
+                  "or decay is not tracked. Track the "
+                  "object that updates it.",
+                  owners_text(changes), owners_text(trained_alike)));
+    } else if (has_entry("rng.torch") && !has_entry(".param_groups.") &&
+               (has_same_loss() || differing(Role::Metric).empty())) {
       causes_.emplace_back(
           "No torch optimizer is in the checkpoint, so its momentum starts over at a restart. "
           "Track "
           "it, as in run.track(optimizer=optimizer).");
       causes_.push_back(other_data());
-    } else if (has_metrics && !metrics_differ) {
-      causes_.push_back("The metrics are the same, so the step probably saw the same data. " +
+    } else if (has_same_loss()) {
+      causes_.push_back("The loss is the same, so the step probably saw the same data. " +
                         other_update());
     } else {
       causes_.push_back(other_data());
-      causes_.push_back("If the data is right: " + other_update());
+      causes_.push_back("Or the data is right, and the update is not. " + other_update());
     }
+  }
+
+  // Only a metric that changes from save to save says anything about the data.
+  bool has_same_loss() const {
+    const Changes differing_metrics = differing(Role::Metric);
+    return std::ranges::any_of(
+        with_role(unbroken_step_.changes(), Role::Metric), [&](const Change& metric) {
+          return has_word(metric.key, {"loss"}) &&
+                 std::ranges::find(differing_metrics, metric.key, &Change::key) ==
+                     differing_metrics.end() &&
+                 !divergence_.noise.covers(metric.key);
+        });
   }
 
   static std::string other_data() {
@@ -298,7 +317,8 @@ class Diagnosis {
 
   void check_metrics() {
     causes_.push_back(compose(
-        "Only {} differs, and all tracked state is the same. The metric comes from something that "
+        "The difference is only in {}, and all tracked state is the same. The metric comes from "
+        "something that "
         "is not tracked: an average of the weights (EMA), a running mean, a counter, a best value "
         "so "
         "far, or the model itself. Pass that to run.track().",

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/difference.hpp"
+#include "ops/drill/noise.hpp"
 #include "run/drill/channel.hpp"
 
 namespace waypost::drill {
@@ -17,6 +18,7 @@ using Causes = std::vector<std::string>;
 // A checkpoint that a restarted job saved, and that differs from the unbroken job's.
 struct Divergence {
   std::vector<Change> changes;  // Without the noise.
+  const Noise& noise;
   Path restarted;
   // The unbroken job's checkpoints of the same run: this one, its first, and its neighbours.
   Path unbroken;

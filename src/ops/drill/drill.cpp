@@ -97,6 +97,7 @@ class Drill {
     const bool restarts_at_end = trial == Trial::RestartAtEach && is_whole_job_;
     while (true) {
       const bool is_past_end = reference_.next() == nullptr;
+      steps_at_start_ = reference_.last_matched_steps();
       Start start(workspace_, options_.command, timeout_);
       const bool goes_on = follow(start);
       stop(start);
@@ -150,6 +151,7 @@ class Drill {
     if (resume != nullptr && resume->path.parent_path() == run && next != nullptr &&
         next->step == resume->step && (last == nullptr || last->step < resume->step)) {
       next->is_matched = true;
+      steps_at_start_[run] = next->step;
     }
   }
 
@@ -158,7 +160,7 @@ class Drill {
   bool is_harmless(const Start& start, const Event& saved, const Save* expected) {
     const Save* last = reference_.last_matched_of(saved.run);
     if (restarted_after_ && last != nullptr && last->step == saved.step &&
-        !explain_missed_resume(start.resume_of(saved.run), last->step)) {
+        !missed_resume(start, saved.run)) {
       return std::ranges::all_of(noise_.filter(compare_checkpoints(last->copy, saved.path)),
                                  [](const Change& each) { return role_of(each) == Role::Metric; });
     }
@@ -180,7 +182,7 @@ class Drill {
         return conclude_unrepeated(expected, std::move(changes));
       }
       noise_.learn(changes);
-      if (!first_noise_ && !changes.empty()) {
+      if (!first_noise_ && std::ranges::any_of(changes, may_be_trained)) {
         first_noise_.emplace(&expected, std::move(changes));
       }
     } else if (changes = noise_.filter(std::move(changes)); !changes.empty()) {
@@ -225,11 +227,16 @@ class Drill {
     return false;
   }
 
+  std::optional<std::string> missed_resume(const Start& start, const Path& run) const {
+    const auto saved = steps_at_start_.find(run);
+    return saved == steps_at_start_.end()
+               ? std::nullopt
+               : explain_missed_resume(start.resume_of(run), saved->second);
+  }
+
   // Puts a missed resume first among the causes, and returns whether there was one.
   bool blame_resume(const Start& start, const Path& run) {
-    const Save* last = reference_.last_matched_of(run);
-    auto cause =
-        last == nullptr ? std::nullopt : explain_missed_resume(start.resume_of(run), last->step);
+    const auto cause = missed_resume(start, run);
     if (cause) {
       findings_.causes.insert(findings_.causes.begin(), *cause);
     }
@@ -302,7 +309,7 @@ class Drill {
     const auto saves = reference_.saves_of(expected.run);
     const auto at = std::ranges::find(saves, &expected);
     findings_.causes =
-        explain_divergence({changes, saved.path, expected.copy, saves.front()->copy,
+        explain_divergence({changes, noise_, saved.path, expected.copy, saves.front()->copy,
                             at == saves.begin() ? std::nullopt : std::optional(at[-1]->copy),
                             at + 1 == saves.end() ? std::nullopt : std::optional(at[1]->copy),
                             restarts_ - 1, trial_ == Trial::RestartOnce});
@@ -366,6 +373,7 @@ class Drill {
   bool is_whole_job_ = false;          // Whether the unbroken job ended by itself.
   std::map<Path, Path> real_folders_;  // By scratch run.
   Noise noise_;
+  // The first save at which the two unbroken trials differ in something that may be trained.
   std::optional<std::pair<const Save*, std::vector<Change>>> first_noise_;
   Findings findings_;
 
@@ -373,6 +381,7 @@ class Drill {
   Trial trial_ = Trial::Repeat;
   std::size_t restarts_ = 0;
   std::optional<std::int64_t> restarted_after_;
+  std::map<Path, std::int64_t> steps_at_start_;  // Where each run stood when the job was started.
 };
 
 }  // namespace

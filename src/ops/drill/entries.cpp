@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 #include <cstddef>
-#include <initializer_list>
 #include <utility>
 
 #include "format/json.hpp"
@@ -15,10 +14,15 @@
 namespace waypost::drill {
 namespace {
 
-using Words = std::initializer_list<std::string_view>;
+// The last part of a dotted name that is not an index.
+std::string_view last_name(std::string_view key) {
+  key = key.substr(0, key.find_last_not_of(".0123456789") + 1);
+  return key.substr(key.rfind('.') + 1);
+}
 
-// Whether one of the runs of letters in `name` is among `words`, in any case.
-bool has_word(std::string_view name, Words words) {
+}  // namespace
+
+bool has_word(std::string_view name, std::initializer_list<std::string_view> words) {
   std::string word;
   for (std::size_t i = 0; i <= name.size(); ++i) {
     const int letter = i < name.size() ? static_cast<unsigned char>(name[i]) : 0;
@@ -32,14 +36,6 @@ bool has_word(std::string_view name, Words words) {
   }
   return false;
 }
-
-// The last part of a dotted name that is not an index.
-std::string_view last_name(std::string_view key) {
-  key = key.substr(0, key.find_last_not_of(".0123456789") + 1);
-  return key.substr(key.rfind('.') + 1);
-}
-
-}  // namespace
 
 std::string_view without_rank(std::string_view key) {
   constexpr std::string_view kRanks = "ranks.";

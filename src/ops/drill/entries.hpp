@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <map>
 #include <set>
 #include <string>
@@ -28,6 +29,9 @@ enum class Role : std::uint8_t {
 };
 
 Role role_of(const Change& change);
+
+// Whether a run of letters in `name`, put in lower case, is among `words`.
+bool has_word(std::string_view name, std::initializer_list<std::string_view> words);
 
 // Drops the "ranks.1." with which a distributed checkpoint names what one rank saved for itself.
 std::string_view without_rank(std::string_view key);

@@ -48,6 +48,12 @@ bool has_weights(const std::vector<Change>& changes) {
   });
 }
 
+bool may_be_trained(const Change& change) {
+  const Role role = role_of(change);
+  return role != Role::GlobalGenerator && role != Role::Generator && role != Role::Metric &&
+         role != Role::Clock && !is_time_of_day(change.before) && !has_word(change.key, {"seed"});
+}
+
 void Noise::learn(const std::vector<Change>& changes) {
   for (const Change& change : changes) {
     const Role role = role_of(change);
@@ -76,9 +82,7 @@ std::vector<Change> Noise::filter(std::vector<Change> changes) {
 
 bool Noise::hides_training(const std::vector<Change>& moving) const {
   const auto is_noisy_state = [&](const Change& change) {
-    const Role role = role_of(change);
-    return covers(change.key) && !is_time_of_day(change.before) &&
-           (role == Role::Other || role == Role::Weights || role == Role::OptimizerState);
+    return covers(change.key) && may_be_trained(change);
   };
   const auto is_repeated_tensor = [&](const Change& change) {
     return !covers(change.key) && role_of(change) == Role::Weights;

@@ -14,6 +14,9 @@ namespace waypost::drill {
 // Whether any of these entries is a floating-point tensor of the training state.
 bool has_weights(const std::vector<Change>& changes);
 
+// Whether the entry could be a weight in any form, such as a plain number.
+bool may_be_trained(const Change& change);
+
 class Noise {
  public:
   // Takes the differences between the same save of the two unbroken trials.

@@ -61,6 +61,16 @@ const Save* Reference::last_matched_of(const Path& run) const {
   return found == saves_.rend() ? nullptr : &*found;
 }
 
+std::map<Path, std::int64_t> Reference::last_matched_steps() const {
+  std::map<Path, std::int64_t> steps;
+  for (const Save& save : saves_) {
+    if (save.is_matched) {
+      steps[save.run] = save.step;
+    }
+  }
+  return steps;
+}
+
 const Save* Reference::next() const {
   const auto found =
       std::ranges::find_if(saves_, [](const Save& save) { return !save.is_matched; });

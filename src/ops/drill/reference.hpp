@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "run/drill/channel.hpp"
@@ -40,6 +41,8 @@ class Reference {
   // These two return null if there is no such save of that run.
   Save* next_of(const Path& run);
   const Save* last_matched_of(const Path& run) const;
+  // The step that each run has reached, if it has saved.
+  std::map<Path, std::int64_t> last_matched_steps() const;
   // Returns the first save that the trial has yet to make, in any run, or null.
   const Save* next() const;
   bool is_complete(std::size_t stop) const;
