@@ -49,7 +49,7 @@ def _plain(indices: Any) -> Any:
     """The first few indices, without any whose text could differ in another process."""
     if type(indices) in (int, str):
         return indices
-    if isinstance(indices, list | tuple | range) or getattr(indices, "ndim", 0):
+    if isinstance(indices, list | tuple | range) or getattr(indices, "ndim", 0) > 0:
         return [_plain(each) for each in indices[:_CHECKED_INDICES]]
     try:
         return operator.index(indices)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_GLOBAL: Any = np.random  # Its type stubs lack the functions for the bit generator.
 _TWISTER = struct.Struct("624Ii")
 
 
@@ -35,7 +36,7 @@ def _has_known_layout() -> bool:
 
 
 def get_state() -> Any:
-    bit_generator: Any = np.random.get_bit_generator() if _has_known_layout() else None
+    bit_generator: Any = _GLOBAL.get_bit_generator() if _has_known_layout() else None
     if type(bit_generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     address = bit_generator.ctypes.state_address
@@ -51,10 +52,9 @@ def set_state(state: Any) -> None:
     if not isinstance(state, _State):
         np.random.set_state(state)
         return
-    np.random.set_bit_generator(state.bit_generator)  # This drops a left-over number.
+    _GLOBAL.set_bit_generator(state.bit_generator)  # This drops a left-over number.
     if state.left_over is None:
         ctypes.memmove(state.address, state.twister, _TWISTER.size)
     else:
         *words, position = _TWISTER.unpack(state.twister)
-        legacy: Any = ("MT19937", words, position, 1, state.left_over)
-        np.random.set_state(legacy)
+        _GLOBAL.set_state(("MT19937", words, position, 1, state.left_over))
