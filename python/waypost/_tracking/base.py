@@ -139,6 +139,7 @@ class Restoring:
     # If the state is from no file, this names its source, as in "the store". Messages then suggest
     # no option of `resume`, and an array that does not fit is refused instead of replaced.
     source: str = ""
+    weights_only: bool = False  # The file gives a new run its starting weights, and no progress.
     confirm: Callable[[], object] | None = None  # It raises if another rank cannot go on.
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -198,6 +199,10 @@ class Tracked(abc.ABC):
     def loader(self) -> Any:
         """The `DataLoader` whose position the object holds, or None."""
         return None
+
+    def start_watching(self) -> None:
+        """Notes what the object is like when it is tracked, so that a save can tell changes."""
+        return
 
     def warn_if_inexact(self) -> None:
         """Warns of what is plain already when the object is tracked."""

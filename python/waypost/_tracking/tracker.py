@@ -52,6 +52,7 @@ class Tracker:
         self._unrestored: set[str] = set()  # The last resume found these entries untracked.
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
         self._schedules_checked = False
+        self._early_looks = 16  # So many calls of `due` show whether a loop accumulates gradients.
         self._warned: set[tuple[str, str]] = set()
         self.protected: weakref.WeakSet[Any] = weakref.WeakSet()  # Loaders, tracked or not.
 
@@ -84,6 +85,7 @@ class Tracker:
             self._check_added(found)
             tracked.first_paths = {each.path for each in found}
             for each in found:
+                each.start_watching()
                 each.warn_if_inexact()
                 if (loader := each.loader()) is not None:
                     on_loader(loader)
@@ -107,6 +109,15 @@ class Tracker:
                 f"{some(sorted(late))} was tracked after resume(), and so was not restored. Call "
                 "track() first, or resume() again; to start it afresh, name it in skip="
             )
+        if self._early_looks:
+            self._early_looks -= 1
+            self._watch_gradients(is_save=False)
+
+    def _watch_gradients(self, is_save: bool) -> None:
+        if optimizers := [(each.path, each.obj) for each in self._all(is_optimizer)]:
+            from waypost._tracking.gradients import watch_gradients
+
+            watch_gradients(optimizers, self._warned, is_save)
 
     def size_bytes(self) -> int:
         return sum(each.size_bytes() for each in self._all())
@@ -135,6 +146,7 @@ class Tracker:
             if topic not in self._warned:
                 self._warned.add(topic)
                 warn(message)
+        self._watch_gradients(is_save=True)
         self._warn_of_stale_jax_state(entries)
         if not self._schedules_checked:
             self._warn_of_unsaved_schedules(entries)
@@ -220,6 +232,7 @@ class Tracker:
     def initialize(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         """Loads the models alone, from a checkpoint or from a bare state dict."""
         restoring, how, _ = self._begin(loader, options)
+        restoring.weights_only = True
         wanted = [each for name, each in self._tracked.items() if restoring.selection.wants(name)]
         models = [each for each in wanted if is_module(each.obj)]
         models = models or [each for each in wanted if options.only is not None]

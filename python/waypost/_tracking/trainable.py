@@ -9,13 +9,13 @@ from waypost._tracking.registry import register
 
 
 class Trainable:
-    """Tracks a model without its frozen parameters. Buffers are kept."""
+    """Tracks a model without the frozen parameters that never change. Buffers are kept."""
 
     def __init__(self, model: Any) -> None:
         if not is_module(model):
             raise TypeError(f"Trainable takes a torch.nn.Module, not {type(model).__name__}")
         self._model = model
-        self._trained: set[str] = set()  # A parameter that is frozen later must still be saved.
+        self._base: Any = None  # Its record of the frozen parameters, whose class needs torch.
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads the entry that a run saved, as an evaluator must. Only frozen keys may be absent.

@@ -290,8 +290,11 @@ def test_dicts_that_differ_only_in_their_outline_come_back_to_their_own_ranks(fo
 
 
 def test_a_checkpoint_wrapper_leaves_no_trace(tmp_path):
+    base = layers()[0].state_dict()
+
     def build(wrap):
         model = layers()
+        model[0].load_state_dict(base)
         model[0], model[1] = wrap(model[0]), wrap(model[1])
         model[0].requires_grad_(False)
         model, optimizer = with_adam(model)

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import copy
 import dataclasses
 import os
 import random
@@ -15,6 +14,7 @@ from torch import nn
 
 import waypost
 from support import assert_same, damage, names, save_losses, steps
+from support.resuming import resumed, saved, state_of
 from waypost import Best, DamagedError, Last, MismatchError, Run, Trainable
 
 
@@ -31,22 +31,6 @@ def trained(outputs=2):
     optimizer.step()
     scheduler.step()
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-
-
-def state_of(objects):
-    return copy.deepcopy({name: each.state_dict() for name, each in objects.items()})
-
-
-def saved(folder, **objects):
-    with Run(folder) as run:
-        run.track(objects)
-        return run.save(1).wait()
-
-
-def resumed(folder, objects, *source, **options):
-    with Run(folder) as run:
-        run.track(objects)
-        return run.resume(*source, **options)
 
 
 class Box:
@@ -357,7 +341,8 @@ def test_trainable_leaves_frozen_parameters_out(folder):
         model.body.requires_grad_(False)
     stored = torch.load(saved(folder, model=Trainable(old)).path)["model"]
     assert "body.weight" not in stored and "norm.running_mean" in stored
-    resumed(folder, {"model": Trainable(new)})
+    with pytest.warns(UserWarning, match="frozen 'body.weight', 'body.bias' is not in the file"):
+        resumed(folder, {"model": Trainable(new)})
     assert torch.equal(new.head.weight, old.head.weight)
     assert not torch.equal(new.body.weight, old.body.weight)
 

@@ -1,0 +1,114 @@
+"""Says how a file's state fails to fit a model. All names here are bare."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from waypost._errors import some
+from waypost._tracking.base import Restoring
+from waypost._tracking.modules.undoing import has_shape
+
+Reshaped = tuple[str, tuple[int, ...], tuple[int, ...]]  # A name, the file's shape, the model's.
+
+
+def is_plain(value: Any) -> bool:
+    """Whether copying to or from the value, shapes being equal, is sure to work."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not value.is_quantized
+        and not value.is_inference()
+        and (0 not in value.stride() or value.device.type not in ("cpu", "cuda"))
+    )
+
+
+def find_reshaped(pairs: Iterable[tuple[str, Any, Any]]) -> list[Reshaped]:
+    """Takes names with their saved and live values. torch loads one number into a scalar."""
+    return [
+        (key, tuple(saved.shape), tuple(live.shape))
+        for key, saved, live in pairs
+        if has_shape(saved) and has_shape(live) and saved.shape != live.shape
+        if (saved.shape, live.shape) != ((1,), ())
+    ]
+
+
+class Checks:
+    def __init__(
+        self, path: str, restoring: Restoring, saved: Collection[str], live: Collection[str]
+    ) -> None:
+        """`saved` and `live` are all the keys of the file's state and of the model's."""
+        self._path, self._restoring, self._saved, self._live = path, restoring, saved, live
+
+    def keys(
+        self, offered: int, missing: list[str], unexpected: list[str], accepted: bool = False
+    ) -> None:
+        """`offered` counts the file's selected keys. If the model `accepted` them, this warns."""
+        path, restoring = self._path, self._restoring
+        if len(unexpected) >= offered and (missing or unexpected):
+            restoring.refuse(
+                path,
+                f"no key matches: the file has {some(self._saved)}, "
+                f"and the model {some(self._live)}",
+            )
+        problems = []
+        if missing:
+            problems.append(f"the file lacks {some(missing)}")
+            if restoring.notes.get(path, {}).get("partial"):
+                problems[0] += (
+                    "; it leaves out what was frozen, so freeze that and track Trainable()"
+                )
+        if unexpected:
+            problems.append(f"the model lacks {some(unexpected)}")
+        for problem in problems:
+            if accepted:
+                restoring.warnings.append(f"the resume of {path!r} is not exact: {problem}")
+            else:
+                restoring.refuse_or_warn(path, problem)
+
+    def shapes(self, reshaped: Sequence[Reshaped]) -> None:
+        if reshaped:
+            (key, before, now), *others = reshaped
+            more = f", and {len(others)} more changed shape" if others else ""
+            paths = some(dict.fromkeys(self._path_to_skip(each[0]) for each in reshaped))
+            self._restoring.refuse(
+                self._path,
+                f"{key!r} has shape {before} in the file and {now} here{more}",
+                f"to leave what changed as it is, pass skip=[{paths}]",
+            )
+
+    def _path_to_skip(self, key: str) -> str:
+        """If loading has renamed the key, only its module's path covers the file's name too."""
+        while key and not any(f"{each}.".startswith(f"{key}.") for each in self._saved):
+            key = key.rpartition(".")[0]
+        return f"{self._path}.{key}" if key else self._path
+
+    def values(self, pairs: Iterable[tuple[str, Any, Any]]) -> None:
+        """Takes names with their saved and live values."""
+        path, restoring = self._path, self._restoring
+        converted = []
+        first_at: dict[object, tuple[str, Any]] = {}
+        for key, saved, live in pairs:
+            if not has_shape(live):
+                continue
+            if not has_shape(saved):
+                restoring.refuse(path, f"{key!r} is a {type(saved).__name__} in the file")
+            if live.is_meta != saved.is_meta:
+                restoring.refuse(path, f"{key!r} is on the meta device, which holds no values")
+            if saved.dtype != live.dtype:
+                converted.append(key)
+            has_address = is_plain(live) and (live.is_cpu or live.is_cuda) and live.numel() > 0
+            if has_address and saved.shape == live.shape:
+                place = (live.device, live.data_ptr(), live.shape, live.stride())
+                twin, value = first_at.setdefault(place, (key, saved))
+                if value.data_ptr() != saved.data_ptr() and not torch.equal(value, saved):
+                    restoring.refuse_or_warn(
+                        path, f"{twin!r} and {key!r} are tied here, but differ in the file"
+                    )
+        if converted:
+            restoring.warnings.append(
+                f"the resume of {path!r} is not exact: {some(converted)} changed dtype"
+            )
+
+    def refuse(self, problem: str) -> NoReturn:
+        self._restoring.refuse(self._path, problem)

@@ -1,0 +1,139 @@
+"""A torch module as a tracked object: its state dict, and notes of what that leaves out."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from waypost._tracking.base import Capturing, Change, Restoring, Tracked
+from waypost._tracking.modules.freezing import flags_of, note_flags, plan_flags
+from waypost._tracking.modules.frozen import Base, check_base
+from waypost._tracking.modules.held_generators import find_holders, note_generators, plan_generators
+from waypost._tracking.modules.loading import Load
+from waypost._tracking.modules.names import Names, all_modules, unwrapped
+from waypost._tracking.modules.undoing import has_shape
+from waypost._tracking.modules.unlisted import Unlisted
+
+_LAZY = torch.nn.parameter.UninitializedTensorMixin
+
+
+class _AsTracked:
+    """What a model was like when it was first tracked, to tell what training has changed."""
+
+    def __init__(self, names: Names) -> None:
+        self.flags = flags_of(names.parameters())
+        self.unlisted = Unlisted(names)
+        self.generator_holders = find_holders(names)
+
+
+# A container makes a new `Tracked` for its model at each save, so these are kept by the model's id.
+_as_tracked: dict[int, _AsTracked] = {}
+
+
+class TrackedModule(Tracked):
+    def __init__(self, path: str, obj: Any) -> None:
+        super().__init__(path, unwrapped(obj))
+
+    def _as_tracked(self, names: Names) -> _AsTracked:
+        if id(self.obj) not in _as_tracked:
+            _as_tracked[id(self.obj)] = _AsTracked(names)
+            weakref.finalize(self.obj, _as_tracked.pop, id(self.obj), None)
+        return _as_tracked[id(self.obj)]
+
+    def _frozen_keys(self, names: Names) -> set[str]:
+        """The bare names that a file need not hold."""
+        return set()
+
+    def start_watching(self) -> None:
+        self._as_tracked(Names(self.obj))
+
+    def named_parameters(self) -> Iterator[tuple[str, Any]]:
+        names = Names(self.obj)
+        for name, parameter in self.obj.named_parameters():
+            yield f"{self.path}.{names.bare(name)}", parameter
+
+    def renormed_weights(self) -> list[Any]:
+        """The embedding weights that a forward pass changes in place, because of `max_norm`."""
+        embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+        return [
+            parameter
+            for module in all_modules(self.obj)
+            if isinstance(module, embeddings) and module.max_norm is not None
+            for parameter in module.parameters()
+        ]
+
+    def capture(self, capturing: Capturing) -> Any:
+        state = self.obj.state_dict()
+        names = Names(self.obj)
+        state, parameters = names.bare_state(self.path, state), names.parameters()
+        as_tracked = self._as_tracked(names)
+        notes = note_flags(parameters, as_tracked.flags)
+        notes |= as_tracked.unlisted.capture(self.path, names, state, capturing)
+        notes |= note_generators(names, as_tracked.generator_holders)
+        notes |= self._leave_out(state, parameters, capturing)
+        # A lazy tensor that has seen no batch yet has no values, and a safe load refuses its class.
+        if lazy := [key for key, value in state.items() if isinstance(value, _LAZY)]:
+            notes["lazy"] = lazy
+            for key in lazy:
+                del state[key]
+        if notes:
+            capturing.notes[self.path] = notes
+        return state
+
+    def _leave_out(
+        self, state: dict[str, Any], parameters: dict[str, Any], capturing: Capturing
+    ) -> dict[str, Any]:
+        """Drops from the state what is not to be saved, and returns notes of it."""
+        return {}
+
+    def size_bytes(self) -> int:
+        names = Names(self.obj)
+        frozen = self._frozen_keys(names)
+        tensors = {id(each): each for key, each in names.tensors().items() if key not in frozen}
+        return sum(one.numel() * one.element_size() for one in tensors.values() if has_shape(one))
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        self._plan(saved, restoring)
+
+    def _plan(self, saved: Any, restoring: Restoring) -> Load:
+        load = Load(self.path, self.obj, saved, self._frozen_keys, restoring)
+        load.plan()
+        if self.path in restoring.notes:
+            parameters = load.names.parameters()
+            check_base(self.path, parameters, load.saved, restoring)
+            if not restoring.weights_only:
+                plan_flags(self.path, parameters, restoring)
+                plan_generators(self.path, load.names, restoring)
+                self._as_tracked(load.names).unlisted.plan(self.path, load.names, restoring)
+        return load
+
+
+class TrackedTrainable(TrackedModule):
+    def __init__(self, path: str, trainable: Any) -> None:
+        super().__init__(path, trainable._model)
+        if trainable._base is None:
+            trainable._base = Base()
+        self._base: Base = trainable._base
+
+    def _frozen_keys(self, names: Names) -> set[str]:
+        return set(self._base.among(names.parameters()))
+
+    def start_watching(self) -> None:
+        super().start_watching()
+        self._base.watch(Names(self.obj).parameters())
+
+    def _leave_out(
+        self, state: dict[str, Any], parameters: dict[str, Any], capturing: Capturing
+    ) -> dict[str, Any]:
+        base = self._base.capture(self.path, parameters, capturing)
+        for key in base:
+            state.pop(key, None)
+        return {"partial": True, "base": base}
+
+    def prepare(self, saved: Any, restoring: Restoring) -> None:
+        load = self._plan(saved, restoring)
+        if restoring.notes.get(self.path, {}).get("partial"):
+            keep_saving = functools.partial(self._base.saved.update, load.offered)
+            restoring.changes.append(Change(self.path, keep_saving, None))
