@@ -242,16 +242,22 @@ void Journal::sync(const MetadataLock& lock) {
   lock.confirm();
 }
 
+// After a failed sync the last line can still be read, so checkpoints may be retired on its word.
+// But no later sync would write it, unless it is written again.
 void Journal::sync_contents(File& file) {
-  try {
-    file.sync();
-  } catch (const IoError&) {
-    // The last line can still be read, so checkpoints may be retired on its word. But no later
-    // sync would write it, unless it is written again.
+  const auto write_again = [&] {
     if (may_append()) {
       write_all(file, read_.settled_bytes - read_.last_line.size(), bytes_of(read_.last_line),
                 Cache::Use);
     }
+  };
+  if (is_shared() && read_.synced_bytes < read_.settled_bytes) {
+    write_again();  // The sync that failed may have been that of a process that may not write.
+  }
+  try {
+    file.sync();
+  } catch (const IoError&) {
+    write_again();
     throw;
   }
   read_.synced_bytes = read_.settled_bytes;
