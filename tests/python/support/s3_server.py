@@ -58,6 +58,9 @@ class Seaweed:
             client_kwargs={"region_name": "us-east-1"},
             config_kwargs={"retries": {"total_max_attempts": 1}},
             use_listings_cache=False,
+            # A forked child drops fsspec's cache, which takes a cached client's connections out of
+            # the epoll set that it shares with this process.
+            skip_instance_cache=True,
         )
 
     def start(self):
