@@ -58,6 +58,7 @@ add_library(waypost STATIC ${core_sources})
 add_library(waypost::waypost ALIAS waypost)
 waypost_internal(waypost)
 target_compile_features(waypost PUBLIC cxx_std_20)
+target_compile_definitions(waypost PRIVATE WAYPOST_VERSION="${PROJECT_VERSION}")
 target_include_directories(waypost PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # Once installed, cmake/waypostConfig.cmake.in supplies zlib and libdeflate.

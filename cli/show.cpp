@@ -4,10 +4,12 @@
 #include "command.hpp"
 #include "json_output.hpp"
 #include "ops/contents.hpp"
-#include "ops/describe.hpp"
 #include "ops/outline.hpp"
 #include "progress.hpp"
+#include "run/info.hpp"
 #include "terminal.hpp"
+#include "value/describe.hpp"
+#include "value/walk.hpp"
 
 namespace waypost::cli {
 namespace {
@@ -107,18 +109,57 @@ Json tensor_json(const Contents& contents, std::size_t position, bool statistics
   return json;
 }
 
+Json leaf_json(const Value& value) {
+  return value.is_none()               ? Json()
+         : value.kind() == Kind::Bool  ? Json(value.as_bool())
+         : value.kind() == Kind::Int   ? Json(value.as_int())
+         : value.kind() == Kind::Float ? number_json(value.as_float())
+         : value.kind() == Kind::String && value.as_string().size() <= 1000
+             ? Json(value.as_string())
+             : Json(value_text(value));
+}
+
 Json value_json(const Contents& contents, const Node& node) {
-  const Value& value = node.value;
   return {{"key", node.name},
-          {"type", type_text(value)},
-          {"value", value.is_none()               ? Json()
-                    : value.kind() == Kind::Bool  ? Json(value.as_bool())
-                    : value.kind() == Kind::Int   ? Json(value.as_int())
-                    : value.kind() == Kind::Float ? number_json(value.as_float())
-                    : value.kind() == Kind::String && value.as_string().size() <= 1000
-                        ? Json(value.as_string())
-                        : Json(value_text(value))},
+          {"type", type_text(node.value)},
+          {"value", leaf_json(node.value)},
           {"same_as", node.same_as ? Json(contents.nodes[*node.same_as].name) : Json()}};
+}
+
+Json plain_json(const Value& value) {
+  if (const auto* list = value.get_if<List>()) {
+    Json items = Json::array();
+    for (const Value& item : list->items) {
+      items.push_back(plain_json(item));
+    }
+    return items;
+  }
+  if (const auto* dict = value.get_if<Dict>()) {
+    Json entries = Json::object();
+    for (const auto& [key, item] : dict->entries) {
+      entries[key_text(key)] = plain_json(item);
+    }
+    return entries;
+  }
+  return value.kind() == Kind::String ? Json(value.as_string()) : leaf_json(value);
+}
+
+// These are no entries of the checkpoint, so they are printed apart from its tree.
+void print_info(const Value& info) {
+  Table table("ll");
+  bool is_empty = true;
+  for (const Node& node : list_nodes(info)) {
+    const bool is_absent =
+        node.key == node.name && (node.value.is_none() || node.key == "versions");
+    if (node.is_leaf && !is_absent) {
+      table.add({{"  " + node.name}, {value_text(node.value)}});
+      is_empty = false;
+    }
+  }
+  if (!is_empty) {
+    print_line(paint("Saved with:", Colour::Bold));
+    table.print();
+  }
 }
 
 class Show final : public Command {
@@ -149,6 +190,9 @@ class Show final : public Command {
                                  count_text(total.tensors, "tensor"), size_text(total.size_bytes),
                                  index.checksummed ? "" : ", no checksums")));
     print_tree(contents, !all_, statistics_);
+    if (!key_) {
+      print_info(read_info(index));
+    }
     return Status::Fine;
   }
 
@@ -169,7 +213,8 @@ class Show final : public Command {
             {"checksummed", index.checksummed},
             {"size", contents.facts.front().size_bytes},
             {"tensors", std::move(tensors)},
-            {"values", std::move(values)}};
+            {"values", std::move(values)},
+            {"info", plain_json(read_info(index))}};
   }
 
   std::string path_;

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "waypost/errors.hpp"
+#include "waypost/value.hpp"
 
 namespace waypost {
 
@@ -21,6 +22,9 @@ struct Checkpoint {
   std::uint64_t size = 0;  // In bytes.
   bool pinned = false;
   std::uint64_t commit = 0;  // Rises with each save of the run.
+
+  // Reads a Dict of what the saving job recorded: its "config", its "git" commit, and "versions".
+  Value info() const;
 };
 
 }  // namespace waypost

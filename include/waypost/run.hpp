@@ -104,6 +104,8 @@ struct RunOptions {
   std::string filename = "step-{step:08d}.pt";       // May name metrics too.
   std::vector<int> stop_on{};                        // Signals that make `due` true.
   std::optional<std::uint64_t> max_staging_bytes{};  // By default, room for one copy of the state.
+  // Numbers, strings, lists and dicts, stored in each checkpoint. `resume` warns of what differs.
+  Value config{};
 };
 
 struct SaveOptions {

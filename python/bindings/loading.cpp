@@ -1,8 +1,11 @@
 #include "loading.hpp"
 
+#include "format/pickle/writer.hpp"
 #include "io/parallel_read.hpp"
 #include "ops/averaging.hpp"
+#include "ops/tree.hpp"
 #include "run/files.hpp"
+#include "run/info.hpp"
 #include "value/walk.hpp"
 
 namespace waypost::bindings {
@@ -120,6 +123,14 @@ void bind_loading(nb::module_& module) {
           "paths"_a, "key"_a.none(), WithoutGil())
       .def_prop_ro("name", [](Loader& loader) { return to_text(loader.reader().name()); })
       .def_prop_ro("notes", [](Loader& loader) { return to_text(loader.reader().index().notes); })
+      .def("pickled_info",
+           [](Loader& loader) {
+             return bytes_from(plain_pickle(read_info(loader.reader().index())));
+           })
+      .def("has",
+           [](Loader& loader, const nb::bytes& path) {
+             return has_subtree(loader.reader().root(), {path.c_str(), path.size()});
+           })
       .def("keys",
            [](Loader& loader) {
              nb::list keys;

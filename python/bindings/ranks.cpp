@@ -4,6 +4,7 @@
 #include "io/threads.hpp"
 #include "loading.hpp"
 #include "run/distributed/rank.hpp"
+#include "run/info.hpp"
 #include "snapshot.hpp"
 #include "value/messages.hpp"
 
@@ -111,12 +112,12 @@ void bind_ranks(nb::module_& module) {
            })
       .def("save",
            [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
-              bool wait, bool ranks_differ) {
+              const RunInfo& info, bool wait, bool ranks_differ) {
              const std::string_view text(ticket.c_str(), ticket.size());
              const auto& parts = snapshot.root().at("").as<Tuple>().items;
              const Unlocked unlocked;
-             return rank.save(text, {parts.at(0), parts.at(1), notes}, &snapshot, wait,
-                              ranks_differ);
+             return rank.save(text, {parts.at(0), parts.at(1), notes, info.stored()}, &snapshot,
+                              wait, ranks_differ);
            })
       .def("abandon", &Rank::abandon, WithoutGil())
       .def("stop", &Rank::stop)

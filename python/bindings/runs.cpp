@@ -4,6 +4,7 @@
 #include "rules.hpp"
 #include "run/drill/job.hpp"
 #include "run/engine.hpp"
+#include "run/info.hpp"
 #include "snapshot.hpp"
 
 namespace waypost::bindings {
@@ -70,12 +71,27 @@ void bind_late_copy(nb::module_& module) {
       });
 }
 
+void bind_info(nb::module_& module) {
+  nb::class_<RunInfo>(module, "RunInfo")
+      .def(
+          "__init__",
+          [](RunInfo* self, const Snapshot& given, const std::vector<Path>& code_folders) {
+            const Value& root = given.root();
+            new (self) RunInfo(root.at("config"), root.at("versions").as<Dict>(), code_folders);
+          },
+          WithoutGil())
+      .def("config_changes", [](const RunInfo& info, Loader& loader) {
+        return info.config_changes(loader.reader().index());
+      });
+}
+
 }  // namespace
 
 void bind_runs(nb::module_& module) {
   bind_rules(module);
   bind_view(module);
   bind_late_copy(module);
+  bind_info(module);
   bind_pending<Checkpoint>(module, "PendingCheckpoint");
   module.def("check_entry_name", check_entry_name);
   module.def("is_drilled", drill::is_active);
@@ -88,12 +104,13 @@ void bind_runs(nb::module_& module) {
       .def(
           "save",
           [](Engine& engine, std::int64_t step, const Metrics& metrics, Snapshot& snapshot,
-             const std::string& notes, bool pin, bool wait, Overlapped* overlapped) {
-            return engine.save(step, metrics, {snapshot.root(), notes}, &snapshot, pin, wait,
-                               overlapped == nullptr ? nullptr : overlapped->copy);
+             const std::string& notes, const RunInfo& info, bool pin, bool wait,
+             Overlapped* overlapped) {
+            return engine.save(step, metrics, {snapshot.root(), notes, info.stored()}, &snapshot,
+                               pin, wait, overlapped == nullptr ? nullptr : overlapped->copy);
           },
-          "step"_a, "metrics"_a, "snapshot"_a, "notes"_a, "pin"_a, "wait"_a, "late"_a = nb::none(),
-          WithoutGil())
+          "step"_a, "metrics"_a, "snapshot"_a, "notes"_a, "info"_a, "pin"_a, "wait"_a,
+          "late"_a = nb::none(), WithoutGil())
       .def("resume", resume, WithoutGil())
       .def("due", &Engine::due, WithoutGil())
       .def("stopping", &Engine::stopping)

@@ -1,6 +1,7 @@
 """One committed checkpoint of a run."""
 
 import os
+import pickle
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 
 from waypost import _core
 from waypost._arguments import PathLike, to_integer, to_path
-from waypost._files import load
+from waypost._files import load, open_loader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,13 @@ class Checkpoint:
     size: int = field(repr=False)
     pinned: bool = field(compare=False)
     commit: int = field(repr=False)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What the saving job recorded, read from the file: "config", "git" and "versions"."""
+        # The core gives a pickle of plain data alone, whatever the file holds.
+        info: dict[str, Any] = pickle.loads(open_loader(self.path).pickled_info())
+        return info
 
     def load(self, map_location: Any = None, **options: Any) -> Any:
         """Takes the arguments of `waypost.load`."""

@@ -5,6 +5,7 @@ indices that lead from the root to a value. A value's counterpart is what a seco
 the same key path, or None.
 """
 
+import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -18,6 +19,11 @@ _MOST_LEVELS = 16
 
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
+
+
+def is_built_in(container: Any, _: Any = None) -> bool:
+    """Reading another kind of mapping may run its code, as OmegaConf's interpolations do."""
+    return isinstance(container, dict | list | tuple)
 
 
 def walk(
@@ -52,14 +58,21 @@ def walk(
                     queue.append(node)
 
 
-def replace(tree: Any, values: Mapping[KeyPath, Any]) -> Any:
+def replace(
+    tree: Any, values: Mapping[KeyPath, Any], writable: Callable[[Any], Any] = lambda each: each
+) -> Any:
     """Returns the tree with `values` at their key paths. Dicts and lists are changed in place."""
     if not values or () in values:
         return values.get((), tree)
     by_key: defaultdict[Any, dict[KeyPath, Any]] = defaultdict(dict)
     for path, value in values.items():
         by_key[path[0]][path[1:]] = value
-    items = list(tree) if isinstance(tree, tuple) else tree
+    items = list(tree) if isinstance(tree, tuple) else writable(tree)
     for key, inner in by_key.items():
-        items[key] = replace(items[key], inner)
-    return tuple(items) if isinstance(tree, tuple) else tree
+        items[key] = replace(items[key], inner, writable)
+    return getattr(type(tree), "_make", tuple)(items) if isinstance(tree, tuple) else items
+
+
+def replaced(tree: Any, values: Mapping[KeyPath, Any]) -> Any:
+    """Like `replace`, but copies the containers that it changes."""
+    return replace(tree, values, copy.copy)

@@ -18,7 +18,8 @@ struct Index {
   std::vector<Blob> blobs;  // Grouped by source, and in file order.
   Format format = Format::TorchZip;
   bool checksummed = false;
-  std::string notes;
+  std::string notes;  // These two are as in Document.
+  std::string info;
 
   // Takes over the blobs of a file whose values the caller has put under `root`.
   void absorb(Index part);

@@ -5,9 +5,9 @@
 
 #include "catalog/entry.hpp"
 #include "foreign/opening.hpp"
-#include "ops/describe.hpp"
 #include "ops/listing.hpp"
 #include "ops/measures.hpp"
+#include "value/describe.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"

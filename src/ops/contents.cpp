@@ -4,7 +4,7 @@
 #include <map>
 
 #include "io/progress.hpp"
-#include "ops/describe.hpp"
+#include "value/describe.hpp"
 #include "value/geometry.hpp"
 
 namespace waypost {

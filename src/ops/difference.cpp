@@ -5,8 +5,8 @@
 #include <map>
 
 #include "io/progress.hpp"
-#include "ops/describe.hpp"
 #include "ops/tree.hpp"
+#include "value/describe.hpp"
 #include "value/dtype_table.hpp"
 #include "value/walk.hpp"
 

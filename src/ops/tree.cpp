@@ -246,6 +246,10 @@ std::vector<std::optional<std::size_t>> match_nodes(const std::vector<Node>& our
   return matches;
 }
 
+bool has_subtree(const Value& root, std::string_view key) {
+  return Search().find(root, key).has_value();
+}
+
 Value subtree(const Value& root, std::string_view key, const std::string& file) {
   Search search;
   if (auto found = search.find(root, key)) {

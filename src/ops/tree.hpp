@@ -36,5 +36,6 @@ std::vector<std::optional<std::size_t>> match_nodes(const std::vector<Node>& our
 // Returns the value at a dotted path. In a flat dict, "model" instead gives a Dict of the entries
 // whose keys start with "model.", without that prefix. Throws MismatchError, which names `file`.
 Value subtree(const Value& root, std::string_view key, const std::string& file);
+bool has_subtree(const Value& root, std::string_view key);
 
 }  // namespace waypost

@@ -205,7 +205,8 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
   const Record record = transaction->record();
   const auto result = std::make_shared<Checkpoint>();
   SaveJob job{compose("step {}", step), transaction->path(),
-              plan_torch_file({with_step_and_metrics(document.root, step, metrics), document.notes},
+              plan_torch_file({with_step_and_metrics(document.root, step, metrics), document.notes,
+                               document.info},
                               encode(record)),
               [this, transaction, result](const Producer& produce) {
                 transaction->write(produce);

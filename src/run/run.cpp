@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "run/engine.hpp"
+#include "run/info.hpp"
 #include "value/messages.hpp"
 #include "value/walk.hpp"
 
@@ -69,6 +70,7 @@ void restore_all(Reader& reader, const std::vector<const Tracked*>& objects) {
 }  // namespace
 
 struct Run::State {
+  RunInfo info;  // It comes first, so that a wrong config is refused before the folder is made.
   std::shared_ptr<Engine> engine;
   std::vector<Tracked> tracked{};
   std::set<std::string> names{};
@@ -93,7 +95,8 @@ struct Run::State {
 };
 
 Run::Run(const Path& path, const RunOptions& options)
-    : Run(std::make_unique<State>(State{Engine::open(real_file_system(), path, options)})) {}
+    : Run(std::make_unique<State>(State{RunInfo(options.config, {}, {"."}),
+                                        Engine::open(real_file_system(), path, options)})) {}
 
 Run::Run(std::unique_ptr<State> state) : RunView(state->engine->view()), state_(std::move(state)) {}
 
@@ -124,15 +127,20 @@ Pending<Checkpoint> Run::save(std::int64_t step, const Metrics& metrics,
     check_entry_name(key_text(extra.first), state_->names);
     entries.entries.push_back(extra);
   }
-  return state_->engine->save(step, metrics, {std::move(entries)}, nullptr, options.pin,
-                              options.wait);
+  return state_->engine->save(step, metrics, {std::move(entries), "", state_->info.stored()},
+                              nullptr, options.pin, options.wait);
 }
 
 std::optional<Checkpoint> Run::resume(const Selector& source, const ResumeOptions& options) {
   const std::vector<const Tracked*> wanted = state_->choose(options);
+  std::optional<std::string> changes;
   auto checkpoint = state_->engine->resume(source, [&](Reader& reader) {
+    changes = state_->info.config_changes(reader.index());
     restore_all(reader, present_in(reader, wanted, options.strict));
   });
+  if (changes) {
+    warn(*changes);
+  }
   if (!checkpoint && options.init) {
     Reader reader(real_file_system(), *options.init, Check::WhatIsRead);
     restore_all(reader, present_in(reader, wanted, false));

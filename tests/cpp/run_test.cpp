@@ -26,6 +26,20 @@ std::vector<std::int64_t> steps_of(const std::vector<Checkpoint>& checkpoints) {
   return steps;
 }
 
+TEST_F(RunTest, StoresItsConfigAndWarnsOfWhatDiffers) {
+  const Value shared = List{{1, 2}};
+  Training(root_, {.config = Dict{{"lr", 0.1}, {"a", shared}, {"b", shared}}}).save(1).wait();
+  const Value info = open(root_).checkpoints().at(0).info();
+  EXPECT_EQ(info.at("config").at("lr").as_float(), 0.1);
+  EXPECT_FALSE(info.at("versions").at("waypost").as_string().empty());
+
+  Training(root_, {.config = Dict{{"lr", 0.1}, {"a", shared}, {"b", shared}}}).resume();
+  EXPECT_EQ(take_warnings(), "");
+  Training(root_, {.config = Dict{{"lr", 0.2}, {"a", shared}, {"b", shared}}}).resume();
+  EXPECT_MENTIONS(take_warnings(), ": 'lr' was 0.1 and is now 0.2.");
+  EXPECT_THROW(Training(root_, {.config = Tensor::zeros(DType::Float32, {1})}), UsageError);
+}
+
 TEST_F(RunTest, SavesKeepsAndResumes) {
   const RunOptions options{{Last(1), Best(1, "loss", Mode::Min)}, {Every(2)}};
   std::vector<float> weights(1000);

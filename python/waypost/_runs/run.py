@@ -29,6 +29,7 @@ from waypost._devices.staging import unpin_released
 from waypost._errors import UsageError, relaying, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
+from waypost._runs.info import gather_info
 from waypost._runs.overlap import Overlap, finish_copies
 from waypost._runs.rules import Interval, Rule, to_interval, to_rules
 from waypost._runs.view import RunView
@@ -53,6 +54,8 @@ class Run(RunView):
             one copy of the state. A larger state is written while `save` waits.
         mirror: An fsspec URL. Commits are uploaded there in the background, and `resume` fetches
             what the folder lacks.
+        config: A dict, dataclass, `Namespace` or OmegaConf config. A copy goes into each
+            checkpoint's `info` as plain data, and `resume` warns of what differs.
 
     Raises:
         BusyError: Another process has the run open. An earlier `Run` in this one is closed.
@@ -72,6 +75,7 @@ class Run(RunView):
         overlap: bool = False,
         max_staging_bytes: int | None = None,
         mirror: PathLike | None = None,
+        config: Any = None,
     ) -> None:
         if is_url(path):
             raise UsageError(
@@ -86,6 +90,7 @@ class Run(RunView):
             if max_staging_bytes < 0:
                 raise UsageError("max_staging_bytes cannot be negative; 0 makes every save wait")
         self._stop_on = [to_signal(each) for each in to_list(stop_on)]
+        self._info = gather_info(config, self._is_writer)
         self._mirror = None
         if mirror is not None and not _core.is_drilled():
             from waypost._mirror import Mirror
@@ -121,7 +126,8 @@ class Run(RunView):
         """Names the objects that `save` stores and `resume` restores in place.
 
         Takes anything with `state_dict` and `load_state_dict`, tensors, arrays, dicts, lists,
-        dataclasses, random generators, and `Trainable(model)`.
+        dataclasses, random generators, and `Trainable(model)`. Tracking the same object under the
+        same name again does nothing.
         """
         if mapping is not None and not isinstance(mapping, Mapping):
             raise TypeError("each tracked object needs a name, as in track(model=model)")
@@ -174,7 +180,7 @@ class Run(RunView):
             self._mirror.fetch(selector)
         notices: list[str] = []
         native = self._engine.resume(
-            selector, lambda loader: notices.extend(self._tracker.restore(loader, options))
+            selector, lambda loader: notices.extend(self._restore(loader, options))
         )
         if native is None and start is not None:
             notices = self._tracker.initialize(open_loader(start), options)
@@ -183,7 +189,12 @@ class Run(RunView):
         self._update_mirror()
         for notice in notices:
             warn(notice)
+        self._tracker.raise_interruption()
         return None if native is None else from_native(native)
+
+    def _restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
+        changes = self._info.config_changes(loader)
+        return ([changes] if changes else []) + self._tracker.restore(loader, options)
 
     def _resume_options(
         self,
@@ -241,7 +252,14 @@ class Run(RunView):
         with self._exclusive():
             with encoded(entries) as snapshot:
                 save = functools.partial(
-                    self._engine.save, step, numbers, snapshot, notes, bool(pin), bool(wait)
+                    self._engine.save,
+                    step,
+                    numbers,
+                    snapshot,
+                    notes,
+                    self._info,
+                    bool(pin),
+                    bool(wait),
                 )
                 native = (
                     save() if wait or self._overlap is None else self._overlap.save(snapshot, save)

@@ -21,6 +21,8 @@ class TrackedArray(Tracked):
         return same_kind and saved.shape == self.obj.shape and saved.dtype == self.obj.dtype
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
+        if restoring.selection.skips_inside(self.path):  # Such as a part of a sparse tensor.
+            return
         if not self.fits(saved):
             theirs, ours = (
                 f"{each.dtype} {tuple(each.shape)}" if is_array(each) else type(each).__name__

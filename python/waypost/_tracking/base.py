@@ -7,13 +7,14 @@ first has each object prepare its changes, which alters nothing; `applying.py` t
 
 import abc
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 from waypost._errors import MismatchError
+from waypost._tracking.selection import Selection
+from waypost._trees import KeyPath, dotted
 
 Undo: TypeAlias = Callable[[], object]
 
@@ -36,6 +37,17 @@ def is_optimizer(obj: object) -> bool:
     return is_a(obj, "torch.optim", "Optimizer")
 
 
+def is_scheduler(obj: object) -> bool:
+    """Other libraries' schedulers share no base class with torch's, and so go by their names."""
+    names = [kind.__name__ for kind in type(obj).__mro__]
+    is_named = any("Scheduler" in name or name == "ReduceLROnPlateau" for name in names)
+    return is_named and is_stateful(type(obj)) and not is_optimizer(obj) and not is_module(obj)
+
+
+def is_omegaconf(obj: object) -> bool:
+    return is_a(obj, "omegaconf", "Container")
+
+
 def is_zero(obj: object) -> bool:
     return is_a(obj, "torch.distributed.optim", "ZeroRedundancyOptimizer")
 
@@ -52,51 +64,6 @@ def is_stateful(obj: object) -> bool:
 
 def mismatch(file: str, path: str, problem: str) -> MismatchError:
     return MismatchError(f"cannot restore {path!r} from {file}: {problem}. Nothing was changed")
-
-
-def _is_within(path: str, pattern: str) -> bool:
-    return path == pattern or path.startswith(pattern + ".")
-
-
-class Selection:
-    """The dotted paths that `only` and `skip` leave."""
-
-    def __init__(self, only: list[str] | None, skip: list[str]) -> None:
-        self._only = only
-        self._skip = skip
-        self.unmatched = {*(only or ()), *skip}
-
-    def wants(self, path: str) -> bool:
-        """Whether any part of `path` is to be restored."""
-        self.unmatched = {pattern for pattern in self.unmatched if not _is_within(path, pattern)}
-        if any(_is_within(path, pattern) for pattern in self._skip):
-            self.unmatched = {
-                pattern for pattern in self.unmatched if not _is_within(pattern, path)
-            }
-            return False
-        return self._only is None or any(
-            _is_within(path, pattern) or _is_within(pattern, path) for pattern in self._only
-        )
-
-    def is_divided(self, path: str) -> bool:
-        """Whether a pattern names something inside `path`."""
-        return any(each.startswith(path + ".") for each in (*(self._only or ()), *self._skip))
-
-    def merge(self, path: str, current: Any, saved: Any) -> Any:
-        """`saved`, with the parts that are left alone taken from `current`."""
-        if not self.is_divided(path) or not isinstance(saved, Mapping):
-            return saved
-        current = current if isinstance(current, Mapping) else {}
-        merged: Any = OrderedDict() if hasattr(saved, "_metadata") else {}
-        if hasattr(saved, "_metadata"):
-            merged._metadata = saved._metadata
-        for key in {**saved, **current}:
-            if not self.wants(f"{path}.{key}"):
-                if key in current:
-                    merged[key] = current[key]
-            elif key in saved:
-                merged[key] = self.merge(f"{path}.{key}", current.get(key), saved[key])
-        return merged
 
 
 @dataclass
@@ -119,6 +86,8 @@ class Capturing:
     notes: dict[str, Any] = field(default_factory=dict)
     # The paths of dicts of which each rank has other items. It is None unless all ranks save.
     scattered: list[str] | None = None
+    tracked_ids: Callable[[], Collection[int]] = set  # Those of all the tracked objects.
+    first_marks: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # By path.
     # Why a resume from this save would not be exact, by path and topic. A run issues each once.
     warnings: dict[tuple[str, str], str] = field(default_factory=dict)
 
@@ -145,6 +114,8 @@ class Restoring:
     warnings: list[str] = field(default_factory=list)
     restored: list["Tracked"] = field(default_factory=list)
     overwritten: dict[int, int] = field(default_factory=dict)  # A live value's id to the saved id.
+    tracked_ids: Callable[[], Collection[int]] = set  # Those of all the tracked objects.
+    stepped_ids: Callable[[], Collection[int]] = set  # Those of their optimizers' parameters.
 
     def add(self, tracked: "Tracked", saved: Any) -> None:
         tracked.prepare(saved, self)
@@ -181,6 +152,14 @@ class Tracked(abc.ABC):
         self.obj = obj
         self.level = 0  # How deep it lies in a tracked container.
         self.first_paths: set[str] | None = None  # The paths at which `track` found objects.
+        # These two are for objects that hold optimizers or schedulers; see `inner.py`.
+        self.owner_ids: tuple[int, ...] = ()
+        self.track_other: Callable[[str, Any], Any] = lambda path, obj: None
+
+    def track_inner(self, keys: KeyPath, obj: Any) -> "Tracked":
+        inner: Tracked = self.track_other(dotted((self.path, *keys)), obj)
+        inner.owner_ids = (*self.owner_ids, id(self.obj))
+        return inner
 
     def nest_in(self, parent: "Tracked") -> None:
         self.level, self.first_paths = parent.level + 1, parent.first_paths

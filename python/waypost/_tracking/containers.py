@@ -2,33 +2,64 @@
 
 A record is a namespace or a mutable dataclass. A holder is an item that is tracked in its own
 right: an object of a registered kind, a record, or a container with a holder inside. Any other
-item is saved as a value.
+item is saved as a value. A tuple cannot change, so its items are filled, and where one has to be
+replaced the container around the tuple gets a new one.
 """
 
 import argparse
 import dataclasses
+import enum
+import inspect
 import types
-from collections import deque
-from collections.abc import Mapping, MutableMapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Mapping, MutableMapping
 from typing import Any
 
 from waypost._errors import some
 from waypost._tracking.arrays import TrackedArray, is_array
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_stateful, is_tensor
-from waypost._tracking.registry import track_object
-from waypost._tracking.stateful import TrackedStateful, on_devices
-from waypost._trees import SCALARS
+from waypost._tracking.registry import track_object, track_stateful
+from waypost._tracking.stateful import on_devices
+from waypost._trees import SCALARS, is_built_in, walk
 
 # Objects are looked for only so far inside containers, since a replay memory can be huge.
 _MOST_ITEMS = 1024
 _MOST_LEVELS = 8
 
 
-def _is_trainable(obj: Any) -> bool:
-    return is_tensor(obj) and obj.requires_grad and obj.is_leaf
+def _is_stepped(obj: Any, restoring: Restoring) -> bool:
+    """Whether this is a tensor that an optimizer may hold, so that no other can take its place."""
+    if not is_tensor(obj):
+        return False
+    return bool(obj.requires_grad and obj.is_leaf) or id(obj) in restoring.stepped_ids()
 
 
-def _is_record(obj: Any) -> bool:
+def _holds_stepped(tree: Any, restoring: Restoring) -> bool:
+    def is_small(container: Any, _: Any) -> bool:
+        return is_built_in(container) and len(container) <= _MOST_ITEMS
+
+    nodes = walk(tree, enter=is_small)
+    return any(_is_stepped(value, restoring) for _, value, _ in nodes)
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, Hashable) and not is_array(value) and not isinstance(value, tuple)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and _is_constant(one) and bool(one == other))
+
+
+def fields_of(obj: Any) -> dict[Any, Any]:
+    """The contents of a mapping or a record."""
+    if isinstance(obj, Mapping):
+        return dict(obj)
+    if dataclasses.is_dataclass(obj):
+        return {each.name: getattr(obj, each.name) for each in dataclasses.fields(obj)}
+    return dict(vars(obj))
+
+
+def is_record(obj: Any) -> bool:
     if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
         return not obj.__dataclass_params__.frozen  # type: ignore[attr-defined]
     return isinstance(obj, argparse.Namespace | types.SimpleNamespace)
@@ -38,7 +69,7 @@ def _as_holder(path: str, obj: Any, parent: Tracked) -> Tracked | None:
     if is_array(obj) or parent.level >= _MOST_LEVELS:
         return None
     tracked = track_object(path, obj)
-    if tracked is None and _is_record(obj):
+    if tracked is None and is_record(obj):
         tracked = TrackedFields(path, obj)
     if tracked is None:
         if not isinstance(obj, (list, tuple, MutableMapping)) or len(obj) > _MOST_ITEMS:
@@ -49,7 +80,23 @@ def _as_holder(path: str, obj: Any, parent: Tracked) -> Tracked | None:
         return tracked
     # A record that came after `track` will not be there to fill, so it is stored as a value.
     lasting = parent.first_paths is None or path in parent.first_paths
-    return tracked if _is_record(obj) and lasting else None
+    return tracked if is_record(obj) and lasting else None
+
+
+def _has_state(path: str, items: tuple[Any, ...]) -> bool:
+    """Whether a tuple has any item to fill. Raises if an item could be neither filled nor equal."""
+    found = False
+    for index, item in enumerate(items):
+        inner = f"{path}.{index}"
+        if isinstance(item, tuple):
+            found |= _has_state(inner, item)
+        elif item is None or isinstance(item, enum.Enum) or hasattr(item, "__qualname__"):
+            continue
+        elif not _is_constant(item) or inspect.getattr_static(item, "__eq__") is object.__eq__:
+            found |= adapt(inner, item) is not None
+        else:
+            found |= track_object(inner, item) is not None
+    return found
 
 
 def adapt(path: str, obj: Any) -> Tracked:
@@ -58,14 +105,14 @@ def adapt(path: str, obj: Any) -> Tracked:
         return TrackedArray(path, obj)
     if (tracked := track_object(path, obj)) is not None:
         return tracked
-    if _is_record(obj) or isinstance(obj, MutableMapping):
+    if is_record(obj) or isinstance(obj, MutableMapping):
         return TrackedFields(path, obj)
-    if isinstance(obj, tuple) and TrackedItems(path, obj).children():
+    if isinstance(obj, tuple) and _has_state(path, obj):
         return TrackedItems(path, obj)
     if isinstance(obj, list | deque | set):
         return TrackedItems(path, obj)
     if is_stateful(obj) and not isinstance(obj, type):  # A proxy forwards the two methods.
-        return TrackedStateful(path, obj)
+        return track_stateful(path, obj)
     raise TypeError(
         f"cannot track {path!r}: a {type(obj).__name__} cannot be restored in place. Give it "
         f"state_dict and load_state_dict, or pass it as save(step, state={{{path!r}: ...}}) and "
@@ -104,7 +151,7 @@ class _Container(Tracked):
         objects = restoring.notes.get(self.path, {}).get("objects", ())
         restored = {}
         for key, value in saved.items():
-            path = f"{self.path}.{key}"
+            path = restoring.selection.inside(self.path, key)
             if not restoring.selection.wants(path):
                 continue
             current = contents.get(key)
@@ -112,17 +159,26 @@ class _Container(Tracked):
                 restoring.refuse(path, "it was an object with state; create it before resuming")
             inner = holders.get(key) or self._in_place(path, current, value, restoring)
             if inner is None:
-                restored[key] = on_devices(value, current, restoring.origins)
+                value = on_devices(value, current, restoring.origins)
+                restored[key] = restoring.selection.merge(path, current, value)
             else:
+                if isinstance(inner, TrackedItems):
+                    inner.is_replaceable = not self._is_fixed()
                 restoring.add(inner, value)
+                restored[key] = inner.successor if isinstance(inner, TrackedItems) else current
+        for key, current in contents.items():
+            if key in restored:
+                continue
+            if not restoring.selection.wants(restoring.selection.inside(self.path, key)):
                 restored[key] = current
-        for key in contents.keys() - restored.keys():
-            if not restoring.selection.wants(f"{self.path}.{key}"):
-                restored[key] = contents[key]
-            elif key in holders or _is_record(self.obj) or _is_trainable(contents[key]):
+            elif key in holders or is_record(self.obj) or _is_stepped(current, restoring):
                 restoring.refuse_or_warn(self.path, f"the file lacks {key!r}")
-                restored[key] = contents[key]
+                restored[key] = current
         return restored
+
+    def _is_fixed(self) -> bool:
+        """Whether no item can be replaced."""
+        return False
 
     def _in_place(
         self, path: str, current: Any, saved: Any, restoring: Restoring
@@ -130,9 +186,12 @@ class _Container(Tracked):
         """Others may hold a reference to a tensor or container, so it is filled, not replaced."""
         both_dicts = isinstance(current, MutableMapping) and isinstance(saved, Mapping)
         inner: Tracked | None = None
-        if _is_trainable(current):
+        is_sequence = isinstance(current, list | deque | set | tuple)
+        if _is_stepped(current, restoring) or (is_array(current) and self._is_fixed()):
             inner = TrackedArray(path, current)
-        elif isinstance(self, TrackedItems) or self.level >= _MOST_LEVELS:
+        elif self.level >= _MOST_LEVELS:
+            return None
+        elif isinstance(self.obj, list | deque | set) and not _holds_stepped(current, restoring):
             return None  # A list's items may be shared with other code, so they are replaced.
         elif both_dicts:
             inner = TrackedFields(path, current)
@@ -141,8 +200,10 @@ class _Container(Tracked):
             is_view = (current._base if is_tensor(current) else current.base) is not None
             writable = not is_view and (is_tensor(current) or current.flags.writeable)
             inner = array if restoring.source or (writable and array.fits(saved)) else None
-        elif type(current) in (list, deque, set) and type(saved) is type(current):
-            inner = TrackedItems(path, current)
+        elif is_sequence and type(saved) is type(current):
+            is_plain = type(current) in (list, deque, set)
+            if is_plain or self._is_fixed() or _holds_stepped(current, restoring):
+                inner = TrackedItems(path, current)
         # One live value under two keys cannot be filled from two different saved values.
         if inner is None or restoring.overwritten.setdefault(id(current), id(saved)) != id(saved):
             return None
@@ -154,13 +215,7 @@ class TrackedFields(_Container):
     """A dict, a dataclass or a namespace. The file holds a plain dict."""
 
     def _contents(self) -> dict[Any, Any]:
-        if isinstance(self.obj, Mapping):
-            return dict(self.obj)
-        if dataclasses.is_dataclass(self.obj):
-            return {
-                each.name: getattr(self.obj, each.name) for each in dataclasses.fields(self.obj)
-            }
-        return dict(vars(self.obj))
+        return fields_of(self.obj)
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         before = self._contents()
@@ -177,13 +232,26 @@ class TrackedFields(_Container):
                 setattr(self.obj, name, value)
             return
         target = self.obj if isinstance(self.obj, MutableMapping) else vars(self.obj)
-        target.clear()
+        if type(target) in (dict, OrderedDict, defaultdict, Counter):
+            target.clear()  # The keys get their saved order.
+        # Any other mapping may refuse a key, so it loses none until it has taken all the others.
         for key, value in contents.items():  # Not `update`, which a Counter takes as adding.
-            target[key] = value
+            if key not in target or target[key] is not value:
+                target[key] = value
+        for key in [key for key in target if key not in contents]:
+            del target[key]
 
 
 class TrackedItems(_Container):
     """A list, deque or set, or a tuple of objects. The file holds a list."""
+
+    def __init__(self, path: str, obj: Any) -> None:
+        super().__init__(path, obj)
+        self.is_replaceable = False  # Whether the container around it can take a new tuple.
+        self.successor = obj  # After `prepare`, what that container is to hold.
+
+    def _is_fixed(self) -> bool:
+        return isinstance(self.obj, tuple) and not self.is_replaceable
 
     def _contents(self) -> dict[Any, Any]:
         return dict(enumerate(self.obj))
@@ -197,16 +265,22 @@ class TrackedItems(_Container):
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         if not isinstance(saved, list | tuple | deque | set):
             restoring.refuse(self.path, f"the file holds a {type(saved).__name__} there")
+        if type(saved) is set and restoring.selection.skips_inside(self.path):
+            return  # Its members have no paths of their own.
         before = list(self.obj)
         noted = self.path in restoring.notes or restoring.selection.is_divided(self.path)
-        if noted or self._holders() or any(map(_is_trainable, before[:_MOST_ITEMS])):
+        is_tuple = isinstance(self.obj, tuple)
+        if noted or is_tuple or self._holders() or _holds_stepped(before[:_MOST_ITEMS], restoring):
             restored = self._restored(dict(enumerate(saved)), restoring)
             after = [restored[index] for index in sorted(restored)]
         else:
             after = on_devices(list(saved), before, restoring.origins)
-        if isinstance(self.obj, tuple):
-            if list(map(id, after)) != list(map(id, before)) and after != before:
+        if is_tuple:
+            if len(after) == len(before) and all(map(_is_same, after, before)):
+                return
+            if not self.is_replaceable:
                 restoring.refuse(self.path, "a tuple cannot change; track a list")
+            self.successor = getattr(type(self.obj), "_make", tuple)(after)
             return
         restoring.plan_assignment(self.path, self._assign, after, lambda: before)
 

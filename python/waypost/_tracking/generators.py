@@ -44,6 +44,7 @@ class TrackedGenerator(Tracked):
         return self._get()
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
+        saved = restoring.selection.merge(self.path, self._get(), saved)
         restoring.plan_assignment(self.path, self._set, saved, self._get)
 
 

@@ -1,13 +1,32 @@
 """torch optimizers. Their state loads by position, so the parameters are recorded and compared."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, Undo
+from waypost._tracking.attributes import note_counters, plan_counters
+from waypost._tracking.base import (
+    Capturing,
+    Change,
+    Restoring,
+    Tracked,
+    Undo,
+    is_omegaconf,
+    mismatch,
+)
+from waypost._tracking.inner import (
+    capture_inner,
+    held_by,
+    live_objects,
+    optimizers_within,
+    split_inner,
+)
 from waypost._tracking.modules import visible_name
+from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
+from waypost._trees import SCALARS, replaced
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -19,9 +38,51 @@ def _runs_hooks(step: Any) -> bool:
     return step is not None
 
 
+def _misfit(before: list[list[Any]], now: list[list[Any]]) -> tuple[str, bool]:
+    """Says which parameter would get the wrong state, and whether that may still change.
+
+    It may where only shapes differ, since a module can resize its parameters as it loads.
+    """
+    problems = []
+    for position, (old, new) in enumerate(zip(before, now, strict=False)):
+        (old_name, old_shape, _), (name, shape, _) = old, new
+        renamed = old_name and name and visible_name(old_name) != name
+        if renamed or (None not in (old_shape, shape) and old_shape != shape):
+            problem = (
+                f"its parameter {position} was {old_name or 'a tensor'!r} {old_shape} and is now "
+                f"{name or 'a tensor'!r} {shape}, and would get the wrong state"
+            )
+            problems.append((problem, bool(name) and not renamed))
+    return min(problems, key=lambda each: each[1], default=("", True))
+
+
+def _zero(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.zeros_like(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_zero, value))
+    return type(value)(0) if type(value) in (int, float) else value
+
+
+def _with_plain_settings(state: Any) -> Any:
+    """Hydra passes settings such as `betas` as OmegaConf's lists, which a safe load refuses."""
+    groups = (
+        state.get("param_groups") if "omegaconf" in sys.modules and type(state) is dict else None
+    )
+    if type(groups) is not list:
+        return state
+    lists = {
+        ("param_groups", number, key): sys.modules["omegaconf"].OmegaConf.to_object(value)
+        for number, group in enumerate(groups)
+        for key, value in group.items()
+        if type(value) not in SCALARS and is_omegaconf(value)
+    }
+    return replaced(state, lists)
+
+
 class TrackedOptimizer(Tracked):
     def parameters(self) -> list[Any]:
-        return [parameter for group in self.obj.param_groups for parameter in group["params"]]
+        return parameters_of(self.obj)
 
     def state_values(self) -> list[Any]:
         states = self.obj.state.values()
@@ -56,7 +117,8 @@ class TrackedOptimizer(Tracked):
 
     def capture(self, capturing: Capturing) -> Any:
         self._note(capturing)
-        return self.obj.state_dict()
+        note_counters(self, capturing)
+        return capture_inner(self, _with_plain_settings(self.obj.state_dict()), capturing)
 
     def size_bytes(self) -> int:
         return sum(
@@ -67,29 +129,53 @@ class TrackedOptimizer(Tracked):
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         saved = restoring.expect_mapping(self.path, saved)
-        if restoring.selection.is_divided(self.path):
-            saved = restoring.selection.merge(self.path, self.obj.state_dict(), saved)
         stock = type(self.obj).load_state_dict is torch.optim.Optimizer.load_state_dict
+        is_divided = restoring.selection.is_divided(self.path)
+        current = self.obj.state_dict() if is_divided or held_by(self.obj) else {}
+        saved, inner_parts = split_inner(self, saved, current, restoring)
+        if is_divided:
+            saved = self._merge(current, saved, restoring)
         note = restoring.notes.get(self.path, {})
         live = self._describe(restoring.parameter_names())
         if stock:
             self._check_groups(saved, restoring)
         self._check_parameters(note, live, restoring)
         same_dtypes = [each[2] for each in note.get("parameters", [])] == [each[2] for each in live]
+        optimizers = optimizers_within(self.obj)
+        kept = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
 
         def apply() -> None:
-            self.obj.load_state_dict(saved)
-            if stock and same_dtypes:
-                self._undo_casts(saved)
+            with loading_in_place(self.obj, optimizers, same_dtypes):
+                self.obj.load_state_dict(saved)
 
         def back_up() -> Undo:
-            if stock:  # Loading replaces these, and changes nothing inside them.
-                before = {"state": self.obj.state, "param_groups": self.obj.param_groups}
-                return lambda: vars(self.obj).update(before)
-            state = copy.deepcopy(self.obj.state_dict())
-            return lambda: self.obj.load_state_dict(state)
+            undo_tables, attributes = back_up_tables(optimizers), dict(vars(self.obj))
+            state = None if stock else copy.deepcopy(self.obj.state_dict(), kept)
+
+            def undo() -> None:
+                if state is not None:
+                    with loading_in_place(self.obj, optimizers, keep_dtypes=True):
+                        self.obj.load_state_dict(state)
+                undo_tables()
+                vars(self.obj).update(attributes)
+
+            return undo
 
         restoring.changes.append(Change(self.path, apply, back_up))
+        for inner, state in inner_parts:
+            inner.prepare(state, restoring)
+        plan_counters(self, restoring)
+
+    def _merge(self, current: Any, saved: Any, restoring: Restoring) -> Any:
+        """One moment that is skipped starts from zero, if the optimizer has none as yet."""
+        if isinstance(saved.get("state"), dict) and isinstance(current.get("state"), dict):
+            zeros = {
+                label: {key: _zero(value) for key, value in state.items()}
+                for label, state in saved["state"].items()
+                if restoring.selection.is_divided(f"{self.path}.state.{label}")
+            }
+            current = {**current, "state": zeros | current["state"]}
+        return restoring.selection.merge(self.path, current, saved)
 
     def _check_groups(self, saved: Mapping[str, Any], restoring: Restoring) -> None:
         if "param_groups" not in saved or "state" not in saved:
@@ -110,32 +196,17 @@ class TrackedOptimizer(Tracked):
         kind = type(self.obj).__name__
         if note.get("class", kind) != kind:
             restoring.refuse(self.path, f"it was {note['class']} and is now {kind}; {remedy}")
-        pairs = zip(note.get("parameters", []), live, strict=False)
-        for position, ((old_name, old_shape, _), (name, shape, _)) in enumerate(pairs):
-            renamed = old_name and name and visible_name(old_name) != name
-            if renamed or (None not in (old_shape, shape) and old_shape != shape):
-                restoring.refuse(
-                    self.path,
-                    f"its parameter {position} was {old_name or 'a tensor'!r} {old_shape} and is "
-                    f"now {name or 'a tensor'!r} {shape}, and would get the wrong state; "
-                    f"{remedy}",
-                )
+        described, file = note.get("parameters", []), restoring.file
+        problem, may_pass = _misfit(described, live)
+        if problem and not may_pass:
+            restoring.refuse(self.path, f"{problem}; {remedy}")
+        if problem:
+            names = restoring.parameter_names()
 
-    def _undo_casts(self, saved: Mapping[str, Any]) -> None:
-        """Loading casts state to its parameter's dtype, which would round float32 moments."""
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        for number, parameter in zip(numbers, self.parameters(), strict=True):
-            for key, value in saved["state"].get(number, {}).items():
-                loaded = self.obj.state[parameter].get(key)
-                tensors = isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor)
-                if tensors and loaded.dtype != value.dtype:
-                    self.obj.state[parameter][key] = value.to(loaded.device)
+            def check_again() -> None:
+                if lasting := _misfit(described, self._describe(names))[0]:
+                    raise mismatch(file, self.path, f"{lasting}; {remedy}")
 
-    def take_rates_from(self, scheduler: Any) -> None:
-        """Sets the learning rates that a restored scheduler had last set."""
-        rates = getattr(scheduler, "_last_lr", ())
-        for group, rate in zip(self.obj.param_groups, rates, strict=False):
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(float(rate))
-            else:
-                group["lr"] = rate
+            restoring.changes.append(
+                Change(self.path, check_again, lambda: dict, hard_to_undo=True)
+            )

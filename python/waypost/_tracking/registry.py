@@ -10,9 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 from waypost._batches import Batches
-from waypost._tracking.base import Tracked, is_loader, is_module, is_optimizer, is_stateful, is_zero
+from waypost._tracking.base import (
+    Tracked,
+    is_loader,
+    is_module,
+    is_omegaconf,
+    is_optimizer,
+    is_stateful,
+    is_zero,
+)
 from waypost._tracking.generators import is_generator
 
+_STATEFUL = "waypost._tracking.stateful:TrackedStateful"
 # A class is named, and is imported only when its test first passes, since its file may need torch.
 _KINDS: list[tuple[Callable[[Any], bool], str]] = [
     (is_module, "waypost._tracking.modules:TrackedModule"),
@@ -20,8 +29,9 @@ _KINDS: list[tuple[Callable[[Any], bool], str]] = [
     (is_optimizer, "waypost._tracking.optimizers:TrackedOptimizer"),
     (lambda obj: isinstance(obj, Batches), "waypost._tracking.batches:TrackedBatches"),
     (is_loader, "waypost._tracking.loaders:TrackedLoader"),
-    (lambda obj: is_stateful(type(obj)), "waypost._tracking.stateful:TrackedStateful"),
+    (lambda obj: is_stateful(type(obj)), _STATEFUL),
     (is_generator, "waypost._tracking.generators:TrackedGenerator"),
+    (is_omegaconf, "waypost._tracking.omegaconf:TrackedOmegaConf"),
 ]
 _PLAIN_CONTAINERS = frozenset({dict, list, tuple})  # The most common values, which fit no kind.
 
@@ -42,6 +52,16 @@ def track_object(path: str, obj: Any) -> Tracked | None:
     if type(obj) not in _PLAIN_CONTAINERS:
         for test, class_name in _KINDS:
             if test(obj):
-                tracked: Tracked = _imported(class_name)(path, obj)
-                return tracked
+                return _make(class_name, path, obj)
     return None
+
+
+def track_stateful(path: str, obj: Any) -> Tracked:
+    """Tracks the object by its `state_dict` and `load_state_dict` alone, whatever its kind."""
+    return _make(_STATEFUL, path, obj)
+
+
+def _make(class_name: str, path: str, obj: Any) -> Tracked:
+    tracked: Tracked = _imported(class_name)(path, obj)
+    tracked.track_other = track_object
+    return tracked

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from waypost._devices.placement import usable_device
+from waypost._tracking.attributes import note_counters, plan_counters, warn_if_left_out
 from waypost._tracking.base import (
     Capturing,
     Change,
@@ -16,6 +17,8 @@ from waypost._tracking.base import (
     is_tensor,
     mismatch,
 )
+from waypost._tracking.inner import capture_inner, live_objects, optimizers_within, split_inner
+from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
 from waypost._trees import SCALARS, dotted, replace, walk
 
 _SCHEDULERS = "torch.optim.lr_scheduler"
@@ -74,10 +77,19 @@ def state_to_save(obj: Any) -> Any:
     return _without_torchs_functions(state) if is_a(obj, _SCHEDULERS, "LRScheduler") else state
 
 
+def _dtypes(optimizers: list[Any]) -> list[str]:
+    return sorted({str(each.dtype) for one in optimizers for each in parameters_of(one)})
+
+
 class TrackedStateful(Tracked):
     def capture(self, capturing: Capturing) -> Any:
         capturing.notes[self.path] = {"class": type(self.obj).__name__}
-        return state_to_save(self.obj)
+        if optimizers := optimizers_within(self.obj):
+            capturing.notes[self.path]["dtypes"] = _dtypes(optimizers)
+            note_counters(self, capturing)
+        state = capture_inner(self, state_to_save(self.obj), capturing)
+        warn_if_left_out(self, state, capturing)
+        return state
 
     def _check_class(self, restoring: Restoring) -> None:
         kind = type(self.obj).__name__
@@ -87,24 +99,34 @@ class TrackedStateful(Tracked):
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         self._check_class(restoring)
         current, file = self.obj.state_dict(), restoring.file
+        saved, inner_parts = split_inner(self, saved, current, restoring)
         state = restoring.selection.merge(
             self.path, current, on_devices(saved, current, restoring.origins)
         )
+        optimizers = optimizers_within(self.obj)
+        keep_dtypes = restoring.notes.get(self.path, {}).get("dtypes") == _dtypes(optimizers)
 
         def apply() -> None:
+            with loading_in_place(self.obj, optimizers, keep_dtypes):
+                self.obj.load_state_dict(state)
             # Only afterwards can shapes be compared: a replay memory may rightly grow.
-            self.obj.load_state_dict(state)
             _check_shapes(file, self.path, state, self.obj.state_dict())
 
         def back_up() -> Undo:
-            before, attributes = copy.deepcopy(current), getattr(self.obj, "__dict__", {})
-            names = set(attributes)
+            before, attributes = copy.deepcopy(current, live), getattr(self.obj, "__dict__", {})
+            names, undo_tables = set(attributes), back_up_tables(optimizers)
 
             def undo() -> None:
                 for name in attributes.keys() - names:  # Schedulers take any key as an attribute.
                     del attributes[name]
                 self.obj.load_state_dict(before)
+                undo_tables()
 
             return undo
 
+        live = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
         restoring.changes.append(Change(self.path, apply, back_up))
+        for inner, inner_state in inner_parts:
+            inner.prepare(inner_state, restoring)
+        if optimizers:
+            plan_counters(self, restoring)

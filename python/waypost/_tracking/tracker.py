@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,17 +14,28 @@ from waypost._codec.encode import encoded
 from waypost._codec.safety import Allowed
 from waypost._errors import UsageError, some, warn
 from waypost._tracking.applying import apply_changes
+from waypost._tracking.attributes import marks_of
 from waypost._tracking.base import (
     Capturing,
     Restoring,
-    Selection,
     Tracked,
     is_module,
     is_optimizer,
 )
 from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
 from waypost._tracking.generators import global_states
-from waypost._trees import walk
+from waypost._tracking.inner import optimizers_within
+from waypost._tracking.numpy_scalars import find_scalars, with_scalars
+from waypost._tracking.optimizer_loading import parameters_of
+from waypost._tracking.schedules import (
+    plan_lone_restores,
+    plan_new_schedule,
+    warn_of_unsaved_schedules,
+)
+from waypost._tracking.selection import Selection
+from waypost._tracking.settings import BuiltSettings
+from waypost._tracking.stateful import TrackedStateful
+from waypost._tracking.unheld import UnheldTensors
 
 
 @dataclass(frozen=True)
@@ -41,9 +52,17 @@ def _descend(tracked: Tracked) -> Iterator[Tracked]:
         yield from _descend(child)
 
 
-def _holds_a_schedule(tree: Any) -> bool:
-    """Whether a scheduler's state is in the tree, however it is wrapped."""
-    return any(isinstance(value, Mapping) and "last_epoch" in value for _, value, _ in walk(tree))
+def _may_hide_state(tracked: Tracked) -> bool:
+    """Whether the object may have optimizers or counters in its attributes."""
+    is_ours = type(tracked.obj).__module__.startswith("waypost")
+    return is_optimizer(tracked.obj) or (isinstance(tracked, TrackedStateful) and not is_ours)
+
+
+def _identity(tracked: Tracked) -> object:
+    """What is equal for two tracks of one object, or of a tuple that is written out twice."""
+    return type(tracked), tuple(map(id, tracked.obj)) if type(tracked.obj) is tuple else id(
+        tracked.obj
+    )
 
 
 class Tracker:
@@ -53,6 +72,10 @@ class Tracker:
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
         self._schedules_checked = False
         self._early_looks = 16  # So many calls of `due` show whether a loop accumulates gradients.
+        self._built = BuiltSettings()
+        self._first_marks: dict[str, dict[str, object]] = {}  # By path, from the time of `add`.
+        self._unheld = UnheldTensors()
+        self._interruption: BaseException | None = None
         self._warned: set[tuple[str, str]] = set()
         self.protected: weakref.WeakSet[Any] = weakref.WeakSet()  # Loaders, tracked or not.
 
@@ -70,10 +93,30 @@ class Tracker:
 
         return names
 
+    def _tracked_ids(self) -> Callable[[], Collection[int]]:
+        return functools.cache(lambda: {id(each.obj) for each in self._all()})
+
+    def _stepped_ids(self) -> Callable[[], Collection[int]]:
+        @functools.cache
+        def ids() -> Collection[int]:
+            optimizers = [
+                one
+                for each in self._all()
+                if _may_hide_state(each)
+                for one in optimizers_within(each.obj)
+            ]
+            return {id(parameter) for each in optimizers for parameter in parameters_of(each)}
+
+        return ids
+
     def add(self, objects: Mapping[Any, Any], on_loader: Callable[[Any], None]) -> None:
         """Adds all the objects, or raises and adds none."""
         added = {}
         for name, obj in objects.items():
+            if name in self._tracked and _identity(adapt(name, obj)) == _identity(
+                self._tracked[name]
+            ):
+                continue  # A notebook's cell has been run again.
             self.check_name(name)
             if "." in name:
                 raise UsageError(
@@ -93,6 +136,11 @@ class Tracker:
                 with encoded({name: tracked.capture(Capturing(dict))}):
                     pass  # A value that cannot be saved fails now, and not at the first save.
         self._tracked.update(added)
+        tracked_ids = self._tracked_ids()
+        for each in (one for tracked in added.values() for one in _descend(tracked)):
+            self._built.add(each, tracked_ids)
+            if _may_hide_state(each):
+                self._first_marks[each.path] = marks_of(each.obj)
 
     def _check_added(self, found: list[Tracked]) -> None:
         """A subclass may refuse an object, or one inside it, by raising here."""
@@ -137,21 +185,30 @@ class Tracker:
         self, extra: Mapping[str, Any], scattered: list[str] | None = None
     ) -> tuple[dict[str, Any], str]:
         """Returns the file's entries, and its notes. `scattered` is as in `Capturing`."""
-        capturing = Capturing(self._parameter_names(), scattered=scattered)
+        capturing = Capturing(
+            self._parameter_names(),
+            scattered=scattered,
+            tracked_ids=self._tracked_ids(),
+            first_marks=self._first_marks,
+        )
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
+        scalars = {name: found for name in entries if (found := find_scalars(entries[name]))}
         entries.update(extra)
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
         self._check_untracked_loaders(capturing)
+        everything = self._all()
+        self._unheld.warn(everything, entries, capturing)
+        if not self._schedules_checked:
+            warn_of_unsaved_schedules(everything, entries, capturing)
+            self._schedules_checked = True
         for topic, message in capturing.warnings.items():
             if topic not in self._warned:
                 self._warned.add(topic)
                 warn(message)
         self._watch_gradients(is_save=True)
         self._warn_of_stale_jax_state(entries)
-        if not self._schedules_checked:
-            self._warn_of_unsaved_schedules(entries)
-            self._schedules_checked = True
-        return entries, json.dumps({"tracked": list(self._tracked), "paths": capturing.notes})
+        notes = {"tracked": list(self._tracked), "paths": capturing.notes}
+        return entries, json.dumps(notes | {"built": self._built.by_path, "scalars": scalars})
 
     def _check_untracked_loaders(self, capturing: Capturing) -> None:
         if any(getattr(loader, "persistent_workers", False) for loader in self.protected):
@@ -159,14 +216,6 @@ class Tracker:
 
             tracked = {each.loader() for each in self._all()}
             warn_of_untracked_workers(set(self.protected) - tracked, capturing)
-
-    def _warn_of_unsaved_schedules(self, entries: Mapping[str, Any]) -> None:
-        scheduled = [each.path for each in self._all(is_optimizer) if each.has_scheduler()]
-        if scheduled and not _holds_a_schedule(entries):
-            warn(
-                f"the scheduler of {some(scheduled)} is not tracked, so a resume would start its "
-                "schedule over. Add it, as in track(scheduler=scheduler)"
-            )
 
     def _warn_of_stale_jax_state(self, entries: Mapping[str, Any]) -> None:
         jax = sys.modules.get("jax")
@@ -199,7 +248,7 @@ class Tracker:
 
     def restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         """Restores all that is selected, or raises and changes nothing. Returns warnings."""
-        restoring, how, saved_names = self._begin(loader, options)
+        restoring, how, notes = self._begin(loader, options)
         selection, present = restoring.selection, loader.keys()
         wanted = [name for name in self._tracked if selection.wants(name)]
         found = [name for name in wanted if name in present]
@@ -216,18 +265,33 @@ class Tracker:
                     problem += "; if it is one of those, track it under that name"
                 restoring.refuse_or_warn(name, problem)
         for name in found:
+            saved[name] = with_scalars(saved[name], notes.get("scalars", {}).get(name))
             restoring.add(self._tracked[name], saved[name])
-        untracked = [name for name in saved_names if name not in self._tracked]
+        last_time = notes.get("built", {})
+        for each in restoring.restored:
+            plan_new_schedule(each, saved, self._built.changed(each, last_time), restoring)
+        plan_lone_restores(self._all(), restoring)
+        untracked = [name for name in notes.get("tracked", []) if name not in self._tracked]
         if (left := [name for name in untracked if selection.wants(name)]) and self._tracked:
             restoring.warnings.append(
                 f"the resume is not exact: {some(left)} was saved, but is not tracked now. "
                 "Track it before resuming, or name it in skip="
             )
         rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
-        apply_changes(restoring, rng)
+        apply_changes(restoring, rng, self._postpone)
         self._unrestored = set(left)
-        self._reconcile_schedulers(restoring)
-        return restoring.warnings
+        return restoring.warnings + self._built.warnings(restoring, last_time)
+
+    def _postpone(self, interruption: BaseException) -> None:
+        self._interruption = interruption
+
+    def raise_interruption(self) -> None:
+        """Raises a Ctrl-C that came too late to stop the last resume, now that it is complete."""
+        if self._interruption is not None:
+            try:
+                raise self._interruption
+            finally:
+                self._interruption = None
 
     def initialize(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         """Loads the models alone, from a checkpoint or from a bare state dict."""
@@ -254,7 +318,7 @@ class Tracker:
             if model not in restoring.restored:
                 complain = restoring.refuse_or_warn if sources else restoring.refuse
                 complain(model.path, f"the file has no such entry, only {some(present)}")
-        apply_changes(restoring, rng={})
+        apply_changes(restoring, {}, self._postpone)
         return restoring.warnings
 
     def _read(
@@ -266,7 +330,7 @@ class Tracker:
 
     def _begin(
         self, loader: _core.Loader, options: ResumeOptions
-    ) -> tuple[Restoring, Decoding, list[str]]:
+    ) -> tuple[Restoring, Decoding, dict[str, Any]]:
         notes = json.loads(loader.notes or "{}")
         how = Decoding(options.allowed, use_torch=has_torch(), map_location="cpu")
         restoring = Restoring(
@@ -276,10 +340,15 @@ class Tracker:
             self._parameter_names(),
             notes.get("paths", {}),
             how.origins,
+            tracked_ids=self._tracked_ids(),
+            stepped_ids=self._stepped_ids(),
         )
         for name in (*self._tracked, *loader.keys(), "rng"):
             restoring.selection.wants(name)
-        return restoring, how, notes.get("tracked", [])
+        restoring.selection.unmatched -= {
+            each for each in options.skip if loader.has(each.encode(errors="surrogatepass"))
+        }
+        return restoring, how, notes
 
     @staticmethod
     def _choose_rng(saved: Any, restoring: Restoring) -> dict[str, Any]:
@@ -289,24 +358,9 @@ class Tracker:
                 "generators. Pass skip=['rng'] if that is expected"
             )
             return {}
-        return {kind: saved[kind] for kind in saved if restoring.selection.wants(f"rng.{kind}")}
-
-    def _reconcile_schedulers(self, restoring: Restoring) -> None:
-        restored = {id(each.obj) for each in restoring.restored}
-        everything = self._all()
-        optimizers = {id(each.obj): each for each in everything if is_optimizer(each.obj)}
-        for scheduler in everything:
-            optimizer = optimizers.get(id(getattr(scheduler.obj, "optimizer", None)))
-            if optimizer is None or not hasattr(scheduler.obj, "last_epoch"):
-                continue
-            if id(scheduler.obj) in restored and id(optimizer.obj) not in restored:
-                optimizer.take_rates_from(scheduler.obj)
-                restoring.warnings.append(
-                    f"{optimizer.path!r} starts afresh, but {scheduler.path!r} was restored, so "
-                    "the learning rate goes on from the schedule. Skip both to start it over"
-                )
-            elif id(scheduler.obj) not in restored and id(optimizer.obj) in restored:
-                restoring.warnings.append(
-                    f"{scheduler.path!r} starts afresh, but {optimizer.path!r} was restored with "
-                    "the learning rate that it was saved with. Skip both to start it over"
-                )
+        selection, current = restoring.selection, global_states()
+        return {
+            kind: selection.merge(f"rng.{kind}", current.get(kind), saved[kind])
+            for kind in saved
+            if selection.wants(f"rng.{kind}")
+        }

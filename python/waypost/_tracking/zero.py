@@ -8,8 +8,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from waypost._tracking.base import Capturing, Restoring, Selection
+from waypost._tracking.base import Capturing, Restoring
 from waypost._tracking.optimizers import TrackedOptimizer
+from waypost._tracking.selection import Selection
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +50,7 @@ class TrackedZero(TrackedOptimizer):
         saved = restoring.expect_mapping(self.path, saved)
         if restoring.selection.is_divided(self.path):
             current = self.capture(Capturing(dict, scattered=[]))
-            saved = restoring.selection.merge(self.path, current, saved)
+            saved = self._merge(current, saved, restoring)
         self._check_groups(saved, restoring)
         note, live = restoring.notes.get(self.path, {}), self._describe(restoring.parameter_names())
         self._check_parameters(note, live, restoring)

@@ -14,7 +14,7 @@ from waypost._tracking.base import (
     is_stateful,
 )
 from waypost._tracking.containers import adapt
-from waypost._tracking.stateful import TrackedStateful
+from waypost._tracking.registry import track_stateful
 
 
 class _Restoring(Restoring):
@@ -42,9 +42,9 @@ def _tracked(name: str, obj: Any, saved: Any) -> Tracked:
         # Keys that show a wrapper inside the model fit it just as they are.
         keys = saved.keys() if isinstance(saved, Mapping) else None
         if keys == obj.state_dict().keys() and keys != unwrapped_state(obj).keys():
-            return TrackedStateful(name, obj)
+            return track_stateful(name, obj)
     elif not is_optimizer(obj):
-        return TrackedStateful(name, obj)
+        return track_stateful(name, obj)
     return adapt(name, obj)
 
 

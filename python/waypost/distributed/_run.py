@@ -64,6 +64,7 @@ class Run(_LocalRun):
         filename: The name of each checkpoint's folder.
         max_staging_bytes: For each rank. By default there is room for one copy of its share.
         mirror: Each rank uploads and fetches its own file, as rank 0 directs.
+        config: Rank 0's is stored and compared.
 
     The other arguments are those of `waypost.Run`, but for `overlap=True`.
     """
@@ -84,6 +85,7 @@ class Run(_LocalRun):
         overlap: bool = False,
         max_staging_bytes: int | None = None,
         mirror: PathLike | None = None,
+        config: Any = None,
     ) -> None:
         if overlap:
             raise UsageError("a distributed run has no overlap=True; each rank copies its share")
@@ -102,6 +104,7 @@ class Run(_LocalRun):
                 stop_on=stop_on,
                 max_staging_bytes=max_staging_bytes,
                 mirror=mirror if ranks.rank == 0 else None,
+                config=config,
             )
             self._rank = _core.Rank(self._engine, ranks.rank, ranks.size, ranks.timeout_s)
 
@@ -236,7 +239,7 @@ class Run(_LocalRun):
         def submit(ticket: bytes) -> None:
             nonlocal native
             differ = any(key not in captured.buffers for key in self._comparer.differing)
-            native = self._rank.save(ticket, snapshot, notes, bool(wait), differ)
+            native = self._rank.save(ticket, snapshot, notes, self._info, bool(wait), differ)
 
         with self._exclusive():
             with contextlib.ExitStack() as stack:
@@ -304,7 +307,7 @@ class Run(_LocalRun):
             try:
                 loader, attempt = self._tracker.open(self.path / path)
                 ranks.agree(_RESUME, lambda: attempt, _check_attempts)
-                notices[:] = self._tracker.restore(loader, options)
+                notices[:] = self._restore(loader, options)
             except Exception as error:
                 ranks.raise_on_all(_RESUME, error)
 
@@ -345,6 +348,7 @@ class Run(_LocalRun):
             notices = self._start_afresh(start, options)
         for notice in (*resumed.warnings, *notices):
             warn(notice)
+        self._tracker.raise_interruption()
         checkpoint = resumed.checkpoint
         return checkpoint and dataclasses.replace(checkpoint, path=self.path / checkpoint.path)
 

@@ -24,8 +24,11 @@ from waypost._codec.decode import Decoding
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_loader, is_module
+from waypost._tracking.inner import stored_optimizers
 from waypost._tracking.modules import all_modules
+from waypost._tracking.optimizer_loading import parameters_of
 from waypost._tracking.optimizers import TrackedOptimizer
+from waypost._tracking.stateful import TrackedStateful
 from waypost._trees import KeyPath, dotted, walk
 from waypost.distributed._flat import Captured, flatten, map_entries, marker
 from waypost.distributed._layouts import Layouts
@@ -178,10 +181,11 @@ class RankTracker(Tracker):
                 map_entries(each.capture(capturing), (each.path,), note)
         names = self._bare_names()
         parameters = {
-            f"{each.path}.state.{label}": parameter
+            f"{path}.state.{label}": parameter
             for each in everything
-            if isinstance(each, TrackedOptimizer)
-            for number, parameter in enumerate(each.parameters())
+            if isinstance(each, TrackedOptimizer | TrackedStateful)
+            for path, optimizer in stored_optimizers(each.path, each.obj)
+            for number, parameter in enumerate(parameters_of(optimizer))
             for label in (number, names.get(id(parameter), number))
             if isinstance(parameter, DTensor)
         }
@@ -203,6 +207,7 @@ class RankTracker(Tracker):
 
     def restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         notes = json.loads(loader.notes or "{}")
+        options = dataclasses.replace(options, skip=self._own_paths(options.skip))
         self._layouts.were_dtensors = set(notes.get("dtensors", ()))
         saved_size = notes.get("world_size", 1 if notes else self._size)
         if saved_size == self._size:
@@ -219,13 +224,27 @@ class RankTracker(Tracker):
             )
         return notices
 
+    def _own_paths(self, paths: list[str]) -> list[str]:
+        """`show` prints a rank's own entries under "ranks.N", which this rank reads without."""
+        translated, own = [], [*self._own_names(), "rng"]
+        for path in paths:
+            top, _, rest = path.partition(".")
+            rank, _, rest = rest.partition(".")
+            if top != RANKS or not (rank.isdigit() or path == RANKS):
+                translated.append(path)
+            elif not rest and rank in ("", str(self._rank)):
+                translated += own
+            elif rank == str(self._rank):
+                translated.append(rest.removeprefix(_DIFFERING + "."))
+        return translated
+
     def _begin(
         self, loader: _core.Loader, options: ResumeOptions
-    ) -> tuple[Restoring, Decoding, list[str]]:
-        plain, how, names = super()._begin(loader, options)
+    ) -> tuple[Restoring, Decoding, dict[str, Any]]:
+        plain, how, notes = super()._begin(loader, options)
         restoring = _FittingRestoring(**vars(plain))
         restoring.fit, restoring.confirm = self._fit, self._confirm
-        return restoring, dataclasses.replace(how, is_shared=self._reads_overlap), names
+        return restoring, dataclasses.replace(how, is_shared=self._reads_overlap), notes
 
     def _read(
         self, loader: _core.Loader, names: list[str], how: Decoding, restoring: Restoring

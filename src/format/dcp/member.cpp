@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "format/pickle/python_values.hpp"
+#include "format/pickle/writer.hpp"
 #include "format/torch/writer.hpp"
 #include "format/zip/layout.hpp"
 #include "format/zip/nested.hpp"
@@ -59,7 +60,8 @@ Plan plan_dcp_member(const Authorship& author, const RankShare& share) {
                           {"data.pkl", tensor_of_bytes(plain_pickle(root))},
                           {"byteorder", tensor_of_bytes("little")},
                           {"version", tensor_of_bytes("3\n")},
-                          {std::string(kNotesEntry), tensor_of_bytes(share.notes)}},
+                          {std::string(kNotesEntry), tensor_of_bytes(share.notes)},
+                          {std::string(kInfoEntry), tensor_of_bytes(share.info)}},
                          std::move(files));
 }
 

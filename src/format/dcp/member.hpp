@@ -25,7 +25,8 @@ struct RankShare {
   Value items;
   // The state's containers, with "\0" and its key in place of each entry. Only rank 0 has one.
   Value outline;
-  std::string notes;
+  std::string notes;  // These two are as in Document.
+  std::string info{};
 };
 
 // A tensor that comes under several keys is stored once. Throws UsageError or LimitError.

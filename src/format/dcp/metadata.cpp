@@ -20,12 +20,6 @@ constexpr const char* kDcpClasses = "torch.distributed.checkpoint.metadata";
 constexpr std::string_view kDcpTrailerMark = "\nwaypost ";
 constexpr std::size_t kDcpTrailerBytes = kDcpTrailerMark.size() + kAttemptBytes + kCrcTextBytes;
 
-class PlainPickler final : public PickleWriter {
-  void tensor(const Tensor& /*tensor*/) override {
-    throw UsageError("a distributed checkpoint cannot hold a tensor as a key or an attribute");
-  }
-};
-
 class PlainDialect final : public PickleDialect {
  public:
   Value persistent(const Value& /*id*/) override {
@@ -181,8 +175,6 @@ bool is_dcp_folder(FileSystem& fs, const Path& path) {
          (has_type(fs, path / kDcpMetadataName, FileType::Regular) ||
           has_type(fs, path / dcp_member_name(0), FileType::Regular));
 }
-
-std::string plain_pickle(const Value& value) { return PlainPickler().write(value); }
 
 std::string write_dcp_metadata(const DcpMetadata& metadata) {
   Dict descriptions;

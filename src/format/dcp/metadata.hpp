@@ -56,7 +56,4 @@ std::string write_dcp_metadata(const DcpMetadata& metadata);
 // folder. Throws DamagedError, LimitError, or Error for an extension of the format.
 DcpMetadata parse_dcp_metadata(std::string_view bytes);
 
-// Pickles a value that holds no tensor.
-std::string plain_pickle(const Value& value);
-
 }  // namespace waypost

@@ -110,6 +110,7 @@ class DcpIndexer {
     const DcpItems::Member& first = items_.member(dcp_member_name(0));
     index_.root = outline_of(first.index);
     index_.notes = first.index.notes;
+    index_.info = first.index.info;
     auto& top = index_.root.as<Dict>().entries;
     if (view_ != nullptr) {
       std::erase_if(top, [](const auto& entry) { return key_text(entry.first) == kRanksEntry; });

@@ -22,6 +22,12 @@ void check_size(std::size_t size_bytes) {
   }
 }
 
+class PlainPickler final : public PickleWriter {
+  void tensor(const Tensor& /*tensor*/) override {
+    throw UsageError("this checkpoint cannot hold a tensor as a key or an attribute");
+  }
+};
+
 }  // namespace
 
 std::string PickleWriter::write(const Value& root) && {
@@ -264,5 +270,7 @@ void PickleWriter::memo(Op short_form, Op long_form, std::uint32_t index) {
     put<std::uint32_t>(out_, index);
   }
 }
+
+std::string plain_pickle(const Value& value) { return PlainPickler().write(value); }
 
 }  // namespace waypost

@@ -56,4 +56,7 @@ class PickleWriter {
   std::size_t depth_ = 0;
 };
 
+// Pickles a value that holds no tensor.
+std::string plain_pickle(const Value& value);
+
 }  // namespace waypost

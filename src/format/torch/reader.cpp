@@ -162,6 +162,7 @@ Index index_torch_zip(const std::shared_ptr<const Source>& source, bool check) {
   }
   archive.read_pickle();
   index.notes = archive.text(kNotesEntry).value_or("");
+  index.info = archive.text(kInfoEntry).value_or("");
   return index;
 }
 

@@ -181,7 +181,7 @@ Plan plan_torch_file(const Document& document, std::string record) {
 
   // No `.format_version`: that would promise torch the exact layout of its own writer.
   std::vector<ZipInput> inputs;
-  inputs.reserve(keys.size() + 5);
+  inputs.reserve(keys.size() + 6);
   inputs.push_back({std::string(kRecordEntry), tensor_of_bytes(std::move(record))});
   inputs.push_back(
       {"data.pkl", tensor_of_bytes(TorchPickler(tensors, layout, keys).write(document.root))});
@@ -189,6 +189,9 @@ Plan plan_torch_file(const Document& document, std::string record) {
   inputs.push_back({"version", tensor_of_bytes("3\n")});
   if (!document.notes.empty()) {
     inputs.push_back({std::string(kNotesEntry), tensor_of_bytes(document.notes)});
+  }
+  if (!document.info.empty()) {
+    inputs.push_back({std::string(kInfoEntry), tensor_of_bytes(document.info)});
   }
   for (std::size_t i = 0; i < keys.size(); ++i) {
     inputs.push_back({"data/" + keys[i], std::move(layout.records[i])});

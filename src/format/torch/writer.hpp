@@ -10,6 +10,7 @@ namespace waypost {
 struct Document {
   Value root;
   std::string notes{};  // For whoever restores it. Stored beside the pickle, and checksummed.
+  std::string info{};   // A pickle that describes the job that saved it. Stored likewise.
 };
 
 // `record` is what a catalog reads without parsing the rest. It is empty outside a catalog.

@@ -15,6 +15,7 @@ namespace waypost {
 inline constexpr std::string_view kZipFolder = "archive/";
 inline constexpr std::string_view kRecordEntry = ".waypost/record";  // Always the first.
 inline constexpr std::string_view kNotesEntry = ".waypost/notes";
+inline constexpr std::string_view kInfoEntry = ".waypost/info";
 inline constexpr std::string_view kDigestEntry = ".waypost/digest";  // Always the last.
 
 inline constexpr std::uint32_t kLocalSignature = 0x04034B50;

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "format/json.hpp"
-#include "ops/describe.hpp"
 #include "ops/input.hpp"
 #include "ops/tree.hpp"
+#include "value/describe.hpp"
 #include "value/numbers.hpp"
 
 namespace waypost::drill {

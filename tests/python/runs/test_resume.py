@@ -213,8 +213,9 @@ def test_a_scheduler_that_is_in_no_entry_is_reported_at_the_first_save(folder, t
 
 
 def scheduled(make):
-    optimizer = torch.optim.SGD(make_model().parameters(), lr=1.0, momentum=0.9)
-    return {"optimizer": optimizer, "scheduler": make(optimizer)}
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
+    return {"model": model, "optimizer": optimizer, "scheduler": make(optimizer)}
 
 
 def next_rate(objects):
@@ -267,13 +268,12 @@ def test_optimizer_state_never_goes_to_another_parameter(folder):
         resumed(folder, {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)})
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_float32_moments_of_bfloat16_parameters_are_not_rounded(folder):
     parameter = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
     optimizer = torch.optim.SGD([parameter], 0.1, momentum=0.9)
     moment = optimizer.state[parameter]["momentum_buffer"] = torch.randn(3)
-    saved(folder, optimizer=optimizer)
-    resumed(folder, {"optimizer": optimizer})
+    saved(folder, parameter=parameter, optimizer=optimizer)
+    resumed(folder, {"parameter": parameter, "optimizer": optimizer})
     assert_same(optimizer.state[parameter]["momentum_buffer"], moment)
 
 
@@ -510,8 +510,9 @@ def test_a_new_field_is_not_dropped(folder):
     args = argparse.Namespace(old=0, new=2)
     with pytest.raises(MismatchError, match="lacks 'new'"):
         resumed(folder, {"args": args})
-    with pytest.warns(UserWarning, match="lacks 'new'"):
+    with pytest.warns(UserWarning, match="lacks 'new'|'args.old' was built as 0") as caught:
         resumed(folder, {"args": args}, strict=False)
+    assert len(caught) == 2
     assert args == argparse.Namespace(old=1, new=2)
 
 

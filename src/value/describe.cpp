@@ -1,4 +1,4 @@
-#include "ops/describe.hpp"
+#include "value/describe.hpp"
 
 #include <fmt/ranges.h>
 
