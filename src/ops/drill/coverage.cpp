@@ -53,7 +53,7 @@ std::vector<std::string> describe_gaps(const Reference& reference, const Noise& 
   if (std::ranges::none_of(moving_entries(reference), [&](const Change& change) {
         const Role role = role_of(change);
         return role != Role::Step && role != Role::Metric && role != Role::GlobalGenerator &&
-               !noise.covers(change.key);
+               !noise.covers(change);
       })) {
     gaps.emplace_back(
         "No tracked value changed between these saves, so they prove little. Check that the model "

@@ -294,7 +294,7 @@ class Diagnosis {
           return has_word(metric.key, {"loss"}) &&
                  std::ranges::find(differing_metrics, metric.key, &Change::key) ==
                      differing_metrics.end() &&
-                 !divergence_.noise.covers(metric.key);
+                 !divergence_.noise.covers(metric);
         });
   }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstddef>
 #include <cstdlib>
 #include <ctime>
 #include <optional>
@@ -39,6 +38,14 @@ bool is_time_of_day(const std::optional<std::string>& text) {
          });
 }
 
+std::string noise_name(const Change& change) {
+  if (role_of(change) == Role::GlobalGenerator) {
+    return generator_name(change.key);  // Some of its entries may be equal by chance.
+  }
+  // Where the keys themselves are noise, the next trial will have yet other ones.
+  return change.before && change.after ? change.key : top_name(change.key) + ".*";
+}
+
 }  // namespace
 
 bool has_weights(const std::vector<Change>& changes) {
@@ -56,48 +63,31 @@ bool may_be_trained(const Change& change) {
 
 void Noise::learn(const std::vector<Change>& changes) {
   for (const Change& change : changes) {
-    const Role role = role_of(change);
-    const std::size_t dot = change.key.rfind('.');
-    if (role == Role::GlobalGenerator) {  // Its other entries may be equal by chance.
-      names_.insert(generator_name(change.key));
-    } else if ((!change.before || !change.after) && role != Role::Metric &&
-               dot != std::string::npos) {
-      names_.insert(
-          change.key.substr(0, dot));  // The next trial will have yet other keys in there.
-    } else {
-      names_.insert(change.key);
-    }
+    names_.insert(noise_name(change));
   }
 }
 
 std::vector<Change> Noise::filter(std::vector<Change> changes) {
   for (const Change& change : changes) {
-    if (!covers(change.key) && is_time_of_day(change.before) && is_time_of_day(change.after)) {
-      names_.insert(change.key);
+    if (!covers(change) && is_time_of_day(change.before) && is_time_of_day(change.after)) {
+      names_.insert(noise_name(change));
     }
   }
-  std::erase_if(changes, [&](const Change& change) { return covers(change.key); });
+  std::erase_if(changes, [&](const Change& change) { return covers(change); });
   return changes;
 }
 
 bool Noise::hides_training(const std::vector<Change>& moving) const {
   const auto is_noisy_state = [&](const Change& change) {
-    return covers(change.key) && may_be_trained(change);
+    return covers(change) && may_be_trained(change);
   };
   const auto is_repeated_tensor = [&](const Change& change) {
-    return !covers(change.key) && role_of(change) == Role::Weights;
+    return !covers(change) && role_of(change) == Role::Weights;
   };
   return std::ranges::any_of(moving, is_noisy_state) &&
          std::ranges::none_of(moving, is_repeated_tensor);
 }
 
-bool Noise::covers(const std::string& key) const {
-  for (std::size_t dot = key.find('.'); dot != key.npos; dot = key.find('.', dot + 1)) {
-    if (names_.contains(key.substr(0, dot))) {
-      return true;
-    }
-  }
-  return names_.contains(key);
-}
+bool Noise::covers(const Change& change) const { return names_.contains(noise_name(change)); }
 
 }  // namespace waypost::drill

@@ -29,8 +29,9 @@ class Noise {
   // first save to the last, this returns whether training itself seems to be among the noise.
   bool hides_training(const std::vector<Change>& moving) const;
 
-  bool covers(const std::string& key) const;
-  // Each name stands for the entries below it too.
+  bool covers(const Change& change) const;
+  // A generator's name stands for all its entries, and "log.*" for the entries of `log` that only
+  // one side has.
   const std::set<std::string>& names() const { return names_; }
 
  private:

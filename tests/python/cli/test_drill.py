@@ -120,7 +120,19 @@ def test_weights_that_do_not_repeat_get_advice_on_seeding(tmp_path):
     assert "numpy.random.seed(0)" in report["causes"][0] and "'rng.numpy'" in report["causes"][0]
 
 
-def test_so_do_weights_in_plain_numbers(tmp_path):
+def test_keys_that_do_not_repeat_hide_no_flaw_beside_them(tmp_path):
+    code = """
+        import numpy as np
+        run = resumed()
+        for count, step in enumerate(range(run.step + 1, 9)):
+            state.update({"weights": np.array([count / 2]), f"started {time.time()}": True})
+            run.save(step)
+    """
+    report = drill(tmp_path, script(code), "not exact", saves=2)
+    assert keys(report) == ["state.weights"] and "state.*" in report["left_out"]
+
+
+def test_weights_in_plain_numbers_must_repeat_too(tmp_path):
     code = "import random; state['total'] = random.random(); train(resumed())"
     assert "state.total" in keys(drill(tmp_path, script(code), "cannot tell"))
 
