@@ -8,25 +8,27 @@ leaves some that it never uses. So the gradient of one parameter, the probe, is 
 3. The optimizer steps. If the gradient was never cleared, the loop has carried it into the update.
 
 A save whose gradient was carried is warned of at step 3. Once a loop is known to carry gradients, a
-save is warned of at once if a backward pass has come since the last update.
+save is warned of at once if a backward pass has come since the last update. So is a save before the
+first update, if the run's only optimizer has gradients that were added to during a trial.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from waypost._errors import warn
+from waypost._tracking.modules.fingerprints import readable
 
 _SMALL_ITEMS = 1 << 16  # A probe of this size takes no time to read.
 
 
 def _values(gradient: Any) -> Any:
-    """A plain tensor, so that reading it involves no other rank."""
-    local = getattr(gradient, "_local_tensor", gradient).detach()
-    return local._values() if local.is_sparse else local
+    """A plain tensor, so that reading it involves no other rank. It is None if there is none."""
+    gradient = gradient.detach()
+    return readable(gradient._values() if gradient.is_sparse else gradient)
 
 
 def _is_recording() -> bool:
@@ -42,7 +44,8 @@ def _choose_probe(optimizer: Any) -> Any:
     """The last small parameter that has a gradient. Those near the loss seldom go without."""
     large = []
     for each in reversed(_parameters(optimizer)):
-        if each.requires_grad and each.is_leaf and each.grad is not None:
+        has_gradient = each.requires_grad and each.is_leaf and each.grad is not None
+        if has_gradient and _values(each.grad) is not None:
             if 0 < each.numel() <= _SMALL_ITEMS:
                 return each
             large.append(each)
@@ -71,7 +74,7 @@ class _Trial:
         self._first_sum = _values(probe.grad).sum()
         # This stays on the device until the trial ends, so that no backward pass waits.
         self._never_cleared = _values(probe.grad).any()
-        self._was_added_to = False
+        self.was_added_to = False
         # The hooks stay out of a pickled parameter, and torch need not say so.
         quiet: Any = torch.utils.hooks.unserializable_hook
         self._handles = [
@@ -84,7 +87,7 @@ class _Trial:
             self._never_cleared = self._never_cleared & _values(self._probe.grad).any()
 
     def _after_adding(self) -> None:
-        self._was_added_to = True
+        self.was_added_to = True
 
     def is_open(self) -> bool:
         """False once the gradient is known to be cleared. This may wait for the device."""
@@ -95,7 +98,7 @@ class _Trial:
             return False
         # Without a backward pass, the loop may have written a new gradient over the old one.
         is_same = self._gradient.is_unchanged() and bool(values.sum() == self._first_sum)
-        return self._was_added_to or is_same
+        return self.was_added_to or is_same
 
     def end(self) -> None:
         for handle in self._handles:
@@ -112,7 +115,8 @@ class _Habits:
         self._used: _Gradient | None = None  # The probe's gradient as the last update left it.
         self._has_stepped = False
         self._trial: _Trial | None = None
-        optimizer.register_step_post_hook(torch.compiler.disable(self._after_step))
+        uncompiled: Any = torch.compiler.disable
+        optimizer.register_step_post_hook(uncompiled(self._after_step))
 
     def _after_step(self, *_: object) -> None:
         self._has_stepped = True
@@ -128,7 +132,9 @@ class _Habits:
         if was_carried and trial.on_carried is not None:
             trial.on_carried()
 
-    def look(self, optimizer: Any, probe: Any, report: Callable[[], object] | None) -> None:
+    def look(
+        self, optimizer: Any, probe: Any, is_alone: bool, report: Callable[[], object] | None
+    ) -> None:
         """`report` is given at a save, and is called if that save turns out to lose gradients."""
         if self._trial is not None and not self._trial.is_open():
             self._end_trial(self._trial, was_carried=False)
@@ -138,9 +144,11 @@ class _Habits:
         is_unused = self._has_stepped and probe is self._probe and not is_used
         is_unused = is_unused and bool(_values(probe.grad).any())
         self._probe = probe
-        is_predictable = self._carries and not self._discards
+        is_pending = is_unused and self._carries and not self._discards
+        if is_alone and not self._has_stepped and self._trial is not None:
+            is_pending = self._trial.was_added_to
         # Gradients that are not finite are those of an update that a `GradScaler` has skipped.
-        if report is not None and is_unused and is_predictable and _are_finite(optimizer):
+        if report is not None and is_pending and _are_finite(optimizer):
             report()
             return
         if self._trial is None:
@@ -151,8 +159,8 @@ class _Habits:
 def _are_finite(optimizer: Any) -> bool:
     by_device: dict[Any, list[Any]] = {}
     for each in _parameters(optimizer):
-        if each.grad is not None:
-            by_device.setdefault(each.device, []).append(_values(each.grad).sum().isfinite())
+        if each.grad is not None and (values := _values(each.grad)) is not None:
+            by_device.setdefault(values.device, []).append(values.sum().isfinite())
     return all(torch.stack(flags).all() for flags in by_device.values())
 
 
@@ -161,7 +169,7 @@ _habits: dict[int, _Habits] = {}
 
 
 def watch_gradients(
-    optimizers: Iterable[tuple[str, Any]], warned: set[tuple[str, str]], is_save: bool
+    optimizers: Sequence[tuple[str, Any]], warned: set[tuple[str, str]], is_save: bool
 ) -> None:
     """Takes optimizers with their paths. `warned` has the paths and topics already warned of."""
     for path, optimizer in optimizers:
@@ -174,7 +182,7 @@ def watch_gradients(
             _habits[id(optimizer)] = _Habits(optimizer)
             weakref.finalize(optimizer, _habits.pop, id(optimizer), None)
         report = functools.partial(_report, path, warned) if is_save else None
-        _habits[id(optimizer)].look(optimizer, probe, report)
+        _habits[id(optimizer)].look(optimizer, probe, len(optimizers) == 1, report)
 
 
 def _report(path: str, warned: set[tuple[str, str]]) -> None:

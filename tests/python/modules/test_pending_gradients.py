@@ -153,6 +153,15 @@ def test_a_save_in_the_very_first_accumulation_is_reported_by_its_update(run, jo
         loop(job, 3)
 
 
+def test_a_lone_optimizer_needs_no_update_to_show_that_it_accumulates(run, job):
+    run.track(model=job.model, optimizer=job.optimizer)
+    for step in (1, 2):
+        clears_after_the_update(job, step)
+        run.due(step)
+    with pytest.warns(UserWarning, match="accumulating for 'optimizer'"):
+        run.save(2)
+
+
 @needs_torch("2.3")
 @pytest.mark.filterwarnings("error")
 def test_an_accumulated_update_that_a_scaler_skips_is_not_reported(folder, job):

@@ -63,6 +63,13 @@ def test_totals_of_another_shape_are_refused(folder):
         resumed(folder, {"model": with_metric(MulticlassAccuracy(4))})
 
 
+def test_totals_that_have_no_metric_to_go_to_are_reported(folder):
+    saved(folder, model=with_metric(torchmetrics.SumMetric()))
+    with pytest.warns(UserWarning, match="has no 'model.metric.sum_value'.*skip="):
+        resumed(folder, {"model": with_metric(None)})
+    resumed(folder, {"model": with_metric(None)}, skip=["model.metric"])
+
+
 def test_totals_that_are_too_large_are_reported_with_a_remedy_that_works(folder):
     old, new = torchmetrics.CatMetric(), torchmetrics.CatMetric()
     old.update(torch.rand(1 << 19))

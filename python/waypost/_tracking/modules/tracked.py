@@ -16,7 +16,7 @@ from waypost._tracking.modules.names import Names, all_modules, unwrapped
 from waypost._tracking.modules.undoing import has_shape
 from waypost._tracking.modules.unlisted import Unlisted
 
-_LAZY = torch.nn.parameter.UninitializedTensorMixin
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
 class _AsTracked:

@@ -86,8 +86,9 @@ class Backup:
         unique = {id(each): each for each in tensors.values()}
         self._tensors = {at: _TensorBackup(each, at in copied) for at, each in unique.items()}
 
-        self.state: Any = OrderedDict()  # A copy of `current`, but for the untouched values.
-        self.state._metadata = getattr(current, "_metadata", None)
+        state: Any = OrderedDict()
+        state._metadata = getattr(current, "_metadata", None)
+        self.state = state  # A copy of `current`, but for the untouched values.
         self._has_other_state = False  # Extra state, or whatever a hook has put in.
         for key, value in current.items():
             tensor = tensors.get(names.bare(key))

@@ -135,21 +135,7 @@ class Unlisted:
     def plan(self, path: str, names: Names, restoring: Restoring) -> None:
         if not (note := restoring.notes.get(path, {}).get("unlisted")):
             return
-        owners = {bare: module for bare, _, module in names.modules}
-        found = {}
-        for key in note["values"]:
-            name = key.rpartition(".")[2]
-            owner = owners.get(key.removesuffix(name))
-            if hasattr(owner, name) and restoring.selection.wants(f"{path}.{key}"):
-                found[key] = owner, name
-        if found and note["ranks"] != world_size():
-            holders = dict.fromkeys(f"{path}.{key}" for key in found)
-            restoring.warnings.append(
-                f"the resume is not exact: each of {note['ranks']} ranks had its own "
-                f"{some(holders)}, and now there are {world_size()}, so it stays as it is. Name it "
-                "in skip= if that is expected"
-            )
-            return
+        found = _find_owners(path, names, note, restoring)
         for key, (owner, name) in found.items():
             live = getattr(owner, name)
             value = from_json(note["values"][key], live, getattr(owner, "_device", None))
@@ -171,6 +157,30 @@ class Unlisted:
                 _plan_attribute(path, owner, "_computed", None, restoring)
             if not (_is_metric(owner) and name in _metric_state(owner)):
                 self._changing.add(key)
+
+
+def _find_owners(
+    path: str, names: Names, note: Mapping[str, Any], restoring: Restoring
+) -> dict[str, tuple[Any, str]]:
+    """The module and the attribute for each noted value that is to be restored."""
+    modules = {bare: module for bare, _, module in names.modules}
+    wanted = [key for key in note["values"] if restoring.selection.wants(f"{path}.{key}")]
+    found = {}
+    for key in wanted if note["ranks"] == world_size() else ():
+        name = key.rpartition(".")[2]
+        if hasattr(owner := modules.get(key.removesuffix(name)), name):
+            found[key] = owner, name
+    if lost := [f"{path}.{key}" for key in wanted if key not in found]:
+        problem = f"the model has no {some(lost)} to restore"
+        if note["ranks"] != world_size():
+            problem = (
+                f"each of {note['ranks']} ranks had its own {some(lost)}, and now there are "
+                f"{world_size()}, so it stays as it is"
+            )
+        restoring.warnings.append(
+            f"the resume is not exact: {problem}. Name it in skip= if that is expected"
+        )
+    return found
 
 
 def _fits_metric(metric: Any, name: str, value: Any) -> bool:
