@@ -196,4 +196,5 @@ def test_a_stopped_job_goes_on_as_an_unbroken_one(recipe, stops, wrappers):
 @pytest.mark.parametrize("number", range(max(map(len, TABLES.values()))))
 def test_every_part_of_the_zoo_is_in_some_job(number):
     parts = {field: list(table)[number % len(table)] for field, table in TABLES.items()}
-    check(workable(Recipe(**parts)), [2, 5], ["none"] * 3)
+    recipe = Recipe(**parts, unfreezes=number % 2 == 0, is_trainable=number % 4 < 2)
+    check(workable(recipe), [2, 5], ["none"] * 3)
