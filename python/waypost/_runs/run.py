@@ -146,7 +146,7 @@ class Run(RunView):
         from waypost._tracking.workers import protect_workers
 
         protect_workers(loader, self._stop_on)
-        self._tracker.protected.add(loader)
+        self._tracker.checks.protected_loaders.add(loader)
 
     @relaying
     def resume(

@@ -1,10 +1,7 @@
 """The tracked objects of a run, saved and restored as one."""
 
-import functools
 import json
-import sys
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,30 +9,18 @@ from waypost import _core
 from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.encode import encoded
 from waypost._codec.safety import Allowed
-from waypost._errors import UsageError, some, warn
+from waypost._errors import UsageError, some
 from waypost._tracking.applying import apply_changes
 from waypost._tracking.attributes import marks_of
-from waypost._tracking.base import (
-    Capturing,
-    Restoring,
-    Tracked,
-    is_module,
-    is_optimizer,
-)
+from waypost._tracking.base import Capturing, Restoring, Tracked, is_module
 from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
+from waypost._tracking.exactness import ExactnessChecks
 from waypost._tracking.generators import global_states
-from waypost._tracking.inner import optimizers_within
+from waypost._tracking.inventory import Inventory, descend, may_hide_state
 from waypost._tracking.numpy_scalars import find_scalars, with_scalars
-from waypost._tracking.optimizer_loading import parameters_of
-from waypost._tracking.schedules import (
-    plan_lone_restores,
-    plan_new_schedule,
-    warn_of_unsaved_schedules,
-)
+from waypost._tracking.schedules import plan_lone_restores, plan_new_schedule
 from waypost._tracking.selection import Selection
 from waypost._tracking.settings import BuiltSettings
-from waypost._tracking.stateful import TrackedStateful
-from waypost._tracking.unheld import UnheldTensors
 
 
 @dataclass(frozen=True)
@@ -46,76 +31,31 @@ class ResumeOptions:
     allowed: Allowed
 
 
-def _descend(tracked: Tracked) -> Iterator[Tracked]:
-    yield tracked
-    for child in tracked.children():
-        yield from _descend(child)
-
-
-def _may_hide_state(tracked: Tracked) -> bool:
-    """Whether the object may have optimizers or counters in its attributes."""
-    is_ours = type(tracked.obj).__module__.startswith("waypost")
-    return is_optimizer(tracked.obj) or (isinstance(tracked, TrackedStateful) and not is_ours)
-
-
-def _identity(tracked: Tracked) -> object:
-    """What is equal for two tracks of one object, or of a tuple that is written out twice."""
-    return type(tracked), tuple(map(id, tracked.obj)) if type(tracked.obj) is tuple else id(
-        tracked.obj
-    )
+def _is_same(one: Tracked, other: Tracked) -> bool:
+    """Whether both track one object, or a tuple that is written out twice."""
+    if type(one.obj) is tuple and type(other.obj) is tuple:
+        return list(map(id, one.obj)) == list(map(id, other.obj))
+    return type(one) is type(other) and one.obj is other.obj
 
 
 class Tracker:
     def __init__(self) -> None:
+        self.checks = ExactnessChecks()
         self._tracked: dict[str, Tracked] = {}
         self._unrestored: set[str] = set()  # The last resume found these entries untracked.
-        self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
-        self._schedules_checked = False
         self._early_looks = 16  # So many calls of `due` show whether a loop accumulates gradients.
         self._built = BuiltSettings()
         self._first_marks: dict[str, dict[str, object]] = {}  # By path, from the time of `add`.
-        self._unheld = UnheldTensors()
         self._interruption: BaseException | None = None
-        self._warned: set[tuple[str, str]] = set()
-        self.protected: weakref.WeakSet[Any] = weakref.WeakSet()  # Loaders, tracked or not.
 
-    def _all(self, test: Callable[[Any], bool] = lambda obj: True) -> list[Any]:
-        """The `Tracked` of each object that passes the test, inside containers too."""
-        return [each for top in self._tracked.values() for each in _descend(top) if test(each.obj)]
-
-    def _parameter_names(self) -> Callable[[], Mapping[int, str]]:
-        @functools.cache
-        def names() -> Mapping[int, str]:
-            pairs = [pair for module in self._all(is_module) for pair in module.named_parameters()]
-            # A shared parameter gets its least name, so that the order of tracking does not matter.
-            pairs.sort(key=lambda pair: pair[0], reverse=True)
-            return {id(parameter): name for name, parameter in pairs}
-
-        return names
-
-    def _tracked_ids(self) -> Callable[[], Collection[int]]:
-        return functools.cache(lambda: {id(each.obj) for each in self._all()})
-
-    def _stepped_ids(self) -> Callable[[], Collection[int]]:
-        @functools.cache
-        def ids() -> Collection[int]:
-            optimizers = [
-                one
-                for each in self._all()
-                if _may_hide_state(each)
-                for one in optimizers_within(each.obj)
-            ]
-            return {id(parameter) for each in optimizers for parameter in parameters_of(each)}
-
-        return ids
+    def _inventory(self) -> Inventory:
+        return Inventory(self._tracked.values())
 
     def add(self, objects: Mapping[Any, Any], on_loader: Callable[[Any], None]) -> None:
         """Adds all the objects, or raises and adds none."""
         added = {}
         for name, obj in objects.items():
-            if name in self._tracked and _identity(adapt(name, obj)) == _identity(
-                self._tracked[name]
-            ):
+            if name in self._tracked and _is_same(adapt(name, obj), self._tracked[name]):
                 continue  # A notebook's cell has been run again.
             self.check_name(name)
             if "." in name:
@@ -124,7 +64,7 @@ class Tracker:
                 )
             added[name] = adapt(name, obj)
         for name, tracked in added.items():
-            found: list[Any] = list(_descend(tracked))
+            found: list[Any] = list(descend(tracked))
             self._check_added(found)
             tracked.first_paths = {each.path for each in found}
             for each in found:
@@ -136,10 +76,10 @@ class Tracker:
                 with encoded({name: tracked.capture(Capturing(dict))}):
                     pass  # A value that cannot be saved fails now, and not at the first save.
         self._tracked.update(added)
-        tracked_ids = self._tracked_ids()
-        for each in (one for tracked in added.values() for one in _descend(tracked)):
+        tracked_ids = self._inventory().tracked_ids
+        for each in (one for tracked in added.values() for one in descend(tracked)):
             self._built.add(each, tracked_ids)
-            if _may_hide_state(each):
+            if may_hide_state(each):
                 self._first_marks[each.path] = marks_of(each.obj)
 
     def _check_added(self, found: list[Tracked]) -> None:
@@ -159,79 +99,39 @@ class Tracker:
             )
         if self._early_looks:
             self._early_looks -= 1
-            self._watch_gradients(is_save=False)
-
-    def _watch_gradients(self, is_save: bool) -> None:
-        if optimizers := [(each.path, each.obj) for each in self._all(is_optimizer)]:
-            from waypost._tracking.gradients import watch_gradients
-
-            watch_gradients(optimizers, self._warned, is_save)
+            self.checks.watch_gradients(self._inventory(), is_save=False)
 
     def size_bytes(self) -> int:
-        return sum(each.size_bytes() for each in self._all())
+        return sum(each.size_bytes() for each in self._inventory().everything)
 
     def stepped_tensors(self) -> tuple[list[Any], list[Any], list[Any]]:
         """The optimizers' parameters and state, and the parameters that a forward pass changes."""
-        parameters, state, renormed = [], [], []
-        for each in self._all():
-            if is_module(each.obj):
-                renormed += each.renormed_weights()
-            elif is_optimizer(each.obj) and each.runs_step_hooks():
-                parameters += each.parameters()
-                state += each.state_values()
-        return parameters, state, renormed
+        inventory = self._inventory()
+        hooked = [each for each in inventory.optimizers if each.runs_step_hooks()]
+        return (
+            [parameter for each in hooked for parameter in each.parameters()],
+            [value for each in hooked for value in each.state_values()],
+            [weight for each in inventory.modules for weight in each.renormed_weights()],
+        )
 
     def capture(
         self, extra: Mapping[str, Any], scattered: list[str] | None = None
     ) -> tuple[dict[str, Any], str]:
         """Returns the file's entries, and its notes. `scattered` is as in `Capturing`."""
+        inventory = self._inventory()
         capturing = Capturing(
-            self._parameter_names(),
+            inventory.parameter_names,
             scattered=scattered,
-            tracked_ids=self._tracked_ids(),
+            tracked_ids=inventory.tracked_ids,
             first_marks=self._first_marks,
         )
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
         scalars = {name: found for name in entries if (found := find_scalars(entries[name]))}
         entries.update(extra)
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
-        self._check_untracked_loaders(capturing)
-        everything = self._all()
-        self._unheld.warn(everything, entries, capturing)
-        if not self._schedules_checked:
-            warn_of_unsaved_schedules(everything, entries, capturing)
-            self._schedules_checked = True
-        for topic, message in capturing.warnings.items():
-            if topic not in self._warned:
-                self._warned.add(topic)
-                warn(message)
-        self._watch_gradients(is_save=True)
-        self._warn_of_stale_jax_state(entries)
+        self.checks.check_save(inventory, entries, capturing)
         notes = {"tracked": list(self._tracked), "paths": capturing.notes}
         return entries, json.dumps(notes | {"built": self._built.by_path, "scalars": scalars})
-
-    def _check_untracked_loaders(self, capturing: Capturing) -> None:
-        if any(getattr(loader, "persistent_workers", False) for loader in self.protected):
-            from waypost._tracking.loaders import warn_of_untracked_workers
-
-            tracked = {each.loader() for each in self._all()}
-            warn_of_untracked_workers(set(self.protected) - tracked, capturing)
-
-    def _warn_of_stale_jax_state(self, entries: Mapping[str, Any]) -> None:
-        jax = sys.modules.get("jax")
-        for name, tracked in self._tracked.items():
-            if jax is None or not isinstance(tracked, TrackedFields | TrackedItems):
-                continue
-            leaves = jax.tree_util.tree_leaves(entries[name])
-            arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-            earlier = [id(reference()) for reference in self._jax_leaves.get(name, ())]
-            if arrays and earlier == [id(array) for array in arrays]:
-                warn(
-                    f"{name!r} holds the very same JAX arrays as at the last save. If the loop "
-                    "rebinds it, the tracked one is stale: pass it as "
-                    f"save(step, state={{{name!r}: ...}}) instead"
-                )
-            self._jax_leaves[name] = [weakref.ref(array) for array in arrays]
 
     def check_options(self, options: ResumeOptions) -> None:
         known = [*self._tracked, "rng"]
@@ -270,7 +170,7 @@ class Tracker:
         last_time = notes.get("built", {})
         for each in restoring.restored:
             plan_new_schedule(each, saved, self._built.changed(each, last_time), restoring)
-        plan_lone_restores(self._all(), restoring)
+        plan_lone_restores(self._inventory().everything, restoring)
         untracked = [name for name in notes.get("tracked", []) if name not in self._tracked]
         if (left := [name for name in untracked if selection.wants(name)]) and self._tracked:
             restoring.warnings.append(
@@ -333,15 +233,16 @@ class Tracker:
     ) -> tuple[Restoring, Decoding, dict[str, Any]]:
         notes = json.loads(loader.notes or "{}")
         how = Decoding(options.allowed, use_torch=has_torch(), map_location="cpu")
+        inventory = self._inventory()
         restoring = Restoring(
             loader.name,
             Selection(options.only, options.skip),
             options.strict,
-            self._parameter_names(),
+            inventory.parameter_names,
             notes.get("paths", {}),
             how.origins,
-            tracked_ids=self._tracked_ids(),
-            stepped_ids=self._stepped_ids(),
+            tracked_ids=inventory.tracked_ids,
+            stepped_ids=inventory.stepped_ids,
         )
         for name in (*self._tracked, *loader.keys(), "rng"):
             restoring.selection.wants(name)

@@ -71,14 +71,17 @@ class RankTracker(Tracker):
 
     def _own_names(self) -> set[str]:
         """A loader's position is a rank's own, however it was tracked."""
-        everything = self._all()
+        everything = self._inventory().everything
         loaders = {each.path for each in everything if is_loader(each.obj)} & self._tracked.keys()
         sharded = {each.path.partition(".")[0] for each in fsdp1_optimizers(everything)}
         return self.local | loaders | sharded
 
     def size_bytes(self) -> int:
         own = self._own_names()
-        sizes = [(each.path.partition(".")[0] in own, each.size_bytes()) for each in self._all()]
+        sizes = [
+            (each.path.partition(".")[0] in own, each.size_bytes())
+            for each in self._inventory().everything
+        ]
         shared = sum(size for is_own, size in sizes if not is_own)
         share = min(shared, shared // self._size * 9 // 8)  # Shares are never quite even.
         return share + sum(size for is_own, size in sizes if is_own)
@@ -114,7 +117,7 @@ class RankTracker(Tracker):
 
     def _keys_by_role(self, shared: Mapping[str, tuple[KeyPath, Any]]) -> dict[str, set[str]]:
         """Sorts out the tensors that belong to a module or an optimizer, and the positions."""
-        everything = self._all()
+        everything = self._inventory().everything
         optimizers = [each for each in everything if isinstance(each, TrackedOptimizer)]
         modules = [
             one for each in everything if is_module(each.obj) for one in all_modules(each.obj)
@@ -160,13 +163,15 @@ class RankTracker(Tracker):
         """The parameters' names by id, as DCP's `get_state_dict` gives them."""
         return {
             id(parameter): name.removeprefix(each.path + ".")
-            for each in self._all(is_module)
+            for each in self._inventory().modules
             for name, parameter in each.named_parameters()
         }
 
     def prepare_layouts(self) -> None:
         own, capturing = self._own_names(), Capturing(dict, scattered=[])
-        everything = [each for each in self._all() if each.path.partition(".")[0] not in own]
+        everything = [
+            each for each in self._inventory().everything if each.path.partition(".")[0] not in own
+        ]
         holders = {each.path for each in everything if each.children()}
         live: dict[str, DTensor] = {}
 
@@ -275,7 +280,7 @@ class RankTracker(Tracker):
 
     def _check_fsdp1(self, names: list[str], saved_size: int, restoring: Restoring) -> None:
         """Waypost 0.1 stored one rank's shard of such an optimizer as if all ranks had it."""
-        for each in fsdp1_optimizers(self._all()) if saved_size > 1 else ():
+        for each in fsdp1_optimizers(self._inventory().everything) if saved_size > 1 else ():
             is_wanted = each.path.partition(".")[0] in names and restoring.selection.wants(
                 each.path
             )

@@ -1,0 +1,59 @@
+"""All the tracked objects of a run at one moment, with those inside containers."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from waypost._tracking.base import Tracked, is_module, is_optimizer
+from waypost._tracking.inner import optimizers_within
+from waypost._tracking.optimizer_loading import parameters_of
+from waypost._tracking.stateful import TrackedStateful
+
+
+def descend(tracked: Tracked) -> Iterator[Tracked]:
+    yield tracked
+    for child in tracked.children():
+        yield from descend(child)
+
+
+def may_hide_state(tracked: Tracked) -> bool:
+    """Whether the object may have optimizers or counters in its attributes."""
+    is_ours = type(tracked.obj).__module__.startswith("waypost")
+    return is_optimizer(tracked.obj) or (isinstance(tracked, TrackedStateful) and not is_ours)
+
+
+class Inventory:
+    """Each save or resume takes a new one, since a container's contents may have changed.
+
+    A method works out its answer at its first call, and keeps it.
+    """
+
+    def __init__(self, top: Iterable[Tracked]) -> None:
+        self.everything: list[Any] = [each for tracked in top for each in descend(tracked)]
+        self.modules = [each for each in self.everything if is_module(each.obj)]
+        self.optimizers = [each for each in self.everything if is_optimizer(each.obj)]
+        self._ids = {id(each.obj) for each in self.everything}
+        self._names: dict[int, str] | None = None
+        self._stepped: set[int] | None = None
+
+    def tracked_ids(self) -> Collection[int]:
+        return self._ids
+
+    def parameter_names(self) -> Mapping[int, str]:
+        """The paths of the modules' parameters, by id."""
+        if self._names is None:
+            pairs = [pair for module in self.modules for pair in module.named_parameters()]
+            # A shared parameter gets its least name, so that the order of tracking does not matter.
+            pairs.sort(key=lambda pair: pair[0], reverse=True)
+            self._names = {id(parameter): name for name, parameter in pairs}
+        return self._names
+
+    def stepped_ids(self) -> Collection[int]:
+        """The ids of the parameters of all optimizers, inner ones too."""
+        if self._stepped is None:
+            self._stepped = {
+                id(parameter)
+                for each in filter(may_hide_state, self.everything)
+                for optimizer in optimizers_within(each.obj)
+                for parameter in parameters_of(optimizer)
+            }
+        return self._stepped
