@@ -119,9 +119,11 @@ class TrackedLoader(Tracked):
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         # Closing over `restoring` would make a cycle that keeps the loaded state alive.
-        loader, file = self.obj, restoring.file
+        loader, file, selection = self.obj, restoring.file, restoring.selection
         state = dict(restoring.expect_mapping(self.path, saved))
         generator_state = state.pop(_GENERATOR, None)
+        if generator_state is not None and not selection.wants(f"{self.path}.{_GENERATOR}"):
+            generator_state = None
         note, sampler = restoring.notes.get(self.path, {}), self._sampler()
         for fact, value in self._facts().items():
             if note.get(fact, value) != value:
@@ -144,7 +146,8 @@ class TrackedLoader(Tracked):
 
         def apply() -> None:
             set_epoch(note.get("epoch"))  # The loop's own call comes too late for this iterator.
-            loader.load_state_dict(state)
+            live = loader.state_dict() if selection.is_divided(self.path) else None
+            loader.load_state_dict(selection.merge(self.path, live, state))
             try:
                 # This starts the iterator, before the global generators get their saved states.
                 loader.state_dict()

@@ -337,3 +337,49 @@ def test_each_path_that_show_prints_works_in_skip(folder):
     assert_same(state, before | {"exp_avg": torch.zeros(2, 2)})
     with pytest.raises(waypost.UsageError, match="'things.note.txt', which matches nothing"):
         resumed("things.note.txt")
+
+
+def test_skip_reaches_into_a_modules_extra_state(folder):
+    class Annealed(torch.nn.Linear):
+        def get_extra_state(self):
+            return dict(self.settings)
+
+        def set_extra_state(self, state):
+            self.settings = state
+
+    old, new = Annealed(2, 2), Annealed(2, 2)
+    old.settings, new.settings = {"heat": 1, "count": 7}, {"heat": 2, "count": 0}
+    with Run(folder) as run:
+        run.track(model=old)
+        run.save(1)
+    with Run(folder) as run:
+        run.track(model=new)
+        run.resume(skip=["model._extra_state.heat"])
+    assert new.settings == {"heat": 2, "count": 7}
+    assert_same(new.weight, old.weight)
+
+
+def test_skip_reaches_into_a_stateful_loader(folder):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    class Scaled(list):
+        def state_dict(self):
+            return {"scale": self.scale}
+
+        def load_state_dict(self, state):
+            self.scale = state["scale"]
+
+    def build(scale):
+        dataset = Scaled(range(8))
+        dataset.scale = scale
+        return stateful.StatefulDataLoader(dataset, batch_size=2)
+
+    old, new = build(1), build(2)
+    with Run(folder) as run:
+        run.track(loader=old)
+        next(iter(old))
+        run.save(1)
+    with Run(folder) as run:
+        run.track(loader=new)
+        run.resume(skip=["loader.dataset_state.scale"])
+    assert next(iter(new)).tolist() == [2, 3] and new.dataset.scale == 2

@@ -11,7 +11,7 @@ import inspect
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import torch
@@ -74,7 +74,8 @@ class Load:
         self._current = model.state_dict()
         self.names = names = Names(model)
         self._keys = keys = names.live_keys(path, self._current)
-        self.saved = saved = without_foreign_prefixes(restoring.expect_mapping(path, saved), keys)
+        saved = without_foreign_prefixes(restoring.expect_mapping(path, saved), keys)
+        self.saved = saved = self._with_skipped_parts(saved)
         self._checks = Checks(path, restoring, saved, keys)
 
         selection, frozen = restoring.selection, may_lack(names)
@@ -94,6 +95,18 @@ class Load:
             (key, saved[key], self._current[keys[key]]) for key in self.offered if key in keys
         ]
         self._left_over: tuple[list[str], list[str]] | None = None  # Missing and unexpected keys.
+
+    def _with_skipped_parts(self, saved: Any) -> Any:
+        """A path may lead into one value, such as a module's extra state."""
+        selection, path = self._restoring.selection, self._path
+        keys = saved.keys() & self._keys.keys() if selection.is_divided(path) else ()
+        if not (divided := [key for key in keys if selection.is_divided(f"{path}.{key}")]):
+            return saved
+        merged = copy(saved)  # The copy keeps the modules' versions, which are an attribute.
+        for key in divided:
+            live = deepcopy(self._current[self._keys[key]])
+            merged[key] = selection.merge(f"{path}.{key}", live, saved[key])
+        return merged
 
     def plan(self) -> None:
         modules = [module for _, _, module in self.names.modules]
