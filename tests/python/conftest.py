@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,6 +46,17 @@ def folder(tmp_path):
 def run(folder):
     with waypost.Run(folder) as opened:
         yield opened
+
+
+@pytest.fixture
+def unwarned(monkeypatch):
+    """Makes a warning end the example that it points at, in this process or in another."""
+    in_examples = ("__main__", "<run_path>", "examples.translation.train")
+    after_a_kill = "the last job in"  # It had not finished a save, and the next one says so.
+    filters = [f"error::UserWarning:{module}" for module in in_examples]
+    monkeypatch.setenv("PYTHONWARNINGS", ",".join([*filters, f"ignore:{after_a_kill}"]))
+    warnings.filterwarnings("error", category=UserWarning, module="|".join(in_examples))
+    warnings.filterwarnings("ignore", after_a_kill)
 
 
 @pytest.fixture

@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from support import ROOT
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_the_demo_is_killed_and_resumes_to_equal_weights(tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / "demo.py"],

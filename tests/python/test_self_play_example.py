@@ -2,10 +2,13 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import waypost
 from support import ROOT
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_self_play_learns_and_resumes_its_store_after_a_kill(folder):
     command = [sys.executable, ROOT / "examples/self_play.py", folder]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:

@@ -61,6 +61,7 @@ def job(tmp_path, folder, script="job.sbatch"):
                     os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_a_job_signalled_with_its_workers_saves_once_requeues_and_goes_on(tmp_path, folder):
     saved = []
     for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -74,6 +75,7 @@ def test_a_job_signalled_with_its_workers_saves_once_requeues_and_goes_on(tmp_pa
         assert output.endswith(f"Step {saved[-1]} is saved.\nscontrol requeue 7\n")
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_a_torchrun_job_signalled_with_its_launcher_saves_requeues_and_goes_on(tmp_path, folder):
     if not hasattr(LaunchConfig, "signals_to_handle"):
         pytest.skip("this torchrun lacks --signals-to-handle")

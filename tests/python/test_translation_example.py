@@ -69,6 +69,7 @@ def script_validation(monkeypatch, scores):
     monkeypatch.setattr(Trainer, "validate", lambda self: next(remaining))
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_it_learns_to_translate_sentences_it_never_saw(tmp_path):
     untrained = Trainer(SHIPPED)
     seen = {tuple(row) for row in untrained.loader.dataset.tensors[0].tolist()}
@@ -112,6 +113,7 @@ def test_the_target_network_changes_only_at_a_sync():
         assert torch.equal(trainer.policy.values.weight, expected) == (step in (5, 10))
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path, folder):
     endless = write_config(tmp_path / "endless.yaml", SMALL, steps=10**9)
     command = [sys.executable, "-m", "examples.translation", folder, "--config", endless]
@@ -130,6 +132,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, folder):
     assert_same(last_saved(folder), last_saved(tmp_path / "whole"))
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_a_run_that_stops_after_every_step_ends_with_the_same_bits(tmp_path, folder):
     for step in range(1, 12):
         train(replace(SMALL, steps=step), folder)

@@ -121,6 +121,7 @@ def test_tied_shards_are_stored_once_and_stay_tied(root):
     assert model["0.weight"].data_ptr() == model["2.weight"].data_ptr()
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_the_example_learns(tmp_path):
     done = torchrun(2, ROOT / "examples/distributed.py", tmp_path / "run", "--steps", "60")
     first, *_, last = waypost.open(tmp_path / "run").history

@@ -9,7 +9,6 @@ import resource
 import runpy
 import signal
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -325,13 +324,12 @@ def test_every_rank_finds_the_last_save_and_the_weights_come_back(folder, monkey
     assert names(folder) == [f"epoch=1-step=2.ckpt{end}" for end in ("", ".rank0", ".rank1")]
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_the_example_learns_and_resumes(folder, monkeypatch, capsys):
     example = str(ROOT / "examples" / "train_with_lightning.py")
     for epochs in (3, 12):
         monkeypatch.setattr(sys, "argv", [example, str(folder), f"--epochs={epochs}"])
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            runpy.run_path(example, run_name="__main__")
+        runpy.run_path(example, run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1].rstrip(".")) < 0.1
     assert len(names(folder)) == 3  # A fresh start would have left the first two beside these.
 

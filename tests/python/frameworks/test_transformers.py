@@ -412,6 +412,7 @@ def test_the_wrong_folder_is_refused(tmp_path, run, folder):
         latest_checkpoint(tmp_path / "out" / "checkpoint-2")
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_the_example_resumes(folder, monkeypatch, capsys):
     example = str(ROOT / "examples" / "train_with_transformers.py")
     for count in (10, 30):

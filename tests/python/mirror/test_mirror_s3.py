@@ -366,6 +366,7 @@ def test_no_credential_reaches_a_file_a_message_or_a_log(folder, url, proxy, ser
         assert secret not in "".join(texts + ours)
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_the_example_goes_on_from_the_bucket_on_another_machine(tmp_path, url, capsys):
     train = runpy.run_path(ROOT / "examples/mirror.py")["train"]
     train(tmp_path / "first", url, 200)

@@ -178,6 +178,7 @@ def test_a_report_goes_to_the_save_of_that_step_that_is_held(run):
     assert [each.metrics for each in run.checkpoints] == [{"val": 1}, {"val": 2, "more": 0}]
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_the_example_evaluator_beside_its_trainer_keeps_the_true_best(folder):
     example = [sys.executable, ROOT / "examples" / "evaluator.py"]
     with subprocess.Popen([*example, "evaluate", folder], stdout=subprocess.PIPE) as evaluator:

@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from support import ROOT, run_python
 from support.isolated_ray import run_with_ray
 from support.manual import blocks
@@ -20,6 +22,7 @@ def test_the_store_keeps_its_promises_on_three_nodes(tmp_path):
     assert f" {cases.read_text().count('def test_')} passed" in printed
 
 
+@pytest.mark.usefixtures("unwarned")
 def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path, monkeypatch):
     code = """
         import os, runpy, sys
