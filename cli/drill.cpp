@@ -106,7 +106,7 @@ void print_findings(const Findings& findings) {
       print_line("  " + printable(line));
     }
   }
-  print_section("Left out, since they differ even without a restart", findings.left_out);
+  print_section("Left out of the comparison", findings.left_out);
   print_section("Not covered", findings.notes);
 }
 
@@ -159,7 +159,8 @@ class DrillCommand final : public Command {
             "  waypost drill --saves 20 -- torchrun --nproc-per-node 2 train.py\n",
             {{"COMMAND", &before_dashes_, "The job's own command, after --"},
              {"--saves", &saves_, "How many saves to compare (default 8)"},
-             {"--timeout", &timeout_s_, "Seconds that the job may take to reach a save"}},
+             {"--timeout", &timeout_s_, "Seconds that the job may take to reach a save"},
+             {"--ignore", &ignored_, "Entries that may differ, such as a count of restarts"}},
             &command_,
             "Exit status: 0 exact, 1 not exact, 2 cannot tell."};
   }
@@ -174,7 +175,8 @@ class DrillCommand final : public Command {
     if (timeout_s_.value_or(1) < 1) {
       throw UsageError("--timeout must be at least 1 second");
     }
-    drill::Options options{.command = command_, .on_progress = StatusLine::show};
+    drill::Options options{
+        .command = command_, .ignored = ignored_, .on_progress = StatusLine::show};
     if (saves_) {
       options.saves = static_cast<std::size_t>(*saves_);
     }
@@ -205,6 +207,7 @@ class DrillCommand final : public Command {
 
   std::vector<std::string> command_;
   std::vector<std::string> before_dashes_;
+  std::vector<std::string> ignored_;
   std::optional<std::int64_t> saves_;
   std::optional<std::int64_t> timeout_s_;
 };

@@ -1,6 +1,7 @@
 #include "command.hpp"
 #include "foreign/conventions.hpp"
 #include "json_output.hpp"
+#include "run/drill/job.hpp"
 #include "terminal.hpp"
 
 namespace waypost::cli {
@@ -42,6 +43,8 @@ class Prune final : public Command {
   }
 
   Status run(bool json) override {
+    path_ = drill::folder_to_view(path_);
+    dry_run_ = dry_run_ || drill::is_read_only(path_);
     Inventory inventory(existing_folder(real_file_system(), path_), is_governed_by);
     const Pruning pruning = prune_any_folder(inventory, dry_run_);
     if (inventory.entries().empty() && inventory.settings().run_id.empty()) {

@@ -1,6 +1,7 @@
 #include "catalog/retention/retirer.hpp"
 #include "command.hpp"
 #include "json_output.hpp"
+#include "run/drill/job.hpp"
 #include "terminal.hpp"
 
 namespace waypost::cli {
@@ -16,10 +17,13 @@ class Repair final : public Command {
   }
 
   Status run(bool json) override {
+    path_ = drill::folder_to_view(path_);
     Inventory inventory(existing_folder(real_file_system(), path_));
     inventory.rescan();
     std::vector<std::string> dropped;
-    if (inventory.has_lost_lines() || !inventory.journal().damaged_lines().empty()) {
+    const bool is_damaged =
+        inventory.has_lost_lines() || !inventory.journal().damaged_lines().empty();
+    if (is_damaged && !drill::is_read_only(path_)) {
       const MetadataLock lock(inventory.folder());
       inventory.rescan();
       Retirer(inventory).record_history(lock);

@@ -20,6 +20,9 @@ auto chooser_of(const Selector& selector) {
 }
 
 Checkpoint set_pinned(detail::Viewer& viewer, const Selector& selector, bool pinned) {
+  if (drill::is_read_only(viewer.folder().path)) {
+    return viewer.look(chooser_of(selector));
+  }
   return viewer.with_chosen(
       MetadataLock::Purpose::Change, chooser_of(selector),
       [&](const MetadataLock& lock, const Inventory& inventory, Checkpoint chosen) {
@@ -114,6 +117,9 @@ Checkpoint RunView::report(const Selector& checkpoint, const Metrics& metrics) c
   const auto choose = [&](const Inventory& inventory) {
     return choose_reported(*viewer_, inventory, checkpoint);
   };
+  if (drill::is_read_only(path())) {
+    return viewer_->look(choose);
+  }
   return viewer_->with_chosen(
       MetadataLock::Purpose::Change, choose,
       [&](const MetadataLock& lock, Inventory& inventory, Checkpoint chosen) {

@@ -57,18 +57,16 @@ std::vector<std::string> describe_gaps(const Reference& reference, const Noise& 
       })) {
     gaps.emplace_back(
         "No tracked value changed between these saves, so they prove little. Check that the model "
-        "is "
-        "tracked, and that the loop changes it in place.");
+        "is tracked, and that the loop changes it in place.");
   }
   if (!is_whole_job) {
     const std::optional<bool> has_end = has_epoch_end(reference);
-    gaps.push_back(compose(
-        "Nothing after step {} was tried. {}", reference.saves().back().step,
-        !has_end   ? "If no epoch ends by then, raise --saves or use less data, since many flaws "
-                     "show only there."
-        : *has_end ? "An epoch ended within these saves."
-                   : "No epoch ended within these saves, and many flaws show only there: raise "
-                     "--saves, or use less data."));
+    gaps.push_back(compose("Nothing after step {} was tried. {}", reference.saves().back().step,
+                           !has_end   ? "If no epoch ends by then, raise --saves or use less data, "
+                                        "since many flaws show only there."
+                           : *has_end ? "An epoch ended within these saves."
+                                      : "No epoch ended within these saves, and many flaws show "
+                                        "only there: raise --saves, or use less data."));
   }
   if (reference.saves().size() > reference.stops()) {
     gaps.emplace_back("The job makes several saves of one step, and was not killed between them.");

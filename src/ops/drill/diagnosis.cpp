@@ -17,8 +17,20 @@ constexpr const char* kUseBatches =
 constexpr const char* kPrefetched =
     "The loop probably holds a prefetched batch: one that was fetched before the save and not yet "
     "trained on, so a restart skips it. Fetch each batch at the start of its own step, or track "
-    "the "
-    "pending batch too.";
+    "the pending batch too.";
+constexpr const char* kOrPrefetched =
+    "If the loop prefetches a batch, fetch each at the start of its own step instead, or track the "
+    "pending one.";
+constexpr const char* kAfterSave =
+    "The loop may do something after save() in the same step, which a restart skips: it validates, "
+    "samples, or updates an average. Make save() the last thing in a step.";
+constexpr const char* kOwnState =
+    "The position in the data is right, so the dataset, a transform or collate_fn may keep state "
+    "of its own, such as a counter, a cache, or a generator that Batches cannot reach. Have it "
+    "draw from the global generators, and take the epoch from set_epoch.";
+constexpr const char* kMode =
+    "If the loop calls model.eval(), check that it calls model.train() again. No checkpoint holds "
+    "the mode, so otherwise only the restarted job trains with dropout and batch statistics.";
 
 using Changes = std::vector<Change>;
 
@@ -108,6 +120,8 @@ class Diagnosis {
     });
   }
 
+  bool has_batches() const { return has_entry(".ends_epoch"); }
+
   // An entry of `state=` that merely follows from the others differs whenever they do, so it is
   // blamed only if it has started over, or if nothing that is tracked differs.
   void check_state_entries() {
@@ -121,11 +135,11 @@ class Diagnosis {
       }
     }
     if (!passed.empty() && (!tracked_differs || from_first_.agree_in(passed))) {
-      causes_.push_back(compose(
-          "{} is passed to save() as state, which resume() does not restore. Read it back from the "
-          "checkpoint that resume() returns, or track it. If the job does that already, the value "
-          "is computed from something else that is not tracked.",
-          owners_text(passed)));
+      causes_.push_back(
+          compose("{} is passed to save() as state, which resume() does not restore. Read it back "
+                  "from the checkpoint that resume() returns, or track it. If the job does that "
+                  "already, the value is computed from something else that is not tracked.",
+                  owners_text(passed)));
     }
   }
 
@@ -136,13 +150,18 @@ class Diagnosis {
     }
     const std::string lead = "The global random generator " + owners_text(changes);
     if (unbroken_step_.agree_in(changes)) {
-      causes_.push_back(compose(
-          "{} changed after the restart, in a step in which the unbroken job leaves it alone. "
-          "Usually the job has begun a new pass over its data: a plain DataLoader draws a seed, "
-          "shuffles anew and starts at its first batch. {} Otherwise the job seeds the generator, "
-          "or "
-          "builds something random, after resume(); do that before.",
-          lead, kUseBatches));
+      const std::string usual =
+          has_batches()
+              ? kMode
+              : compose(
+                    "Usually the job has begun a new pass over its data: a plain DataLoader draws "
+                    "a seed, shuffles anew and starts at its first batch. {}",
+                    kUseBatches);
+      causes_.push_back(
+          compose("{} changed after the restart, in a step in which the unbroken job leaves it "
+                  "alone. {} Or the job seeds the generator, or builds something random, after "
+                  "resume(); do that before.",
+                  lead, usual));
     } else if (from_first_.agree_in(changes)) {
       causes_.push_back(compose(
           "{} is back where it was at the first save. The job seeds it again after resume(), which "
@@ -151,17 +170,30 @@ class Diagnosis {
     } else if (from_next_.agree_in(changes)) {
       causes_.push_back(compose("{} is one step ahead. {}", lead, kPrefetched));
     } else {
-      causes_.push_back(compose(
-          "{} was restored, and then used differently. Look for what runs once after resume() and "
-          "seeds it or draws from it: a call to seed, a prefetched batch, a first evaluation, or a "
-          "new pass over a plain DataLoader, which shuffles anew. Move it before resume(). For a "
-          "DataLoader, use and track waypost.Batches(loader).",
-          lead));
+      Causes found = {compose("Something may draw from it once after resume(). Move a call to "
+                              "seed, or a first evaluation, before resume(). {}",
+                              kOrPrefetched),
+                      kAfterSave};
+      if (has_batches()) {
+        std::swap(found[0], found[1]);
+      } else {
+        found[0] += compose(" A plain DataLoader shuffles anew. {}", kUseBatches);
+      }
+      causes_.push_back(compose("{} was restored, and then used differently. {}", lead, found[0]));
+      causes_.push_back(found[1]);
+      causes_.emplace_back(kMode);
     }
   }
 
   void check_data() {
-    if (const Changes changes = differing(Role::DataPosition); from_next_.agree_in(changes)) {
+    const auto is_checksum = [](const Change& change) { return change.key.ends_with(".checksum"); };
+    if (const Changes changes = differing(Role::DataPosition);
+        !changes.empty() && std::ranges::all_of(changes, is_checksum)) {
+      causes_.push_back(
+          compose("The loader gives other batches after a restart. {} Give each shuffle a seed, "
+                  "and build the sampler as before.",
+                  kOwnState));
+    } else if (from_next_.agree_in(changes)) {
       causes_.push_back(compose("The position in the data, {}, is one step ahead. {}",
                                 owners_text(changes), kPrefetched));
     } else if (!changes.empty()) {
@@ -175,12 +207,12 @@ class Diagnosis {
       causes_.push_back(
           compose("The generator {} is one step ahead. {}", owners_text(changes), kPrefetched));
     } else if (!changes.empty()) {
-      causes_.push_back(compose(
-          "The generator {} differs. After resume() the job seeds it again, or draws from it "
-          "outside "
-          "a step, as for a prefetched batch or a new shuffle. Move that before resume(), or track "
-          "what was drawn.",
-          owners_text(changes)));
+      causes_.push_back(
+          compose("The generator {} differs. After resume() the job seeds it again, or draws from "
+                  "it outside a step, as for a new shuffle. Move that before resume(), or track "
+                  "what was drawn. {}",
+                  owners_text(changes), kOrPrefetched));
+      causes_.emplace_back(kAfterSave);
     }
   }
 
@@ -193,11 +225,9 @@ class Diagnosis {
         "The learning rate or its schedule differs, first in {}. {}", quote(changes.front().key),
         has_entry(".last_epoch")
             ? "A scheduler is tracked, so the job steps or rebuilds it after resume(), steps it "
-              "after "
-              "the save, or has a second one that is not tracked. Step it before save()."
+              "after the save, or has a second one that is not tracked. Step it before save()."
             : "No scheduler is in the checkpoint, so a restart begins the schedule again. Track "
-              "it, "
-              "as in run.track(scheduler=scheduler), or compute the rate from the step."));
+              "it, as in run.track(scheduler=scheduler), or compute the rate from the step."));
   }
 
   void check_skipped_update() {
@@ -209,9 +239,8 @@ class Diagnosis {
       causes_.emplace_back(
           "Only one of the two jobs updated the weights at this step, or the optimizer counts its "
           "steps anew. What decides on an update is probably not tracked: a GradScaler, whose "
-          "scale "
-          "starts over, or a counter, as for gradient accumulation or a target network. Track it, "
-          "or decide by the step.");
+          "scale starts over, or a counter, as for gradient accumulation or a target network. "
+          "Track it, or decide by the step.");
     }
   }
 
@@ -220,19 +249,18 @@ class Diagnosis {
     std::ranges::copy(differing(Role::Clock), std::back_inserter(changes));
     const bool weights_differ = !differing(Role::Weights).empty();
     if (from_first_.agree_in(changes)) {
-      causes_.push_back(compose(
-          "{} has the value that it had at the first save, so it starts over at a restart. It is "
-          "set again after resume(), or copied from a counter or other variable that is not "
-          "tracked. Keep that variable in a tracked dict.",
-          owners_text(changes)));
+      causes_.push_back(
+          compose("{} has the value that it had at the first save, so it starts over at a restart. "
+                  "It is set again after resume(), or copied from a counter or other variable that "
+                  "is not tracked. Keep that variable in a tracked dict.",
+                  owners_text(changes)));
     } else if (!changes.empty() && !weights_differ) {
-      causes_.push_back(compose(
-          "The difference is in {}, and in no floating-point tensor. The value is changed after "
-          "resume() or after "
-          "the "
-          "save, or is computed from something that is not tracked: a counter, a generator, or the "
-          "position in the data. Track that too.",
-          owners_text(changes)));
+      causes_.push_back(
+          compose("The difference is in {}, and in no floating-point tensor. The value is changed "
+                  "after resume() or after the save, or is computed from something that is not "
+                  "tracked: a counter, a generator, or the position in the data. Track that too. "
+                  "If it is meant to differ, name it in --ignore.",
+                  owners_text(changes)));
     }
   }
 
@@ -258,24 +286,20 @@ class Diagnosis {
     if (from_first_.agree_in(weights)) {
       causes_.push_back(compose(
           "The values in {} are those of the first save. Either the job initializes or loads them "
-          "again after "
-          "resume(), and should pass starting weights as resume(init=...); or it skipped the "
-          "update, "
-          "because a GradScaler or a counter is not tracked.",
+          "again after resume(), and should pass starting weights as resume(init=...); or it "
+          "skipped the update, because a GradScaler or a counter is not tracked.",
           owners_text(weights)));
     } else if (!trained_alike.empty() && moments.empty() && !is_main_model) {
       causes_.push_back(
           compose("Training went the same way in {1}, but not in {0}. If that is an average (EMA) "
                   "or a copy of the weights, then it is made anew after resume(), or its counter "
-                  "or decay is not tracked. Track the "
-                  "object that updates it.",
+                  "or decay is not tracked. Track the object that updates it.",
                   owners_text(changes), owners_text(trained_alike)));
     } else if (has_entry("rng.torch") && !has_entry(".param_groups.") &&
                (has_same_loss() || differing(Role::Metric).empty())) {
       causes_.emplace_back(
           "No torch optimizer is in the checkpoint, so its momentum starts over at a restart. "
-          "Track "
-          "it, as in run.track(optimizer=optimizer).");
+          "Track it, as in run.track(optimizer=optimizer).");
       causes_.push_back(other_data());
     } else if (has_same_loss()) {
       causes_.push_back("The loss is the same, so the step probably saw the same data. " +
@@ -283,6 +307,10 @@ class Diagnosis {
     } else {
       causes_.push_back(other_data());
       causes_.push_back("Or the data is right, and the update is not. " + other_update());
+    }
+    causes_.emplace_back(kAfterSave);
+    if (has_entry("rng.torch")) {
+      causes_.emplace_back(kMode);
     }
   }
 
@@ -298,30 +326,31 @@ class Diagnosis {
         });
   }
 
-  static std::string other_data() {
+  std::string other_data() const {
+    if (has_batches()) {
+      return compose(
+          "The step probably trained on other data, or with noise from a generator that is not "
+          "tracked. {}",
+          kOwnState);
+    }
     return compose(
         "The step probably trained on other data, from a source that is not tracked: a generator "
-        "of "
-        "the job's own, an iterator or DataLoader that starts over, an epoch that is counted from "
-        "0 "
-        "or worked out from the step, or a prefetched batch. Track each generator. {}",
+        "of the job's own, an iterator or DataLoader that starts over, an epoch that is counted "
+        "from 0 or worked out from the step, or a prefetched batch. Track each generator. {}",
         kUseBatches);
   }
 
   static std::string other_update() {
     return "Something that shapes the update is not tracked: a scheduler, momentum, a GradScaler, "
-           "an "
-           "average (EMA), a counter, or gradients that were still being accumulated. Pass it to "
-           "run.track().";
+           "an average (EMA), a counter, or gradients that were still being accumulated. Pass it "
+           "to run.track().";
   }
 
   void check_metrics() {
     causes_.push_back(compose(
         "The difference is only in {}, and all tracked state is the same. The metric comes from "
-        "something that "
-        "is not tracked: an average of the weights (EMA), a running mean, a counter, a best value "
-        "so "
-        "far, or the model itself. Pass that to run.track().",
+        "something that is not tracked: an average of the weights (EMA), a running mean, a "
+        "counter, a best value so far, or the model itself. Pass that to run.track().",
         owners_text(divergence_.changes)));
   }
 
@@ -364,18 +393,15 @@ Causes explain_unrepeated(const std::vector<Change>& changes) {
           (generators.empty() ? "" : compose(" Not seeded now: {}.", owners_text(generators))),
       "If all are seeded: on a GPU, call torch.use_deterministic_algorithms(True); set "
       "PYTHONHASHSEED=0 if an order comes from a set; and check that the job reads neither the "
-      "clock "
-      "nor a file that its last start wrote."};
+      "clock nor a file that its last start wrote."};
 }
 
 std::optional<std::string> explain_missed_resume(const Event* resume, std::int64_t last_step) {
   if (resume == nullptr) {
     return "The restarted job did not call resume(). Call run.resume() after run.track() at every "
            "start; in a new run it does nothing. If the job first looks for a file such as "
-           "latest.pt "
-           "itself, it looked in the real folder, which a drill does not write: drop that check, "
-           "or "
-           "look in run.path. If a flag turns resuming on, add it to the command.";
+           "latest.pt itself, it looked in the real folder, which a drill does not write: drop "
+           "that check, or look in run.path. If a flag turns resuming on, add it to the command.";
   }
   if (resume->path.parent_path() != resume->run) {
     return compose(
@@ -395,8 +421,8 @@ std::optional<std::string> explain_missed_resume(const Event* resume, std::int64
 std::string explain_wrong_step(std::int64_t last_step, std::int64_t step) {
   return compose(
       "The loop {}: its range is off by one, or does not come from run.step. After resume(), "
-      "run.step is the step that is already done, here {}, so write "
-      "`for step in range(run.step + 1, steps + 1)`.{}",
+      "run.step is the step that is already done, here {}, so write `for step in range(run.step + "
+      "1, steps + 1)`.{}",
       step <= last_step ? "repeats a step" : "goes on at the wrong step", last_step,
       step <= last_step ? "" : " If the job saves by a counter of its own, use run.due(step).");
 }

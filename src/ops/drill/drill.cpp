@@ -28,7 +28,9 @@ enum class Trial : std::uint8_t { Repeat, RestartAtEach, RestartOnce };
 class Drill {
  public:
   explicit Drill(const Options& options)
-      : options_(options), timeout_(options.timeout.value_or(kFirstTimeout)) {}
+      : options_(options),
+        timeout_(options.timeout.value_or(kFirstTimeout)),
+        noise_(options.ignored) {}
 
   Findings run() && {
     if (record() && replay(Trial::Repeat) && check_noise() && replay(Trial::RestartAtEach) &&
@@ -176,7 +178,8 @@ class Drill {
   }
 
   bool compare(const Start& start, const Event& saved, Save& expected) {
-    std::vector<Change> changes = compare_checkpoints(expected.copy, saved.path);
+    std::vector<Change> changes =
+        noise_.without_ignored(compare_checkpoints(expected.copy, saved.path));
     if (trial_ == Trial::Repeat) {
       if (has_weights(changes)) {
         return conclude_unrepeated(expected, std::move(changes));
@@ -283,8 +286,7 @@ class Drill {
     findings_.summary = "The job does not repeat itself. " + std::move(summary);
     findings_.causes = {
         "The job decides when to save by the clock, by a value that is not seeded, or by a file "
-        "that "
-        "its last start wrote outside run.path. Save when run.due(step) is true."};
+        "that its last start wrote outside run.path. Save when run.due(step) is true."};
     return false;
   }
 
@@ -322,8 +324,7 @@ class Drill {
     findings_.result = Result::Exact;
     findings_.summary = compose(
         "Killed and restarted after each of {} saves, from step {} to step {}, the job made the "
-        "same "
-        "checkpoints as when unbroken, bit for bit.",
+        "same checkpoints as when unbroken, bit for bit.",
         reference_.stops(), reference_.saves().front().step, reference_.saves().back().step);
     if (is_whole_job_) {
       findings_.notes.push_back(compose("The job ended after {} saves, of the {} asked for.",

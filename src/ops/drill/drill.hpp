@@ -26,6 +26,7 @@ struct Options {
   // How long the job may take to reach a save. By default the first trial gets ten minutes, and the
   // others ten times as long as the first needed, but at least a minute.
   std::optional<Seconds> timeout{};
+  std::vector<std::string> ignored{};  // Dotted names of entries that are not compared.
   std::function<void(const std::string&)> on_progress{};
 };
 

@@ -35,8 +35,7 @@ void explain_any_end(const Start& start, const Output& output, Findings& finding
   } else if (error.starts_with("FileNotFoundError") && !start.opened().empty()) {
     findings.causes.emplace_back(
         "In a drill, a Run neither creates nor fills its real folder. If the job opens files in "
-        "that "
-        "folder, have it find them through run.path.");
+        "that folder, have it find them through run.path.");
   }
 }
 
@@ -52,9 +51,9 @@ void explain_unbroken_end(const Start& start, const Output& output, std::size_t 
     findings.causes = {
         start.opened().empty()
             ? compose(
-                  "The job opened no waypost.Run that the drill could see. If it has one, then "
-                  "its launcher drops the variable {}, leaves the job in the background, or "
-                  "uses a Waypost without drills; the job may then have written to its real run.",
+                  "The job opened no waypost.Run that the drill could see. If it has one, then its "
+                  "launcher drops the variable {}, leaves the job in the background, or uses a "
+                  "Waypost without drills; the job may then have written to its real run.",
                   kVariable)
         : saves == 0 ? "The job opened a run and never saved. Call run.save(step) whenever "
                        "run.due(step) is true."
@@ -89,10 +88,9 @@ void explain_restarted_end(const Start& start, const Output& output, std::int64_
   if (start.end() == Start::End::Finished || output.first_error.starts_with("StopIteration")) {
     findings.causes.emplace_back(
         "The loop runs out of epochs or batches too soon. A loader that is restored at the end of "
-        "an "
-        "epoch yields an empty pass, which uses up an epoch; or the remaining epochs or steps are "
-        "worked out wrongly from run.step. Loop over a tracked waypost.Batches(loader, epochs), or "
-        "over range(run.step + 1, steps + 1).");
+        "an epoch yields an empty pass, which uses up an epoch; or the remaining epochs or steps "
+        "are worked out wrongly from run.step. Loop over a tracked waypost.Batches(loader, "
+        "epochs), or over range(run.step + 1, steps + 1).");
   } else if (start.end() == Start::End::Failed) {
     findings.causes.emplace_back(
         "The job fails only after a restart, so look at the code that runs only then, and at "

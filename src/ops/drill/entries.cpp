@@ -58,15 +58,21 @@ std::string generator_name(std::string_view key) {
   return std::string(key.substr(0, key.find('.', start)));
 }
 
+bool is_named_as_clock(std::string_view key) {
+  return has_word(
+      last_name(key),
+      {"time",    "times",   "timestamp", "timing",    "timings",    "clock", "wall",   "walltime",
+       "runtime", "elapsed", "duration",  "durations", "sec",        "secs",  "second", "seconds",
+       "ms",      "minutes", "hours",     "speed",     "throughput", "date"});
+}
+
 Role role_of(const Change& change) {
   const std::string_view key = without_rank(change.key);
   const std::string_view last = last_name(key);
   if (const std::string top = top_name(key); top == "rng" || top == "metrics" || top == "step") {
     return top == "rng" ? Role::GlobalGenerator : top == "step" ? Role::Step : Role::Metric;
   }
-  if (has_word(last, {"time",     "times",   "timestamp", "timing",   "timings",    "clock", "wall",
-                      "walltime", "runtime", "elapsed",   "duration", "durations",  "sec",   "secs",
-                      "second",   "seconds", "ms",        "speed",    "throughput", "date"})) {
+  if (is_named_as_clock(key)) {
     return Role::Clock;
   }
   if (has_word(last, {"lr", "lrs"}) || last == "learning_rate" || last == "last_epoch" ||

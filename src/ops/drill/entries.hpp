@@ -29,6 +29,7 @@ enum class Role : std::uint8_t {
 };
 
 Role role_of(const Change& change);
+bool is_named_as_clock(std::string_view key);  // A metric may be one too.
 
 // Whether a run of letters in `name`, put in lower case, is among `words`.
 bool has_word(std::string_view name, std::initializer_list<std::string_view> words);

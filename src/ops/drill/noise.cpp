@@ -67,9 +67,16 @@ void Noise::learn(const std::vector<Change>& changes) {
   }
 }
 
+std::vector<Change> Noise::without_ignored(std::vector<Change> changes) const {
+  std::erase_if(changes, [&](const Change& change) { return is_ignored(change); });
+  return changes;
+}
+
 std::vector<Change> Noise::filter(std::vector<Change> changes) {
   for (const Change& change : changes) {
-    if (!covers(change) && is_time_of_day(change.before) && is_time_of_day(change.after)) {
+    const bool is_clock = (is_time_of_day(change.before) && is_time_of_day(change.after)) ||
+                          (is_named_as_clock(change.key) && change.elements <= 1);
+    if (!covers(change) && is_clock) {
       names_.insert(noise_name(change));
     }
   }
@@ -79,7 +86,7 @@ std::vector<Change> Noise::filter(std::vector<Change> changes) {
 
 bool Noise::hides_training(const std::vector<Change>& moving) const {
   const auto is_noisy_state = [&](const Change& change) {
-    return covers(change) && may_be_trained(change);
+    return covers(change) && !is_ignored(change) && may_be_trained(change);
   };
   const auto is_repeated_tensor = [&](const Change& change) {
     return !covers(change) && role_of(change) == Role::Weights;
@@ -88,6 +95,17 @@ bool Noise::hides_training(const std::vector<Change>& moving) const {
          std::ranges::none_of(moving, is_repeated_tensor);
 }
 
-bool Noise::covers(const Change& change) const { return names_.contains(noise_name(change)); }
+bool Noise::is_ignored(const Change& change) const {
+  return std::ranges::any_of(ignored_, [&](const std::string& path) {
+    const auto holds = [&](std::string_view key) {
+      return key == path || key.starts_with(path + ".");
+    };
+    return holds(change.key) || holds(without_rank(change.key));
+  });
+}
+
+bool Noise::covers(const Change& change) const {
+  return names_.contains(noise_name(change)) || is_ignored(change);
+}
 
 }  // namespace waypost::drill

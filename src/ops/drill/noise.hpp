@@ -19,10 +19,15 @@ bool may_be_trained(const Change& change);
 
 class Noise {
  public:
+  // The user has named these entries, or what holds them, as ones that may differ.
+  explicit Noise(const std::vector<std::string>& ignored)
+      : ignored_(ignored), names_(ignored.begin(), ignored.end()) {}
+
+  std::vector<Change> without_ignored(std::vector<Change> changes) const;
   // Takes the differences between the same save of the two unbroken trials.
   void learn(const std::vector<Change>& changes);
-  // Returns the differences that are not noise. Times of day become noise here too, since a coarse
-  // clock may not have moved between the unbroken trials.
+  // Returns the differences that are not noise. Times and durations become noise here too, since a
+  // coarse clock may not have moved between the unbroken trials.
   std::vector<Change> filter(std::vector<Change> changes);
 
   // A job may keep its weights in plain numbers or integers. Given the entries that change from the
@@ -35,6 +40,9 @@ class Noise {
   const std::set<std::string>& names() const { return names_; }
 
  private:
+  bool is_ignored(const Change& change) const;
+
+  std::vector<std::string> ignored_;
   std::set<std::string> names_;
 };
 

@@ -58,6 +58,12 @@ Path scratch_run_for(const Path& real) {
 
 bool is_known(const Path& real) { return is_present(job_channel()->known_runs() / id_of(real)); }
 
+void make_known(const Path& real) {
+  if (is_present(job_channel()->known_runs())) {  // Otherwise `post` has the better message.
+    real_file_system().open(job_channel()->known_runs() / id_of(real), OpenMode::Update);
+  }
+}
+
 struct Counterpart {
   Path real_run;
   Path scratch_run;
@@ -101,9 +107,7 @@ Path folder_to_write(const Path& folder) {
   }
   const Path real = resolved(folder);
   Path run = lies_in(real, job_channel()->runs()) ? real : scratch_run_for(real);
-  if (is_present(job_channel()->known_runs())) {  // Otherwise `post` has the better message.
-    real_file_system().open(job_channel()->known_runs() / id_of(real), OpenMode::Update);
-  }
+  make_known(real);
   job_channel()->post({Event::Type::Opened, run, real});
   return run;
 }
@@ -123,7 +127,21 @@ Path folder_to_view(const Path& folder) {
   return scratch_run_for(real);
 }
 
+bool is_read_only(const Path& folder) {
+  return is_active() && !lies_in(resolved(folder), job_channel()->runs());
+}
+
 Path file_to_write(const Path& path) {
+  if (is_active() && !path.empty()) {
+    // The job may not have opened the run yet.
+    Path folder = resolved(absolute_path(path).parent_path());
+    while (folder.has_relative_path() && !is_a_run(folder)) {
+      folder = folder.parent_path();
+    }
+    if (folder.has_relative_path() && is_read_only(folder)) {
+      make_known(folder);
+    }
+  }
   const auto counterpart = counterpart_of(path);
   return counterpart && path.has_filename() ? counterpart->path : path;
 }

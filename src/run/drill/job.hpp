@@ -20,9 +20,12 @@ bool is_active();
 Path folder_to_write(const Path& folder);
 // Returns the folder that a view opens. A run that the job only reads, such as a teacher's, stays.
 Path folder_to_view(const Path& folder);
+// Whether `folder` is a real one in a drill. Whatever would change a run there must be left undone.
+bool is_read_only(const Path& folder);
 
-// These two send a path inside one of the job's runs to the scratch run. A file that only the real
-// folder has is still read from there, since it may be an input, unless it is `latest` or `best`.
+// These two send a path inside one of the job's runs to the scratch run. A run into which the job
+// writes a file becomes one of those. A file that only the real folder has is still read from
+// there, since it may be an input, unless it is `latest` or `best`.
 Path file_to_write(const Path& path);
 Path file_to_read(const Path& path);
 

@@ -114,6 +114,21 @@ def test_the_sign_of_a_zero_counts_and_nan_equals_nan(tmp_path):
     assert keys(drill(tmp_path, script(code), "not exact")) == ["tensor", "list"]
 
 
+def test_a_coarse_clock_is_left_out_and_so_is_what_the_user_names(tmp_path):
+    code = """
+        run = resumed()
+        state["starts"] = state.get("starts", 0) + 1
+        for step in range(run.step + 1, 4):
+            state["total"] += step
+            state["hours"] = state["starts"] / 1000
+            run.save(step, {"elapsed": state["starts"]})
+    """
+    report = drill(tmp_path, script(code), "not exact", saves=2)
+    assert keys(report) == ["state.starts"] and "--ignore" in report["causes"][0]
+    report = drill(tmp_path, script(code), "exact", "--ignore", "state.starts", saves=2)
+    assert {"metrics.elapsed", "state.hours", "state.starts"} <= set(report["left_out"])
+
+
 def test_weights_that_do_not_repeat_get_advice_on_seeding(tmp_path):
     report = drill(tmp_path, regression("unseeded"), "cannot tell")
     assert "does not repeat itself" in report["summary"] and "weights" in keys(report)
@@ -211,6 +226,31 @@ def test_the_real_run_and_its_mirror_stay_as_they_are(tmp_path):
     """
     assert drill(tmp_path, script(code), "exact")["steps"] == [1, 2, 3]
     assert everything_in(tmp_path / "run") == before and not (tmp_path / "mirror").exists()
+
+
+def test_nothing_before_or_after_the_job_changes_a_real_run(tmp_path):
+    for name in ("run", "other"):
+        with waypost.Run(tmp_path / name, keep=waypost.Last(1)) as run:
+            run.save(1, pin=True).wait()
+            run.save(2).wait()
+            run.unpin(1)  # So a prune has something to remove.
+        with (tmp_path / name / ".waypost/journal").open("a") as journal:
+            journal.write("damaged\n" * 2 if name == "other" else "")
+    before = [everything_in(tmp_path / name) for name in ("run", "other")]
+    code = """
+        def tidy(folder):
+            for words in (["prune"], ["repair"], ["pin", "latest"], ["unpin", "latest"]):
+                subprocess.run([sys.argv[1], words[0], folder, *words[1:]])
+            if (view := waypost.open(folder)).latest:
+                view.report(view.latest, {"late": 1})
+        tidy("run"), tidy("other")
+        waypost.save({"note": 1}, "run/notes/first.pt")
+        with resumed() as run:
+            train(run, 2)
+        tidy("run")
+    """
+    drill(tmp_path, [*script(code), CLI], "exact")
+    assert [everything_in(tmp_path / name) for name in ("run", "other")] == before
 
 
 @pytest.mark.parametrize(

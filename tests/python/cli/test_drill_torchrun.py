@@ -26,6 +26,15 @@ def test_a_plain_shuffled_loader_is_found(tmp_path):
     assert "waypost.Batches" in report["causes"][0]
 
 
+@pytest.mark.parametrize(
+    ("flaw", "remedy"),
+    [("stays in eval mode", "model.train()"), ("samples after the save", "save() the last thing")],
+)
+def test_a_job_that_has_batches_is_not_told_to_use_them(tmp_path, flaw, remedy):
+    causes = drill(tmp_path, job("network", "run", flaw), "not exact", saves=2)["causes"]
+    assert remedy in causes[0] and "Batches" not in "".join(causes)
+
+
 def test_an_untracked_scheduler_is_found_and_its_warning_is_shown(tmp_path):
     report = drill(tmp_path, job("network", "run", "untracked scheduler"), "not exact", saves=2)
     assert keys(report) == ["optimizer.param_groups.0.lr"]

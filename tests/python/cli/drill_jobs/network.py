@@ -39,3 +39,7 @@ with waypost.Run(folder, every=1000, overlap=True) as run:
                 parameter.data -= 1e-4 * parameter.grad
         if run.due(step):
             run.save(step, {"loss": loss})
+        if "stays in eval mode" in changes:
+            model.eval()
+        if "samples after the save" in changes:
+            torch.rand(1)
