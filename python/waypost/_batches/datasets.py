@@ -9,10 +9,22 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 from waypost._batches.seeding import global_generators, preserved, seed_all
 
 
+def _has_shuffle_buffer(dataset: Any) -> bool:
+    """Whether this is a stream of Hugging Face's, whose `state_dict` leaves that buffer out."""
+    stages = [getattr(dataset, "_ex_iterable", None)]
+    for stage in filter(None, stages):  # The list grows, from the last stage to the sources.
+        if hasattr(stage, "buffer_size"):
+            return True
+        stages += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return False
+
+
 def has_state(dataset: Any) -> bool:
-    """A module's `state_dict` holds weights, and says nothing of the data."""
+    """Whether a `state_dict` says how the data goes on. A module's holds only weights."""
     methods = (getattr(dataset, name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods)) and not isinstance(dataset, torch.nn.Module)
+    if not all(map(callable, methods)) or isinstance(dataset, torch.nn.Module):
+        return False
+    return not _has_shuffle_buffer(dataset)
 
 
 def epoch_takers(dataset: Any) -> Iterator[Any]:

@@ -18,7 +18,10 @@ _ITERATING = ("__iter__", "_get_iterator")
 def private_copy(loader: Any) -> Any:
     """Returns a shallow copy, or raises `TypeError` if its arguments do not tell what it yields."""
     if not isinstance(loader, DataLoader):
-        raise TypeError(f"Batches takes a torch DataLoader, not {type(loader).__name__}")
+        raise TypeError(
+            f"Batches takes a torch DataLoader, not {type(loader).__name__}. If that wraps one, "
+            "pass the inner loader, and do what the wrapper adds in the loop"
+        )
     for kind in type(loader).__mro__:
         if vars(kind).keys() & _ITERATING and not kind.__module__.startswith(_PLAIN_LOADERS):
             raise TypeError(

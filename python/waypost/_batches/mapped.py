@@ -5,29 +5,36 @@ indices. So it does not matter which worker loads a batch, or what that worker l
 """
 
 import itertools
-import operator
-import zlib
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from torch.utils.data import Dataset
 
+from waypost._batches.checksums import checksum_of_indices
 from waypost._batches.datasets import DatasetWrapper, has_state
 from waypost._batches.loading import private_loader
+from waypost._batches.own_generators import OwnGenerators
 from waypost._batches.position import Position
 from waypost._batches.samplers import Samplers
 from waypost._batches.seeding import get_states, global_generators, preserved, set_states
 from waypost._errors import warn
 
 Request: TypeAlias = tuple[int, int, Any]  # The epoch, the batch's number, and its indices.
-_CHECKED_INDICES = 4
 
 
 class _Loading(DatasetWrapper, Dataset[Any]):
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        super().__init__(loader, seed, rank)
+        dataset = None if has_state(self.dataset) else self.dataset  # That one saves its own.
+        self._own = OwnGenerators(dataset=dataset, collate_fn=self._collate_fn)
+
     def __getitem__(self, request: Request) -> Any:
         epoch, number, indices = request
         self.set_epoch(epoch)
         self._seed_draws("batch", epoch, number)
+        return self._own.load(lambda: self._load(indices), self._seed, epoch, number, self._rank)
+
+    def _load(self, indices: Any) -> Any:
         dataset = self.dataset
         if not self._is_batched:
             return self._collate_fn(dataset[indices])
@@ -45,22 +52,6 @@ class _Requests:
         return self.current
 
 
-def _plain(indices: Any) -> Any:
-    """The first few indices, without any whose text could differ in another process."""
-    if type(indices) in (int, str):
-        return indices
-    if isinstance(indices, list | tuple | range) or getattr(indices, "ndim", 0) > 0:
-        return [_plain(each) for each in indices[:_CHECKED_INDICES]]
-    try:
-        return operator.index(indices)
-    except TypeError:
-        return None
-
-
-def _checksum(indices: Any) -> int:
-    return zlib.crc32(ascii(_plain(indices)).encode())
-
-
 class MappedEpochs:
     """Reads successive epochs, of which the first may have begun already."""
 
@@ -73,7 +64,7 @@ class MappedEpochs:
 
     def _requests_from(self, start: Position) -> Iterator[Request]:
         order = self._samplers.indices(start.seed, start.epoch, max(start.batch - 1, 0))
-        if start.batch > 0 and start.checksum not in (_checksum(next(order, None)), None):
+        if start.batch > 0 and start.checksum not in (checksum_of_indices(next(order, None)), None):
             warn(
                 f"the resume is not exact: the sampler's order for epoch {start.epoch} is not the "
                 "one that was saved. Build the sampler as before, with the same seed if it takes "
@@ -106,4 +97,7 @@ class MappedEpochs:
             if is_last := request is None:
                 remembers = self._samplers.end_epoch() or remembers
                 del batches  # Workers that do not persist end here, before the loop validates.
-            yield batch, Position(seed, epoch, number + 1, is_last, _checksum(indices), remembers)
+            yield (
+                batch,
+                Position(seed, epoch, number + 1, is_last, checksum_of_indices(indices), remembers),
+            )

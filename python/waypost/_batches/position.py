@@ -1,7 +1,7 @@
 """Where a `Batches` stands, and how that is stored."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
@@ -27,14 +27,19 @@ class Position(NamedTuple):
     epoch: int = 0
     batch: int = 0  # How many batches of the epoch were yielded.
     ends_epoch: bool = False
-    # For a map-style dataset: a checksum of the last batch's indices, and whether iterating has
-    # been seen to change the sampler, so that an epoch's order depends on the earlier epochs.
-    checksum: int | None = None
+    # Of the last batch's indices, or for an iterable dataset of the next batch. Reading a batch
+    # takes time, so a function stands for that one until the position is stored.
+    checksum: int | Callable[[], int] | None = None
+    # For a map-style dataset: whether iterating has been seen to change the sampler, so that an
+    # epoch's order depends on the earlier epochs.
     sampler_remembers: bool = False
     # For an iterable dataset: the next turn, as `streamed.py` defines it.
     turn: int = 0
     # For a dataset with a `state_dict`: one item for each worker, or none at all.
     snapshots: tuple[Snapshot | None, ...] = ()
+
+    def known_checksum(self) -> int | None:
+        return self.checksum() if callable(self.checksum) else self.checksum
 
     def next_epoch(self) -> "Position":
         return self._replace(epoch=self.epoch + 1, batch=0, ends_epoch=False, checksum=None, turn=0)
@@ -61,7 +66,11 @@ def to_state(position: Position, layout: Layout) -> dict[str, Any]:
         each and {"epoch": each.epoch, "batches": each.batches, "state": each.state()}
         for each in position.snapshots
     )
-    return {**position._asdict(), "snapshots": snapshots, **layout._asdict()}
+    return (
+        position._asdict()
+        | {"checksum": position.known_checksum(), "snapshots": snapshots}
+        | layout._asdict()
+    )
 
 
 def from_state(state: Any) -> tuple[Position, Layout]:

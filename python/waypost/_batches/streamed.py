@@ -13,16 +13,20 @@ of its own because the workers may share one epoch number, as with Hugging Face'
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from waypost._batches.checksums import checksum_of_batch
 from waypost._batches.datasets import DatasetWrapper, has_state
 from waypost._batches.loading import private_loader
+from waypost._batches.own_generators import OwnGenerators
 from waypost._batches.position import Position, Snapshot
 from waypost._batches.seeding import get_states, global_generators, preserved, set_states
+from waypost._errors import warn
 
 
 def _keeps_datasets(loader: Any) -> bool:
@@ -37,6 +41,8 @@ class _Streaming(DatasetWrapper, IterableDataset[Any]):
         super().__init__(loader, start.seed, rank)
         self._batch_size, self._drop_last = loader.batch_size or 1, loader.drop_last
         self._streams = max(loader.num_workers, 1)
+        # The dataset's own generators are left alone: one may deal its shards to ranks and workers.
+        self._own = OwnGenerators(collate_fn=self._collate_fn)
         snapshots = start.snapshots if has_state(self.dataset) else ()
         self.unfinished = {
             stream: each
@@ -66,7 +72,11 @@ class _Streaming(DatasetWrapper, IterableDataset[Any]):
         snapshot = start.snapshots[stream] if start.snapshots else None
         for turn, samples, latest in self._read(start.epoch, stream, snapshot):
             if turn >= start.turn:
-                yield turn, self._collate_fn(samples if self._is_batched else samples[0]), latest
+                collate = functools.partial(
+                    self._collate_fn, samples if self._is_batched else samples[0]
+                )
+                batch = self._own.load(collate, self._seed, start.epoch, turn, self._rank)
+                yield turn, batch, latest
 
     def _read(
         self, epoch: int, stream: int, snapshot: Snapshot | None
@@ -120,6 +130,22 @@ class StreamedEpochs:
                 return
             yield item
 
+    def _check_resumed(self, start: Position, item: Any) -> None:
+        expected = start.known_checksum()
+        if expected is None or (item is not None and checksum_of_batch(item[1]) == expected):
+            return
+        remedy = (
+            "Its state_dict does not decide the rest of the stream. To have the epoch replayed "
+            "instead, set dataset.state_dict = None"
+            if has_state(self._loader.dataset)
+            else "Give each shuffle in it a seed, have it take the epoch from set_epoch, and draw "
+            "the rest from the global generators"
+        )
+        warn(
+            f"the resume is not exact: in epoch {start.epoch}, the dataset goes on with another "
+            f"batch than it would have. {remedy}"
+        )
+
     def read(self, start: Position) -> Iterator[tuple[Any, Position]]:
         """Yields the rest of the epoch, each batch with the position after it.
 
@@ -129,6 +155,7 @@ class StreamedEpochs:
         snapshots = list(start.snapshots or [None] * streams)
         items, count = self._items(start), start.batch
         item, failure = next(items, None), None
+        self._check_resumed(start, item)
         while item is not None:
             turn, batch, snapshots[turn % streams] = item
             try:
@@ -138,6 +165,10 @@ class StreamedEpochs:
             is_last, count = item is None and failure is None, count + 1
             is_kept = any(snapshots) and (not is_last or _keeps_datasets(self._loader))
             kept = tuple(snapshots) if is_kept else ()
-            yield batch, Position(*start[:2], count, is_last, turn=turn + 1, snapshots=kept)
+            checksum = None if item is None else functools.partial(checksum_of_batch, item[1])
+            yield (
+                batch,
+                Position(*start[:2], count, is_last, checksum, turn=turn + 1, snapshots=kept),
+            )
         if failure is not None:
             raise failure
