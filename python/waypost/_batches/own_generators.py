@@ -57,7 +57,8 @@ def _named_by(function: types.FunctionType) -> dict[str, Any]:
 
 def _search(roots: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[Any, Any], Any]]:
     """Yields each generator's path, with the table that holds it and its name there."""
-    queue, seen = collections.deque([("", roots)]), {}
+    queue = collections.deque([("", roots)])
+    seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         path, table = queue.popleft()
         for name, value in list(table.items()):

@@ -156,13 +156,15 @@ def _unpicklable_part(tree: Any) -> str:
 
 
 def _warn_of_unsafe_classes(snapshot: _core.Snapshot) -> None:
-    for name, key in snapshot.suspects(_warned):
-        if name not in allowed_classes(()):
-            _warned.add(name)
-            warn(
-                f"{key!r} holds {name}, which is saved, but which loading refuses by default. "
-                f"Pass allow=[{name!r}] to load or resume, or save plain data instead"
-            )
+    keys = {
+        name: key for name, key in snapshot.suspects(_warned) if name not in allowed_classes(())
+    }
+    _warned.update(keys)
+    for name, key in keys.items():
+        warn(
+            f"{key!r} holds {name}, which is saved, but which loading refuses by default. "
+            f"Pass allow={list(keys)} to load or resume, or save plain data instead"
+        )
 
 
 def _encode(value: Any) -> tuple[_core.Snapshot, list[object]]:

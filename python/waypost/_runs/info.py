@@ -51,6 +51,8 @@ def _opened(value: Any) -> Any:
             return getattr(value, method)()
     if is_record(value) or dataclasses.is_dataclass(value):
         return fields_of(value)
+    if attributes := getattr(type(value), "__attrs_attrs__", None):
+        return {each.name: getattr(value, each.name) for each in attributes}
     if hasattr(value, "tolist") and hasattr(value, "reshape"):
         is_small = len(value.reshape(-1)) <= _MOST_ELEMENTS
         return value.tolist() if is_small else f"an array of shape {tuple(value.shape)}"

@@ -5,6 +5,7 @@ tracked, and compares them at each save. An optimizer's plain numbers are then r
 any other object there is a warning.
 """
 
+import time
 import zlib
 from collections import deque
 from collections.abc import Mapping
@@ -16,10 +17,13 @@ from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_a, 
 from waypost._tracking.inner import optimizers_within
 from waypost._trees import SCALARS
 
+_YEAR_S = 365 * 86400
+
 
 def _mark(value: Any) -> object:
     if type(value) in (int, float):
-        return value
+        is_time_of_day = type(value) is float and time.time() - _YEAR_S < value <= time.time()
+        return None if is_time_of_day else value
     if isinstance(value, list | dict | set | deque):
         return "length", len(value)
     if is_tensor(value):
@@ -42,6 +46,11 @@ def _counters(obj: Any) -> dict[str, object]:
 def marks_of(obj: Any) -> dict[str, object]:
     marks = {name: _mark(value) for name, value in getattr(obj, "__dict__", {}).items()}
     return {name: mark for name, mark in marks.items() if mark is not None} | _counters(obj)
+
+
+def groups_when_tracked(optimizer: Tracked, capturing: Capturing) -> int | None:
+    mark = capturing.first_marks.get(optimizer.path, {}).get("param_groups")
+    return mark[1] if isinstance(mark, tuple) else None
 
 
 def note_counters(tracked: Tracked, capturing: Capturing) -> None:

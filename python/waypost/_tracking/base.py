@@ -116,6 +116,7 @@ class Restoring:
     overwritten: dict[int, int] = field(default_factory=dict)  # A live value's id to the saved id.
     tracked_ids: Callable[[], Collection[int]] = set  # Those of all the tracked objects.
     stepped_ids: Callable[[], Collection[int]] = set  # Those of their optimizers' parameters.
+    parameters_by_name: Callable[[], Mapping[str, Any]] = dict
 
     def add(self, tracked: "Tracked", saved: Any) -> None:
         tracked.prepare(saved, self)

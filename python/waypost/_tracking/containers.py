@@ -1,9 +1,9 @@
 """Tracks dicts, lists and records, which a resume fills in place.
 
 A record is a namespace or a mutable dataclass. A holder is an item that is tracked in its own
-right: an object of a registered kind, a record, or a container with a holder inside. Any other
-item is saved as a value. A tuple cannot change, so its items are filled, and where one has to be
-replaced the container around the tuple gets a new one.
+right: an object of a registered kind, a record, a dict of the user's own class, or a container with
+a holder inside. Any other item is saved as a value. A tuple cannot change, so its items are filled,
+and where one has to be replaced the container around the tuple gets a new one.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from waypost._trees import SCALARS, is_built_in, walk
 # Objects are looked for only so far inside containers, since a replay memory can be huge.
 _MOST_ITEMS = 1024
 _MOST_LEVELS = 8
+_STOCK_DICTS = (dict, OrderedDict, defaultdict, Counter)
 
 
 def _is_stepped(obj: Any, restoring: Restoring) -> bool:
@@ -65,6 +66,11 @@ def is_record(obj: Any) -> bool:
     return isinstance(obj, argparse.Namespace | types.SimpleNamespace)
 
 
+def _is_own_dict(obj: Any) -> bool:
+    """A safe load would refuse such a class, as configs like EasyDict have."""
+    return isinstance(obj, dict) and type(obj) not in _STOCK_DICTS
+
+
 def _as_holder(path: str, obj: Any, parent: Tracked) -> Tracked | None:
     if is_array(obj) or parent.level >= _MOST_LEVELS:
         return None
@@ -78,9 +84,9 @@ def _as_holder(path: str, obj: Any, parent: Tracked) -> Tracked | None:
     tracked.nest_in(parent)
     if not isinstance(tracked, _Container) or tracked.children():
         return tracked
-    # A record that came after `track` will not be there to fill, so it is stored as a value.
+    # One that came after `track` will not be there to fill, so it is stored as a value.
     lasting = parent.first_paths is None or path in parent.first_paths
-    return tracked if is_record(obj) and lasting else None
+    return tracked if lasting and (is_record(obj) or _is_own_dict(obj)) else None
 
 
 def _has_state(path: str, items: tuple[Any, ...]) -> bool:
@@ -232,7 +238,7 @@ class TrackedFields(_Container):
                 setattr(self.obj, name, value)
             return
         target = self.obj if isinstance(self.obj, MutableMapping) else vars(self.obj)
-        if type(target) in (dict, OrderedDict, defaultdict, Counter):
+        if type(target) in _STOCK_DICTS:
             target.clear()  # The keys get their saved order.
         # Any other mapping may refuse a key, so it loses none until it has taken all the others.
         for key, value in contents.items():  # Not `update`, which a Counter takes as adding.

@@ -10,7 +10,7 @@ from waypost._tracking.base import Capturing
 from waypost._tracking.containers import TrackedFields, TrackedItems
 from waypost._tracking.inventory import Inventory
 from waypost._tracking.schedules import warn_of_unsaved_schedules
-from waypost._tracking.unheld import UnheldTensors
+from waypost._tracking.unheld import OptimizersInModules, UnheldTensors
 
 
 class ExactnessChecks:
@@ -20,6 +20,7 @@ class ExactnessChecks:
         self.protected_loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # Tracked or not.
         self._warned: set[tuple[str, str]] = set()  # Paths and topics.
         self._unheld = UnheldTensors()
+        self._in_modules = OptimizersInModules()
         self._schedules_checked = False
         self._jax_leaves: dict[str, list[weakref.ref[Any]]] = {}
 
@@ -29,6 +30,7 @@ class ExactnessChecks:
         """Also issues the warnings that the objects have left in `capturing`."""
         self._check_untracked_loaders(inventory, capturing)
         self._unheld.warn(inventory.everything, entries, capturing)
+        self._in_modules.warn(inventory, entries, capturing)
         if not self._schedules_checked:
             warn_of_unsaved_schedules(inventory.everything, entries, capturing)
             self._schedules_checked = True

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from waypost._errors import warn
+from waypost._tracking.inner import optimizers_within
 from waypost._tracking.modules.fingerprints import readable
 
 _SMALL_ITEMS = 1 << 16  # A probe of this size takes no time to read.
@@ -172,10 +173,14 @@ def watch_gradients(
     optimizers: Sequence[tuple[str, Any]], warned: set[tuple[str, str]], is_save: bool
 ) -> None:
     """Takes optimizers with their paths. `warned` has the paths and topics already warned of."""
-    for path, optimizer in optimizers:
-        # A wrapper that skips `Optimizer.__init__` has no hooks of its own.
-        if (path, "gradients") in warned or "_optimizer_step_post_hooks" not in vars(optimizer):
+    for path, outer in optimizers:
+        # A wrapper that skips `Optimizer.__init__` has no hooks, but what it wraps has.
+        hooked = [
+            one for one in optimizers_within(outer) if "_optimizer_step_post_hooks" in vars(one)
+        ]
+        if (path, "gradients") in warned or not hooked:
             continue
+        optimizer = hooked[0]
         if _is_recording() or (probe := _choose_probe(optimizer)) is None:
             continue
         if id(optimizer) not in _habits:

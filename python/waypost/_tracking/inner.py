@@ -76,7 +76,7 @@ def stored_optimizers(
                 yield from stored_optimizers(place, inner, (*above, id(owner)))
 
 
-def _is_included(inner: Any, state: Any) -> bool:
+def is_included(inner: Any, state: Any) -> bool:
     """Whether the owner's state dict has the inner object's state."""
     values = [value for _, value, _ in walk(state, enter=is_built_in)]
     mappings = [value for value in values if isinstance(value, dict)]
@@ -90,10 +90,16 @@ def _is_included(inner: Any, state: Any) -> bool:
     present = set(map(id, values))
     groups = [group for each in optimizers_within(inner) for group in each.param_groups]
     tables = [each.state for each in optimizers_within(inner)]
+
+    def is_there(key: Any, value: Any) -> bool:
+        if type(value) not in SCALARS:
+            return id(value) in present
+        return any(key in each and _is_same(each[key], value) for each in mappings)
+
     return all(
         any(_is_same(each.get("lr"), group.get("lr")) for each in mappings) for group in groups
     ) and all(
-        id(own) in present or all(id(value) in present for value in own.values())
+        id(own) in present or all(is_there(*item) for item in own.items())
         for table in tables
         for own in table.values()
         if isinstance(own, Mapping)
@@ -136,7 +142,7 @@ def capture_inner(owner: Tracked, state: Any, capturing: Capturing) -> Any:
         for name, obj in held.items()
         if not is_elsewhere(obj)
         and id(obj) not in map(id, live.values())
-        and not _is_included(obj, stored)
+        and not is_included(obj, stored)
     }
     if left_out and isinstance(stored, dict):
         return {

@@ -22,10 +22,7 @@ def may_hide_state(tracked: Tracked) -> bool:
 
 
 class Inventory:
-    """Each save or resume takes a new one, since a container's contents may have changed.
-
-    A method works out its answer at its first call, and keeps it.
-    """
+    """Each save or resume takes a new one, since a container's contents may have changed."""
 
     def __init__(self, top: Iterable[Tracked]) -> None:
         self.everything: list[Any] = [each for tracked in top for each in descend(tracked)]
@@ -38,12 +35,14 @@ class Inventory:
     def tracked_ids(self) -> Collection[int]:
         return self._ids
 
+    def parameters_by_name(self) -> Mapping[str, Any]:
+        return dict(pair for module in self.modules for pair in module.named_parameters())
+
     def parameter_names(self) -> Mapping[int, str]:
         """The paths of the modules' parameters, by id."""
         if self._names is None:
-            pairs = [pair for module in self.modules for pair in module.named_parameters()]
             # A shared parameter gets its least name, so that the order of tracking does not matter.
-            pairs.sort(key=lambda pair: pair[0], reverse=True)
+            pairs = sorted(self.parameters_by_name().items(), reverse=True)
             self._names = {id(parameter): name for name, parameter in pairs}
         return self._names
 

@@ -1,13 +1,14 @@
 """torch optimizers. Their state loads by position, so the parameters are recorded and compared."""
 
 import copy
+import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from waypost._tracking.attributes import note_counters, plan_counters
+from waypost._tracking.attributes import groups_when_tracked, note_counters, plan_counters
 from waypost._tracking.base import (
     Capturing,
     Change,
@@ -26,7 +27,7 @@ from waypost._tracking.inner import (
 )
 from waypost._tracking.modules import visible_name
 from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
-from waypost._trees import SCALARS, replaced
+from waypost._trees import SCALARS, dotted, is_built_in, replaced, walk
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -99,14 +100,16 @@ class TrackedOptimizer(Tracked):
         step = getattr(self.obj, "step", None)
         return hasattr(step, "_wrapped_by_lr_sched") or hasattr(step, "_with_counter")
 
-    def _describe(self, names: Mapping[int, str]) -> list[list[Any]]:
+    def _describe(
+        self, names: Mapping[int, str], added: Sequence[list[Any]] = ()
+    ) -> list[list[Any]]:
         return [
             [
                 names.get(id(each)),
                 None if torch.nn.parameter.is_lazy(each) else [*each.shape],
                 str(each.dtype),
             ]
-            for each in self.parameters()
+            for each in itertools.chain(self.parameters(), *added)
         ]
 
     def _note(self, capturing: Capturing) -> None:
@@ -118,6 +121,9 @@ class TrackedOptimizer(Tracked):
     def capture(self, capturing: Capturing) -> Any:
         self._note(capturing)
         note_counters(self, capturing)
+        built = groups_when_tracked(self, capturing)
+        if built is not None and built < len(self.obj.param_groups):
+            capturing.notes[self.path]["built_groups"] = built
         return capture_inner(self, _with_plain_settings(self.obj.state_dict()), capturing)
 
     def size_bytes(self) -> int:
@@ -136,15 +142,18 @@ class TrackedOptimizer(Tracked):
         if is_divided:
             saved = self._merge(current, saved, restoring)
         note = restoring.notes.get(self.path, {})
-        live = self._describe(restoring.parameter_names())
+        added = self._added_groups(note, saved, restoring)
+        live = self._describe(restoring.parameter_names(), added)
         if stock:
-            self._check_groups(saved, restoring)
+            self._check_groups(saved, added, restoring)
         self._check_parameters(note, live, restoring)
         same_dtypes = [each[2] for each in note.get("parameters", [])] == [each[2] for each in live]
         optimizers = optimizers_within(self.obj)
         kept = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
 
         def apply() -> None:
+            for parameters in added:
+                self.obj.add_param_group({"params": parameters})
             with loading_in_place(self.obj, optimizers, same_dtypes):
                 self.obj.load_state_dict(saved)
 
@@ -168,25 +177,45 @@ class TrackedOptimizer(Tracked):
 
     def _merge(self, current: Any, saved: Any, restoring: Restoring) -> Any:
         """One moment that is skipped starts from zero, if the optimizer has none as yet."""
-        if isinstance(saved.get("state"), dict) and isinstance(current.get("state"), dict):
-            zeros = {
-                label: {key: _zero(value) for key, value in state.items()}
-                for label, state in saved["state"].items()
-                if restoring.selection.is_divided(f"{self.path}.state.{label}")
-            }
-            current = {**current, "state": zeros | current["state"]}
+        tables = {}
+        for keys, table, live in walk(saved, current, is_built_in):  # A wrapper may nest its table.
+            if keys[-1:] == ("state",) and isinstance(table, dict) and isinstance(live, dict):
+                tables[keys] = {
+                    label: {key: _zero(value) for key, value in state.items()}
+                    for label, state in table.items()
+                    if restoring.selection.is_divided(dotted((self.path, *keys, label)))
+                    and isinstance(state, dict)
+                } | live
+        current = replaced(current, tables)
         return restoring.selection.merge(self.path, current, saved)
 
-    def _check_groups(self, saved: Mapping[str, Any], restoring: Restoring) -> None:
+    def _added_groups(
+        self, note: Mapping[str, Any], saved: Mapping[str, Any], restoring: Restoring
+    ) -> list[list[Any]]:
+        """The parameters of each group that the loop had added, as in gradual unfreezing."""
+        built = len(self.obj.param_groups)
+        if note.get("built_groups") != built:
+            return []
+        known = restoring.parameters_by_name()
+        names = iter([name for name, *_ in note["parameters"][len(self.parameters()) :]])
+        added = [
+            [known.get(next(names, "")) for _ in group["params"]]
+            for group in saved.get("param_groups", [])[built:]
+        ]
+        return [] if any(each is None for group in added for each in group) else added
+
+    def _check_groups(
+        self, saved: Mapping[str, Any], added: list[list[Any]], restoring: Restoring
+    ) -> None:
         if "param_groups" not in saved or "state" not in saved:
             restoring.refuse(self.path, "the file holds no optimizer's state there")
         theirs = [len(group["params"]) for group in saved["param_groups"]]
-        ours = [len(group["params"]) for group in self.obj.param_groups]
+        ours = [len(group["params"]) for group in self.obj.param_groups] + [*map(len, added)]
         if theirs != ours:
             restoring.refuse(
                 self.path,
-                f"its groups have {theirs} parameters in the file and {ours} here; "
-                f"to start it afresh, pass skip=[{self.path!r}]",
+                f"its groups have {theirs} parameters in the file and {ours} here; add any "
+                f"missing group before resume(), or to start it afresh, pass skip=[{self.path!r}]",
             )
 
     def _check_parameters(

@@ -15,8 +15,10 @@ from waypost._tracking.base import (
     Tracked,
     is_a,
     is_optimizer,
+    is_scheduler,
     is_tensor,
 )
+from waypost._tracking.inner import optimizers_within
 from waypost._tracking.registry import track_object
 from waypost._tracking.selection import Selection
 from waypost._trees import dotted, is_built_in, walk
@@ -25,11 +27,27 @@ from waypost._trees import dotted, is_built_in, walk
 def warn_of_unsaved_schedules(
     everything: list[Any], entries: Mapping[str, Any], capturing: Capturing
 ) -> None:
+    """A schedule that is saved in another form, as through `state=`, counts for any optimizer."""
+    schedulers = {
+        each.path: optimizers_within(each.obj.optimizer)
+        for each in everything
+        if is_scheduler(each.obj) and hasattr(each.obj, "optimizer")
+    }
+    served = {id(one) for optimizers in schedulers.values() for one in optimizers}
     scheduled = [
-        each.path for each in everything if is_optimizer(each.obj) and each.has_scheduler()
+        each.path
+        for each in everything
+        if is_optimizer(each.obj) and each.has_scheduler()
+        if served.isdisjoint(map(id, optimizers_within(each.obj)))
     ]
-    states = (value for _, value, _ in walk(entries, enter=is_built_in))
-    if scheduled and not any(isinstance(each, Mapping) and "last_epoch" in each for each in states):
+    prefixes = tuple(f"{path}." for path in schedulers)
+    others = sum(
+        isinstance(value, Mapping)
+        and "last_epoch" in value
+        and not f"{dotted(path)}.".startswith(prefixes)
+        for path, value, _ in (walk(entries, enter=is_built_in) if scheduled else ())
+    )
+    if len(scheduled) > others:
         capturing.warn(
             scheduled[0],
             "scheduler",

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from waypost._devices.placement import usable_device
@@ -19,7 +19,7 @@ from waypost._tracking.base import (
 )
 from waypost._tracking.inner import capture_inner, live_objects, optimizers_within, split_inner
 from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
-from waypost._trees import SCALARS, dotted, replace, walk
+from waypost._trees import SCALARS, KeyPath, dotted, replace, walk
 
 _SCHEDULERS = "torch.optim.lr_scheduler"
 
@@ -43,18 +43,29 @@ def on_devices(saved: Any, current: Any, origins: Mapping[int, str]) -> Any:
     return replace(saved, moved)
 
 
-def _check_shapes(file: str, path: str, saved: Any, loaded: Any) -> None:
-    """Raises if loading has left a tensor in another shape, as broadcasting does."""
+def _tensor_pairs(one: Any, other: Any) -> dict[KeyPath, tuple[Any, Any]]:
+    """The tensors that two states have in the same places."""
 
     def is_comparable(theirs: Any, ours: Any) -> object:
         if isinstance(theirs, list):  # Other lists may be long, and seldom hold tensors.
             return theirs and is_tensor(theirs[0]) and isinstance(ours, list)
         return isinstance(theirs, Mapping) and isinstance(ours, Mapping)
 
-    for inner, theirs, ours in walk(saved, loaded, is_comparable):
-        if is_tensor(theirs) and is_tensor(ours) and theirs.shape != ours.shape:
-            shapes = f"{tuple(theirs.shape)} in the file and {tuple(ours.shape)} here"
-            raise mismatch(file, path, f"{dotted((path, *inner))!r} has shape {shapes}")
+    found = walk(one, other, is_comparable)
+    return {keys: (a, b) for keys, a, b in found if is_tensor(a) and is_tensor(b)}
+
+
+def _load(obj: Any, state: Any, uncast: Collection[KeyPath]) -> dict[KeyPath, tuple[Any, Any]]:
+    """Loads the state, and returns its tensors, each with the one that the object then has.
+
+    An average of the weights may cast its values to their dtype. That is undone for `uncast`.
+    """
+    obj.load_state_dict(state)
+    pairs = _tensor_pairs(state, obj.state_dict())
+    for keys, (given, loaded) in pairs.items():
+        if given.dtype != loaded.dtype and given.shape == loaded.shape and keys in uncast:
+            loaded.data = given.detach().to(loaded.device, copy=True)
+    return pairs
 
 
 def _without_torchs_functions(state: Any) -> Any:
@@ -106,11 +117,19 @@ class TrackedStateful(Tracked):
         optimizers = optimizers_within(self.obj)
         keep_dtypes = restoring.notes.get(self.path, {}).get("dtypes") == _dtypes(optimizers)
 
+        uncast = {
+            keys for keys, (a, b) in _tensor_pairs(state, current).items() if a.dtype == b.dtype
+        }
+
         def apply() -> None:
             with loading_in_place(self.obj, optimizers, keep_dtypes):
-                self.obj.load_state_dict(state)
+                pairs = _load(self.obj, state, uncast)
             # Only afterwards can shapes be compared: a replay memory may rightly grow.
-            _check_shapes(file, self.path, state, self.obj.state_dict())
+            for keys, (given, loaded) in pairs.items():
+                if given.shape != loaded.shape:
+                    shapes = f"{tuple(given.shape)} in the file and {tuple(loaded.shape)} here"
+                    problem = f"{dotted((self.path, *keys))!r} has shape {shapes}"
+                    raise mismatch(file, self.path, problem)
 
         def back_up() -> Undo:
             before, attributes = copy.deepcopy(current, live), getattr(self.obj, "__dict__", {})
@@ -119,7 +138,7 @@ class TrackedStateful(Tracked):
             def undo() -> None:
                 for name in attributes.keys() - names:  # Schedulers take any key as an attribute.
                     del attributes[name]
-                self.obj.load_state_dict(before)
+                _load(self.obj, before, _tensor_pairs(before, before))
                 undo_tables()
 
             return undo

@@ -243,6 +243,7 @@ class Tracker:
             how.origins,
             tracked_ids=inventory.tracked_ids,
             stepped_ids=inventory.stepped_ids,
+            parameters_by_name=inventory.parameters_by_name,
         )
         for name in (*self._tracked, *loader.keys(), "rng"):
             restoring.selection.wants(name)

@@ -1,9 +1,12 @@
-"""Finds the tensors that an optimizer steps and that no checkpoint would hold."""
+"""Finds the stepped tensors, and the optimizers in models, that no checkpoint would hold."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from waypost._tracking.base import Capturing, is_module, is_optimizer, is_tensor
+from waypost._tracking.inner import is_included
+from waypost._tracking.inventory import Inventory
 from waypost._trees import is_built_in, walk
 
 
@@ -68,3 +71,28 @@ def _unsaved(parameters: list[Any], held: list[Any], entries: Mapping[str, Any])
         and not (type(each).__name__ == "DTensor" and each.shape in shapes)
         and not any(_is_copy(each, value) for value in saved)
     ]
+
+
+class OptimizersInModules:
+    """A policy or a GAN may keep its optimizer in an attribute, which its state dict leaves out."""
+
+    def __init__(self) -> None:
+        self._searched: set[str] = set()
+        self._unjudged: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def warn(self, inventory: Inventory, entries: Mapping[str, Any], capturing: Capturing) -> None:
+        for model in inventory.modules:
+            if model.path not in self._searched:
+                self._searched.add(model.path)
+                self._unjudged.update(model.held_optimizers())
+        for path, optimizer in list(self._unjudged.items()):
+            if id(optimizer) in inventory.tracked_ids() or not optimizer.state:
+                continue  # A target network's optimizer never steps.
+            del self._unjudged[path]
+            if not is_included(optimizer, entries):
+                capturing.warn(
+                    path,
+                    "untracked",
+                    f"a resume would not be exact: the optimizer {path!r} is not in its module's "
+                    f"state_dict. Track it too, as in track(optimizer={path})",
+                )

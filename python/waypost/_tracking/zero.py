@@ -51,7 +51,7 @@ class TrackedZero(TrackedOptimizer):
         if restoring.selection.is_divided(self.path):
             current = self.capture(Capturing(dict, scattered=[]))
             saved = self._merge(current, saved, restoring)
-        self._check_groups(saved, restoring)
+        self._check_groups(saved, [], restoring)
         note, live = restoring.notes.get(self.path, {}), self._describe(restoring.parameter_names())
         self._check_parameters(note, live, restoring)
 

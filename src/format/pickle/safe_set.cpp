@@ -181,11 +181,15 @@ void require_safe(const Vetting& vetting, const std::string& file) {
     others.push_back(suspect.name);
   }
   const Suspect& first = vetting.suspects.front();
+  std::string all = quote(first.name);
+  for (const std::string& name : others) {
+    all += ", " + quote(name);
+  }
   fail<UnsafeError>(
       "{} needs {} at key {}{}, and building that could run any code. If you trust the file, pass "
       "allow=[{}]; to look without building it, load with unknown='opaque'",
       file, quote(first.name), quote(first.key),
-      others.empty() ? "" : " (and " + quote_some(others) + ")", quote(first.name));
+      others.empty() ? "" : " (and " + quote_some(others) + ")", all);
 }
 
 }  // namespace waypost

@@ -1,7 +1,11 @@
 """Opening a file runs none of its code, unless the caller asks for that."""
 
+import ast
+import fractions
+import ipaddress
 import os
 import pickle
+import re
 import zipfile
 
 import numpy as np
@@ -124,3 +128,11 @@ def test_saving_an_unsafe_class_works_and_warns_once(path):
             waypost.save({"extra": [SavedOnlyHere()]}, path)
     assert [warning.filename for warning in caught] == [__file__]
     assert type(waypost.load(path, allow=[SavedOnlyHere])["extra"][0]) is SavedOnlyHere
+
+
+def test_the_advice_names_every_class_that_the_file_needs(path):
+    torch.save({"one": fractions.Fraction(1, 3), "other": ipaddress.ip_address(1)}, path)
+    with pytest.raises(waypost.UnsafeError) as refusal:
+        waypost.load(path)
+    allow = ast.literal_eval(re.search(r"allow=(\[.*?\])", str(refusal.value))[1])
+    assert waypost.load(path, allow=allow)["one"] * 3 == 1

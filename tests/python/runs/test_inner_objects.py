@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import time
 import warnings
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler as lrs
 
 from support import assert_same
+from support.resuming import resumed, saved
 from waypost import MismatchError, Run
 
 
@@ -287,3 +289,82 @@ def test_a_state_dict_that_shows_no_change_is_warned_of(run, saved):
     ) as caught:
         run.save(2)
     assert len(caught) == 1
+
+
+class Nesting(torch.optim.Optimizer):
+    """Keeps a count in the inner table, and stores a copy of that table under a key of its own."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters)
+        self.state, self.param_groups, self.defaults = self.inner.state, self.inner.param_groups, {}
+
+    def step(self):
+        self.inner.step()
+        self.state["own"] = {"count": self.state["own"].get("count", 0) + 1}
+
+    def state_dict(self):
+        inner = self.inner.state_dict()
+        return {
+            "base": inner | {"state": {key: dict(each) for key, each in inner["state"].items()}}
+        }
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["base"])
+
+
+def test_a_wrapper_that_nests_and_copies_its_table_is_stored_once_and_takes_a_skip(folder):
+    def build():
+        model = torch.nn.Linear(1, 1)
+        model(torch.ones(1)).backward()
+        return {"model": model, "optimizer": Nesting(model.parameters())}
+
+    (old := build())["optimizer"].step()
+    assert list(saved(folder, **old).load()["optimizer"]) == ["base"]
+    resumed(folder, new := build(), skip=["optimizer.base.state.0.exp_avg"])
+    assert not new["optimizer"].state[new["model"].weight]["exp_avg"].any()
+    new["optimizer"].step()
+    assert new["optimizer"].state["own"] == {"count": 2}
+
+
+class CastingAverage:
+    """Casts what it loads to the weights' dtype, as torch-ema does."""
+
+    def __init__(self, value):
+        self.shadows = [torch.tensor([value])]
+
+    def state_dict(self):
+        return {"shadows": self.shadows}
+
+    def load_state_dict(self, state):
+        self.shadows = [each.bfloat16() for each in state["shadows"]]
+
+
+def test_an_average_that_casts_as_it_loads_keeps_its_dtype_after_a_failure_too(folder):
+    class Refusing(CastingAverage):
+        def load_state_dict(self, state):
+            if state["shadows"][0] == 1:
+                raise RuntimeError("no")
+
+    saved(folder, average=CastingAverage(1.001), last=Refusing(1.0))
+    average = CastingAverage(2.001)
+    with pytest.raises(RuntimeError, match="no"):
+        resumed(folder, {"average": average, "last": Refusing(0.0)})
+    assert_same(average.shadows, [torch.tensor([2.001])])
+    resumed(folder, {"average": average}, skip=["last"])
+    assert_same(average.shadows, [torch.tensor([1.001])])
+
+
+def test_a_time_beside_a_state_that_has_not_moved_is_no_cause_for_a_warning(run):
+    class Stopper:
+        def __init__(self):
+            self.bad, self.last_seen = 0, time.time() - 1
+
+        def state_dict(self):
+            return {"bad": self.bad}
+
+        def load_state_dict(self, state):
+            self.bad = state["bad"]
+
+    run.track(stopper=(stopper := Stopper()))
+    stopper.last_seen = time.time()
+    assert run.save(1).wait().load()["stopper"] == {"bad": 0}

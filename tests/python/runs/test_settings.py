@@ -383,3 +383,26 @@ def test_skip_reaches_into_a_stateful_loader(folder):
         run.track(loader=new)
         run.resume(skip=["loader.dataset_state.scale"])
     assert next(iter(new)).tolist() == [2, 3] and new.dataset.scale == 2
+
+
+def test_a_nested_dict_of_a_configs_own_class_is_filled_and_needs_no_allow(folder):
+    class Node(dict):
+        pass
+
+    old, new = (Node(model=Node(depth=2)) for _ in range(2))
+    with Run(folder) as run:
+        run.track(config=old)
+        old["model"]["depth"] = 3
+        run.save(1)
+    inner = new["model"]
+    with Run(folder) as run:
+        run.track(config=new)
+        run.resume()
+    assert new["model"] is inner and inner == {"depth": 3}
+
+
+def test_a_config_may_be_of_an_attrs_class(folder):
+    attrs = pytest.importorskip("attrs")
+    config = attrs.make_class("Config", ["lr"], slots=True)(0.5)
+    with Run(folder, config=config) as run:
+        assert run.save(1).wait().info["config"] == {"lr": 0.5}

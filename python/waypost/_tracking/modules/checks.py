@@ -60,6 +60,11 @@ class Checks:
                 )
         if unexpected:
             problems.append(f"the model lacks {some(unexpected)}")
+        if unexpected and not accepted and restoring.strict and not restoring.source:
+            problems = [
+                f"{', and '.join(problems)}. If training changed the model, as pruning does, make "
+                "the same change before resume()"
+            ]
         for problem in problems:
             if accepted:
                 restoring.warnings.append(f"the resume of {path!r} is not exact: {problem}")

@@ -13,11 +13,9 @@ import torch
 from waypost._devices.placement import usable_device
 from waypost._errors import some
 from waypost._tracking.base import Restoring
-from waypost._tracking.modules.names import Names
+from waypost._tracking.modules.names import TORCHS_OWN, Names
 from waypost._tracking.modules.note_values import from_json, to_json
 from waypost._tracking.modules.unlisted import world_size
-
-_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 
 
 def _is_own_generator(value: Any) -> bool:
@@ -34,7 +32,7 @@ def find_holders(names: Names) -> dict[str, list[str]]:
     """The attributes that hold generators, or may come to, by their module's bare prefix."""
     holders: dict[str, list[str]] = {}
     for bare, _, module in names.modules:
-        for name in sorted(vars(module).keys() - _TORCHS_OWN):
+        for name in sorted(vars(module).keys() - TORCHS_OWN):
             if _is_own_generator(value := vars(module)[name]) or _is_by_device(value):
                 holders.setdefault(bare, []).append(name)
     return holders

@@ -26,6 +26,7 @@ _WRAPPERS = (
     ("torch.distributed.fsdp", "FullyShardedDataParallel", _SHARDED),
 )
 _PREFIXES = ("module.", "_orig_mod.")
+TORCHS_OWN = frozenset(vars(torch.nn.Module()))  # The attributes that every module has.
 
 
 def visible_name(name: str) -> str:

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked
+from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_optimizer
 from waypost._tracking.modules.freezing import flags_of, note_flags, plan_flags
 from waypost._tracking.modules.frozen import Base, check_base
 from waypost._tracking.modules.held_generators import find_holders, note_generators, plan_generators
 from waypost._tracking.modules.loading import Load
-from waypost._tracking.modules.names import Names, all_modules, unwrapped
+from waypost._tracking.modules.names import TORCHS_OWN, Names, all_modules, unwrapped
+from waypost._tracking.modules.numbers import Numbers, plan_numbers
 from waypost._tracking.modules.undoing import has_shape
 from waypost._tracking.modules.unlisted import Unlisted
+from waypost._trees import SCALARS
 
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
@@ -25,6 +27,7 @@ class _AsTracked:
     def __init__(self, names: Names) -> None:
         self.flags = flags_of(names.parameters())
         self.unlisted = Unlisted(names)
+        self.numbers = Numbers(names)
         self.generator_holders = find_holders(names)
 
 
@@ -54,6 +57,18 @@ class TrackedModule(Tracked):
         for name, parameter in self.obj.named_parameters():
             yield f"{self.path}.{names.bare(name)}", parameter
 
+    def held_optimizers(self) -> dict[str, Any]:
+        """Those in the modules' attributes, or in a short list there, by path."""
+        found: dict[str, Any] = {}
+        for bare, _, module in Names(self.obj).modules:
+            for name in vars(module).keys() - TORCHS_OWN:
+                value, path = vars(module)[name], f"{self.path}.{bare}{name}"
+                if type(value) in (list, tuple):
+                    found |= {f"{path}[{at}]": each for at, each in enumerate(value[:8])}
+                elif type(value) not in SCALARS:
+                    found[path] = value
+        return {path: each for path, each in found.items() if is_optimizer(each)}
+
     def renormed_weights(self) -> list[Any]:
         """The embedding weights that a forward pass changes in place, because of `max_norm`."""
         embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
@@ -71,6 +86,7 @@ class TrackedModule(Tracked):
         as_tracked = self._as_tracked(names)
         notes = note_flags(parameters, as_tracked.flags)
         notes |= as_tracked.unlisted.capture(self.path, names, state, capturing)
+        notes |= as_tracked.numbers.capture(names)
         notes |= note_generators(names, as_tracked.generator_holders)
         notes |= self._leave_out(state, parameters, capturing)
         # A lazy tensor that has seen no batch yet has no values, and a safe load refuses its class.
@@ -105,6 +121,7 @@ class TrackedModule(Tracked):
             check_base(self.path, parameters, load.saved, restoring)
             if not restoring.weights_only:
                 plan_flags(self.path, parameters, restoring)
+                plan_numbers(self.path, load.names, restoring)
                 plan_generators(self.path, load.names, restoring)
                 self._as_tracked(load.names).unlisted.plan(self.path, load.names, restoring)
         return load

@@ -3,9 +3,9 @@
 There it cannot disturb `load_state_dict` in stock torch, and each rank keeps its own. It is:
 
 - the totals of a torchmetrics `Metric`;
-- a non-persistent buffer, or a tensor attribute that was there at `track`, once it has been seen to
-  change its values but not its shape. A table that is only built or grown is a cache, and so is
-  whatever has such a name. Its module rebuilds it, and might be misled by a restored one.
+- a non-persistent buffer, or an array in an attribute that was there at `track`, once it has been
+  seen to change its values but not its shape. A table that is only built or grown is a cache, and
+  so is whatever has such a name. Its module rebuilds it, and might be misled by a restored one.
 """
 
 import functools
@@ -33,7 +33,7 @@ def world_size() -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_cache(kind: type, name: str) -> bool:
+def is_cache(kind: type, name: str) -> bool:
     return bool(_CACHE.search(f"{kind.__name__} {name}"))
 
 
@@ -47,17 +47,29 @@ def _metric_state(metric: Any) -> list[str]:
 
 
 def _tensor_attributes(module: Any) -> list[str]:
-    # Weight norm and pruning keep a derived weight there, and a module with extra state sees to
-    # its attributes itself.
+    # A module with extra state sees to its attributes itself.
     has_extra_state = type(module).get_extra_state is not torch.nn.Module.get_extra_state
-    if module._forward_pre_hooks or module._state_dict_hooks or has_extra_state:
+    if module._state_dict_hooks or has_extra_state:
         return []
-    declared = module._defaults if _is_metric(module) else ()
+    # Weight norm and pruning keep a weight there that they derive from "weight_v" or the like.
+    derived = [name.rpartition("_")[0] for name in module._parameters]
+    declared = module._defaults if _is_metric(module) else derived * bool(module._forward_pre_hooks)
     return [
         name
         for name, value in vars(module).items()
-        if type(value) is torch.Tensor and not value.requires_grad and name not in declared
+        if type(tensor := _as_tensor(value)) is torch.Tensor
+        if not tensor.requires_grad and name not in declared
     ]
+
+
+def _as_tensor(value: Any) -> Any:
+    """Gives a NumPy array of numbers as a tensor over the same memory."""
+    is_array = type(value).__name__ == "ndarray" and value.dtype.char in "efdbhil"
+    return (
+        torch.from_numpy(value)
+        if is_array and value.flags.carray and value.dtype.isnative
+        else value
+    )
 
 
 @dataclass
@@ -86,8 +98,8 @@ class Unlisted:
         for bare, _, module in names.modules:
             if module._non_persistent_buffers_set or bare in self._attributes:
                 for name in (*module._non_persistent_buffers_set, *self._attributes.get(bare, ())):
-                    value = module._buffers.get(name, vars(module).get(name))
-                    if type(value) is torch.Tensor and not _is_cache(module.__class__, name):
+                    value = _as_tensor(module._buffers.get(name, vars(module).get(name)))
+                    if type(value) is torch.Tensor and not is_cache(module.__class__, name):
                         yield bare + name, value
 
     def _look(self, candidates: Mapping[str, Any]) -> None:
@@ -152,7 +164,8 @@ class Unlisted:
             if key in note["in_place"] and has_form:  # Other code may hold the tensor too.
                 restoring.plan_assignment(path, live.data.copy_, value, live.clone)
             else:
-                _plan_attribute(path, owner, name, value, restoring)
+                is_array = _as_tensor(live) is not live
+                _plan_attribute(path, owner, name, value.numpy() if is_array else value, restoring)
             if _is_metric(owner):
                 _plan_attribute(path, owner, "_computed", None, restoring)
             if not (_is_metric(owner) and name in _metric_state(owner)):
