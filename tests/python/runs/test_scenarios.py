@@ -32,6 +32,7 @@ def held_writer(folder):
 def stepped(model, optimizer):
     model(torch.ones(2, 3)).sum().backward()
     optimizer.step()
+    optimizer.zero_grad()
 
 
 def test_an_unfinished_save_is_never_resumed_and_total_damage_is_never_a_fresh_start(folder):
