@@ -65,7 +65,8 @@ def _search(roots: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[Any, Any], 
             if type(value) in SCALARS or type(name) not in (str, int):
                 continue
             if as_generator(value) is not None:
-                yield f"{path}.{name}", table, name
+                if str(getattr(value, "device", "cpu")) == "cpu":  # A forked worker has no GPU.
+                    yield f"{path}.{name}", table, name
             elif id(value) not in seen:
                 seen[id(value)] = value  # This keeps the id from being used again.
                 queue.append((f"{path}.{name}", _parts(value)))

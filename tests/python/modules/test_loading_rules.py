@@ -375,3 +375,16 @@ def test_wrappers_may_come_and_go_under_trainable_and_an_optimizer(folder, befor
     resumed(folder, again)
     assert_same(new.state_dict(), old.state_dict())
     assert_same(again["optimizer"].state_dict(), objects["optimizer"].state_dict())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_scripted_module_resumes(folder, is_inside):
+    def build():
+        scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+        return nn.Sequential(scripted) if is_inside else scripted
+
+    saved(folder, model=(old := build()))
+    resumed(folder, {"model": (new := build())})
+    assert_same(new.state_dict(), old.state_dict())

@@ -24,10 +24,14 @@ def _is_wrapper(kind: type) -> bool:
     return any(each.__module__.startswith(_WRAPPING) for each in kind.__mro__)
 
 
+def _buffers(module: Any) -> dict[str, Any]:
+    return dict(module._buffers.items())  # TorchScript's table is no dict.
+
+
 def _numbers(module: Any) -> dict[str, Any]:
     attributes, kind = vars(module), module.__class__
     own = sorted(attributes.keys() - TORCHS_OWN)
-    if _is_wrapper(kind) or any(is_cache(kind, name) for name in (*own, *module._buffers)):
+    if _is_wrapper(kind) or any(is_cache(kind, name) for name in (*own, *_buffers(module))):
         return {}
     return {
         name: attributes[name]
@@ -47,7 +51,7 @@ def _form(value: Any) -> object:
 
 def _outline(module: Any) -> dict[str, object]:
     """This changes when the module builds, grows or hooks anything."""
-    return {name: _form(value) for name, value in (vars(module) | module._buffers).items()}
+    return {name: _form(value) for name, value in (vars(module) | _buffers(module)).items()}
 
 
 class Numbers:
@@ -63,8 +67,8 @@ class Numbers:
 
     @staticmethod
     def _with_other_mode(names: Names) -> set[str]:
-        mode = names.modules[0][2].training
-        return {bare for bare, _, module in names.modules if module.training != mode}
+        modes = {bare: vars(module).get("training") for bare, _, module in names.modules}
+        return {bare for bare, mode in modes.items() if mode not in (modes[""], None)}
 
     def capture(self, names: Names) -> dict[str, Any]:
         """Returns the notes."""

@@ -52,8 +52,9 @@ def _tensor_attributes(module: Any) -> list[str]:
     if module._state_dict_hooks or has_extra_state:
         return []
     # Weight norm and pruning keep a weight there that they derive from "weight_v" or the like.
-    derived = [name.rpartition("_")[0] for name in module._parameters]
-    declared = module._defaults if _is_metric(module) else derived * bool(module._forward_pre_hooks)
+    sources = module._parameters.keys() if module._forward_pre_hooks else ()
+    derived = [name.rpartition("_")[0] for name in sources]
+    declared = module._defaults if _is_metric(module) else derived
     return [
         name
         for name, value in vars(module).items()
