@@ -13,7 +13,15 @@ from functools import partial
 from typing import Any
 
 from waypost._errors import some
-from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_a, is_tensor
+from waypost._tracking.base import (
+    Capturing,
+    Change,
+    Restoring,
+    Tracked,
+    is_a,
+    is_optimizer,
+    is_tensor,
+)
 from waypost._tracking.inner import optimizers_within
 from waypost._trees import SCALARS
 
@@ -46,6 +54,13 @@ def _counters(obj: Any) -> dict[str, object]:
 def marks_of(obj: Any) -> dict[str, object]:
     marks = {name: _mark(value) for name, value in getattr(obj, "__dict__", {}).items()}
     return {name: mark for name, mark in marks.items() if mark is not None} | _counters(obj)
+
+
+def marks_after_resume(obj: Any, first: Mapping[str, object]) -> dict[str, object]:
+    """What loading has set is no sign of hidden state. Optimizers keep their first marks."""
+    if is_optimizer(obj):
+        return dict(first)
+    return marks_of(obj) | {name: first[name] for name in _counters(obj) if name in first}
 
 
 def groups_when_tracked(optimizer: Tracked, capturing: Capturing) -> int | None:

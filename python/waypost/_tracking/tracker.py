@@ -11,7 +11,7 @@ from waypost._codec.encode import encoded
 from waypost._codec.safety import Allowed
 from waypost._errors import UsageError, some
 from waypost._tracking.applying import apply_changes
-from waypost._tracking.attributes import marks_of
+from waypost._tracking.attributes import marks_after_resume, marks_of
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_module
 from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
 from waypost._tracking.exactness import ExactnessChecks
@@ -180,6 +180,9 @@ class Tracker:
         rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
         apply_changes(restoring, rng, self._postpone)
         self._unrestored = set(left)
+        for each in restoring.restored:
+            if (first := self._first_marks.get(each.path)) is not None:
+                self._first_marks[each.path] = marks_after_resume(each.obj, first)
         return restoring.warnings + self._built.warnings(restoring, last_time)
 
     def _postpone(self, interruption: BaseException) -> None:

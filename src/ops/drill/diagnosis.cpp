@@ -186,12 +186,17 @@ class Diagnosis {
   }
 
   void check_data() {
-    const auto is_checksum = [](const Change& change) { return change.key.ends_with(".checksum"); };
+    // These two entries of a Batches describe the data, and not the place in it.
+    const auto is_about_data = [](const Change& change) {
+      return change.key.ends_with(".checksum") ||
+             change.key.find(".snapshots.") != std::string::npos;
+    };
     if (const Changes changes = differing(Role::DataPosition);
-        !changes.empty() && std::ranges::all_of(changes, is_checksum)) {
+        !changes.empty() && std::ranges::all_of(changes, is_about_data)) {
       causes_.push_back(
           compose("The loader gives other batches after a restart. {} Give each shuffle a seed, "
-                  "and build the sampler as before.",
+                  "and build the sampler as before. If an iterable dataset has a state_dict that "
+                  "leaves something out, set that to None, so that it is replayed.",
                   kOwnState));
     } else if (from_next_.agree_in(changes)) {
       causes_.push_back(compose("The position in the data, {}, is one step ahead. {}",
@@ -391,9 +396,10 @@ Causes explain_unrepeated(const std::vector<Change>& changes) {
       "numpy.random.seed(0), torch.manual_seed(0), and any of its own, as in "
       "numpy.random.default_rng(0)." +
           (generators.empty() ? "" : compose(" Not seeded now: {}.", owners_text(generators))),
-      "If all are seeded: on a GPU, call torch.use_deterministic_algorithms(True); set "
-      "PYTHONHASHSEED=0 if an order comes from a set; and check that the job reads neither the "
-      "clock nor a file that its last start wrote."};
+      "If all are seeded: give a seed to any library that seeds itself, as webdataset does; on a "
+      "GPU, call torch.use_deterministic_algorithms(True); set PYTHONHASHSEED=0 if an order comes "
+      "from a set; and check that the job reads neither the clock nor a file that its last start "
+      "wrote."};
 }
 
 std::optional<std::string> explain_missed_resume(const Event* resume, std::int64_t last_step) {

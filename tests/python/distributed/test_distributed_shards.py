@@ -97,7 +97,7 @@ def test_zero_is_stored_as_its_whole_state_dict_and_resumes_on_any_number_of_ran
     def save(rank):
         model, optimizer = zero()
         with Run(folder) as run:
-            run.track(optimizer=optimizer)
+            run.track(model=model, optimizer=optimizer)
             for number, parameter in enumerate(model.parameters()):  # One rank's state grows.
                 parameter.grad = torch.full_like(parameter, number + 1)
                 optimizer.step()
@@ -110,7 +110,7 @@ def test_zero_is_stored_as_its_whole_state_dict_and_resumes_on_any_number_of_ran
         _, optimizer = zero()
         with Run(folder) as run:
             run.track(optimizer=optimizer)
-            saved = run.resume(skip=["rng"]).load()["optimizer"]
+            saved = run.resume(skip=["rng", "model"]).load()["optimizer"]
         assert_same(whole(optimizer)["state"], saved["state"])
 
     on_ranks(2, save)

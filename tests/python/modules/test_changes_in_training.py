@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from support import assert_same
+from support import assert_same, run_python
 from support.resuming import resumed, saved
 from waypost import MismatchError, Run
 
@@ -134,16 +134,21 @@ def test_one_tracked_scheduler_does_not_stand_for_another(run):
         run.save(1)
 
 
-def test_accumulation_is_seen_through_accelerates_optimizer(run):
-    accelerate = pytest.importorskip("accelerate")
-    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
-    model = nn.Linear(2, 2)
-    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-    run.track(model=model, optimizer=optimizer)
-    with pytest.warns(UserWarning, match="while gradients were accumulating"):
-        for number in (1, 2):
-            with accelerator.accumulate(model):
-                step(model, optimizer)
-            run.save(number)
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    accelerate.state.GradientState._reset_state()
+def test_accumulation_is_seen_through_accelerates_optimizer(folder):
+    """It runs in a process of its own, since an `Accelerator` changes global state."""
+    code = """
+        import sys, accelerate, pytest, torch, waypost
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model = torch.nn.Linear(2, 2)
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        with waypost.Run(sys.argv[1]) as run, pytest.warns(UserWarning) as seen:
+            run.track(model=model, optimizer=optimizer)
+            for step in (1, 2):
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(torch.ones(2)).sum())
+                    optimizer.step()
+                    optimizer.zero_grad()
+                run.save(step)
+        print(*(each.message for each in seen))
+    """
+    assert "while gradients were accumulating" in run_python(code, folder).stdout

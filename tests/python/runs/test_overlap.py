@@ -384,7 +384,7 @@ def test_an_optimizer_whose_hooks_were_taken_off_is_copied_at_once(run, held):
 def test_the_hook_goes_with_the_last_run_and_is_in_no_copy_of_the_optimizer(run, tmp_path, held):
     model, optimizer = start_training(run)
     with waypost.Run(tmp_path / "other", overlap=True) as other:
-        other.track(optimizer=optimizer)
+        other.track(model=model, optimizer=optimizer)
         other.save(1)
         run.due(1)
     expected, pending = state_of(model=model), run.save(1)

@@ -179,7 +179,9 @@ def test_a_report_goes_to_the_save_of_that_step_that_is_held(run):
 
 
 @pytest.mark.usefixtures("unwarned")
-def test_the_example_evaluator_beside_its_trainer_keeps_the_true_best(folder):
+def test_the_example_evaluator_beside_its_trainer_keeps_the_true_best(folder, monkeypatch):
+    # If the trainer is quick, it rightly says that nobody has reported the metric yet.
+    monkeypatch.setenv("PYTHONWARNINGS", os.environ["PYTHONWARNINGS"] + ",ignore:no checkpoint in")
     example = [sys.executable, ROOT / "examples" / "evaluator.py"]
     with subprocess.Popen([*example, "evaluate", folder], stdout=subprocess.PIPE) as evaluator:
         assert evaluator.stdout.readline().startswith(b"Following")

@@ -136,7 +136,7 @@ def test_a_protected_loaders_persistent_workers_are_reported_with_remedies(
 ):
     with pytest.warns(UserWarning, match=f"{cause}.*Batches.*persistent_workers=False") as seen:
         assert not resumes_exactly(tmp_path / "persistent", draw, shuffle)
-    assert len(seen) == 3  # Once in each of the three jobs.
+    assert [each.category for each in seen].count(UserWarning) == 3  # Once in each job.
     assert resumes_exactly(tmp_path / "restarting", draw, shuffle, is_persistent=False)
     assert resumes_exactly(tmp_path / "batches", draw, shuffle, use_batches=True)
 
