@@ -1,6 +1,7 @@
 """`waypost drill` on jobs in torch. Each start takes seconds, so these make few saves."""
 
 import sys
+import tempfile
 
 import pytest
 
@@ -16,7 +17,9 @@ def torchrun(*command):
 
 
 def test_a_job_with_batches_and_a_worker_is_exact_across_the_end_of_an_epoch(tmp_path):
-    report = drill(tmp_path, job("network", "run", "workers"), "exact")
+    with tempfile.TemporaryDirectory() as short:  # A worker's socket needs a short path.
+        command = ["env", f"TMPDIR={short}", *job("network", "run", "workers")]
+        report = drill(tmp_path, command, "exact")
     assert "An epoch ended" in report["notes"][0] and not report["warnings"]
 
 
