@@ -61,7 +61,10 @@ class ExactnessChecks:
             name = tracked.path
             if tracked.level or not isinstance(tracked, TrackedFields | TrackedItems):
                 continue
-            leaves = jax.tree_util.tree_leaves(entries[name])
+            try:
+                leaves = jax.tree_util.tree_leaves(entries[name])
+            except (TypeError, ValueError):  # It is no JAX tree, as with keys that have no order.
+                continue
             arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
             earlier = [id(reference()) for reference in self._jax_leaves.get(name, ())]
             if arrays and earlier == [id(array) for array in arrays]:

@@ -443,6 +443,12 @@ def test_one_initial_tensor_under_two_keys_gets_both_values(folder):
     assert (sums["a"].tolist(), sums["b"].tolist()) == ([1, 1], [2, 2])
 
 
+def test_a_dict_that_jax_cannot_walk_is_saved_beside_jax(run):
+    pytest.importorskip("jax")
+    run.track(counts={1: 1, None: 2})
+    assert run.save(1).wait().load()["counts"] == {1: 1, None: 2}
+
+
 def test_a_stale_jax_container_is_reported(run):
     import jax.numpy as jnp
 
