@@ -186,7 +186,7 @@ struct Tensor {
   bool conjugated = false;  // The values are the conjugates of the stored ones.
   bool negated = false;     // The values are the negatives of the stored ones.
   Value quantization;       // torch's (scheme, scale, zero point[, axis]), or None.
-  Value subclass;           // The Global of a Python tensor subclass, or None.
+  Value subclass;           // The Global of a tensor subclass or of UntypedStorage, or None.
   Value attributes;         // Python attributes, or None.
 
  private:

@@ -1,6 +1,7 @@
 #include "loading.hpp"
 
 #include "format/pickle/writer.hpp"
+#include "format/torch/stream.hpp"
 #include "io/parallel_read.hpp"
 #include "ops/averaging.hpp"
 #include "ops/tree.hpp"
@@ -34,6 +35,24 @@ nb::tuple view_row(const Tensor& tensor, std::size_t storage) {
                         static_cast<int>(tensor.role), tensor.requires_grad, tensor.conjugated,
                         tensor.negated);
 }
+
+// Reads through a Python function of an offset and a size, on the thread that holds the GIL.
+class CallbackSource final : public Source {
+ public:
+  CallbackSource(nb::handle read_at, std::uint64_t size_bytes)
+      : read_at_(read_at), size_bytes_(size_bytes) {}
+
+  std::uint64_t size() const override { return size_bytes_; }
+
+  void read(std::uint64_t offset, std::span<std::byte> into, Cache cache) const override {
+    const auto bytes = nb::cast<nb::bytes>(read_at_(offset, into.size()));
+    memory_source(bytes_of({bytes.c_str(), bytes.size()}))->read(0, into, cache);
+  }
+
+ private:
+  nb::handle read_at_;
+  std::uint64_t size_bytes_;
+};
 
 }  // namespace
 
@@ -143,10 +162,14 @@ void bind_loading(nb::module_& module) {
            })
       .def("select", [](Loader& loader,
                         const std::vector<std::string>& keys) { loader.reader().select(keys); })
+      .def("assume_big_endian", [](Loader& loader) { loader.reader().assume_big_endian(); })
       .def("plan", &Loader::plan, "allowed"_a.none(), "opaque"_a)
       .def("map", &Loader::map)
       .def("read_into", &Loader::read_into, "addresses"_a, "is_shared"_a.none(), WithoutGil());
 
+  module.def("first_file_size", [](nb::handle read_at, std::uint64_t size_bytes) {
+    return first_file_size(CallbackSource(read_at, size_bytes));
+  });
   module.def("is_safe_name", [](std::string in_module, std::string name) {
     return is_safe_name({std::move(in_module), std::move(name)});
   });

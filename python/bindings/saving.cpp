@@ -90,13 +90,16 @@ void bind_saving(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot")
       .def(nb::init<const nb::bytes&, const nb::list&, nb::object>(), "pickle"_a, "rows"_a,
            "feed"_a)
-      .def("suspects", [](const Snapshot& snapshot, const AllowedNames& allowed) {
-        nb::list suspects;
-        for (const Suspect& suspect : vet(snapshot.root(), allowed).suspects) {
-          suspects.append(nb::make_tuple(to_text(suspect.name), to_text(suspect.key)));
-        }
-        return suspects;
-      });
+      .def("suspects",
+           [](const Snapshot& snapshot, const AllowedNames& allowed) {
+             nb::list suspects;
+             for (const Suspect& suspect : vet(snapshot.root(), allowed).suspects) {
+               suspects.append(nb::make_tuple(to_text(suspect.name), to_text(suspect.key)));
+             }
+             return suspects;
+           })
+      .def("way_to_allow",
+           [](const Snapshot& snapshot) { return to_text(way_to_allow(snapshot.root())); });
   bind_pending<Path>(module, "PendingFile");
 
   module.def(

@@ -3,9 +3,10 @@
 import functools
 import inspect
 import os
+import pickle
 import warnings
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from waypost import _core
 
@@ -18,12 +19,15 @@ class Error(Exception):
     """The base of Waypost's errors."""
 
 
-class DamagedError(Error):
-    """Stored bytes are not what was written, or are no checkpoint at all."""
+class DamagedError(Error, RuntimeError, pickle.UnpicklingError):
+    """Stored bytes are not what was written, or are no checkpoint at all.
+
+    Its other bases are what `torch.load` raises for such a file.
+    """
 
 
-class UnsafeError(Error):
-    """Loading would run code that the caller has not allowed."""
+class UnsafeError(Error, pickle.UnpicklingError):
+    """Loading would run code that the caller has not allowed. Its other base is torch's error."""
 
 
 class LimitError(Error):
@@ -40,6 +44,23 @@ class BusyError(Error):
 
 class UsageError(Error, ValueError):
     """An argument is wrong, or the call is not valid now. It is a `ValueError` too."""
+
+
+def also(ours: type[Exception], theirs: type[BaseException], message: str) -> Exception:
+    """An error of our kind that a handler for `theirs`, which torch would raise, catches too."""
+    standard = next(k for k in theirs.__mro__ if k.__module__ in ("builtins", "_pickle"))
+    return ours(message) if issubclass(ours, standard) else _both(ours, standard)(message)
+
+
+@functools.cache
+def _both(ours: Any, theirs: Any) -> type[Exception]:
+    members = {
+        "__module__": ours.__module__,
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda error: (also, (ours, theirs, str(error))),
+    }
+    return type(ours.__name__, (ours, theirs), members)
 
 
 def warn(message: str) -> None:

@@ -39,9 +39,17 @@ def tensor(index: int) -> NoReturn:
     raise TypeError("only Waypost's core reads this marker")
 
 
-def same(value: Any) -> Any:
-    """Marks a value that replaces another, which a reducer cannot otherwise say."""
-    return value
+def untyped(storage: Any) -> NoReturn:
+    """Marks a storage that has no dtype."""
+    raise TypeError("only Waypost's core reads this marker")
+
+
+def either(plain: Any, *recipe: Any) -> NoReturn:
+    """Marks a value that is stored as `plain` in plain containers, and exactly inside an object.
+
+    The recipe is what `__reduce__` returns: a function, its arguments, and perhaps a state.
+    """
+    raise TypeError("only Waypost's core reads this marker")
 
 
 def as_key(array: Any) -> Any:

@@ -26,7 +26,8 @@ struct Blob {
   std::uint64_t size = 0;  // Once inflated.
   std::optional<std::uint32_t> crc{};
   bool deflated = false;
-  std::uint8_t swap_width = 1;  // Above 1, numbers of this width are big-endian.
+  std::uint8_t swap_width = 1;              // Above 1, numbers of this width are big-endian.
+  std::uint8_t width_of_unknown_order = 1;  // The same, if the file does not state its byte order.
   Frame before{};
   Frame after{};
   std::shared_ptr<Storage> storage{};  // Null unless it holds tensors.

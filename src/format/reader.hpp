@@ -1,6 +1,7 @@
 // Loads a file in three steps: index it, let the caller allocate, and read into that memory.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <span>
 #include <string>
@@ -62,6 +63,13 @@ class Reader {
 
   // Narrows `root` to these top-level entries. Throws MismatchError if one is absent.
   void select(std::span<const std::string> keys);
+
+  // Has the numbers read as big-endian if the file does not state its byte order.
+  void assume_big_endian() {
+    for (Blob& blob : index_.blobs) {
+      blob.swap_width = std::max(blob.swap_width, blob.width_of_unknown_order);
+    }
+  }
 
   // On failure the contents of the destinations are unspecified.
   void read_into(std::span<const Destination> destinations) const;

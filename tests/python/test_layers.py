@@ -14,7 +14,7 @@ PACKAGE = Path(waypost.__file__).parent
 LAYERS = [
     {"_core", "_public", "_trees", "_urls"},
     {"_errors", "_opaque"},
-    {"_arguments", "_slots", "_devices"},
+    {"_arguments", "_slots", "_devices", "_streams"},
     {"_batches", "_codec", "_mirror", "_pending"},
     {"_files", "_tracking"},
     {"_checkpoint", "_stores"},

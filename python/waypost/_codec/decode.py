@@ -12,13 +12,18 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from waypost import _core, _slots
 from waypost._codec.arrays import ArrayMaker
 from waypost._codec.collector import collector_paused
 from waypost._codec.safety import Allowed
-from waypost._errors import Error, UnsafeError
+from waypost._errors import Error, UnsafeError, also
+
+if TYPE_CHECKING:
+    _Base = pickle.Unpickler
+else:
+    _Base = object
 
 
 @dataclass
@@ -30,20 +35,28 @@ class Decoding:
     mmap: bool = False
     use_torch: bool = True
     map_location: Any = None
+    unpickler: type = pickle.Unpickler  # That of the caller's `pickle_module`.
+    unpickler_options: dict[str, Any] = field(default_factory=dict)
     is_shared: bool | None = None  # Whether other processes here read the same, if that is known.
     # `decode` notes here, by id, the device that each tensor was saved from, unless it is the CPU.
     origins: dict[int, str] = field(default_factory=dict)
 
 
+def _is_installed(package: str) -> bool:
+    if package in sys.modules:
+        return sys.modules[package] is not None
+    return importlib.util.find_spec(package) is not None
+
+
 def has_torch() -> bool:
-    if "torch" in sys.modules:
-        return sys.modules["torch"] is not None
-    return importlib.util.find_spec("torch") is not None
+    return _is_installed("torch")
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(_Base):
+    """`_unpickler_class` puts this on top of the stock `Unpickler`, or of the caller's."""
+
     def __init__(self, data: bytes, how: Decoding, add_traits: Callable[..., Any]) -> None:
-        super().__init__(io.BytesIO(data), fix_imports=False)
+        super().__init__(io.BytesIO(data), **{**how.unpickler_options, "fix_imports": False})
         self._how = how
         self._markers = {
             "dress": add_traits,
@@ -60,9 +73,18 @@ class _Unpickler(pickle.Unpickler):
             return allowed[full_name]
         safe = _core.is_safe_name(module, name)
         if allowed is not None and not safe and full_name not in allowed:
-            raise UnsafeError(f"{full_name!r} is not allowed")
+            outer, _, attribute = name.rpartition(".")
+            if not outer or "builtins.getattr" not in allowed:
+                raise UnsafeError(f"{full_name!r} is not allowed")
+            return getattr(self.find_class(module, outer), attribute)
         if safe and not self._how.use_torch and module.partition(".")[0] == "torch":
             return ArrayMaker.stand_in(module, name)
+        if safe and name == "_rebuild_wrapper_subclass":
+            from waypost._codec.tensors import TensorMaker
+
+            return TensorMaker(self._how.map_location).rebuild_wrapper
+        if safe and module == "jax.numpy" and not _is_installed("jax"):
+            return lambda array: array
         if safe and module == "pathlib" and name == "WindowsPath":
             name = "PureWindowsPath"
         if safe and module.startswith("numpy.") and "core" in module:
@@ -71,10 +93,16 @@ class _Unpickler(pickle.Unpickler):
             outer, *inner = name.split(".")
             return functools.reduce(getattr, inner, super().find_class(module, outer))
         except (ImportError, AttributeError) as error:
-            raise Error(
-                f"the file needs {full_name!r}, which cannot be imported here ({error}); "
-                "install it, or load with unknown='opaque'"
-            ) from error
+            message = (
+                f"the file needs {full_name!r}, which cannot be imported here ({error}); install "
+                "it, or load with unknown='opaque' in place of allowing it"
+            )
+            raise also(Error, type(error), message) from error
+
+
+@functools.cache
+def _unpickler_class(base: type) -> type[_Unpickler]:
+    return type("_Unpickler", (_Unpickler, base), {})
 
 
 def _numpy_core() -> str:
@@ -110,7 +138,7 @@ def decode(loader: _core.Loader, how: Decoding) -> Any:
             if device := allocations[slot if isinstance(slot, int) else slot[0]][3]:
                 how.origins[id(made)] = device
 
-    unpickler = _Unpickler(data, how, maker.add_traits)
+    unpickler = _unpickler_class(how.unpickler)(data, how, maker.add_traits)
     unpickler.persistent_load = table.__getitem__  # type: ignore[method-assign]
     try:
         value = unpickler.load()
@@ -118,5 +146,6 @@ def decode(loader: _core.Loader, how: Decoding) -> Any:
     except (Error, MemoryError, Warning):
         raise
     except Exception as error:
-        raise Error(f"cannot rebuild the objects in {loader.name}: {error!r}") from error
+        message = f"cannot rebuild the objects in {loader.name}: {error!r}"
+        raise also(Error, type(error), message) from error
     return value

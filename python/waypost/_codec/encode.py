@@ -9,20 +9,47 @@ import functools
 import io
 import pickle
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
 from waypost import _core, _slots
 from waypost._codec.collector import collector_paused
 from waypost._codec.dtypes import numpy_code, torch_codes
 from waypost._codec.safety import allowed_classes
+from waypost._devices.memory import is_freed, lacks_memory
 from waypost._devices.staging import DeviceTensors, unpin_released
-from waypost._errors import warn
+from waypost._errors import UsageError, also, warn
 from waypost._opaque import Opaque
 from waypost._slots import Role
 from waypost._trees import KeyPath, dotted, walk
 
+if TYPE_CHECKING:
+    _Base = pickle.Pickler
+else:
+    _Base = object
+
 _warned: set[str] = set()
+# A small array inside an object is stored as torch.save stores it, which suits every option of
+# torch.load. That form is slow, so one save uses it for only so many bytes.
+_SMALL_ARRAY_BYTES = 4 << 10
+_ALL_SMALL_ARRAYS_BYTES = 1 << 20
+_RECIPE_BYTES = 100
+
+
+class _NoMemory(Exception):
+    """Ends the pickling at a tensor whose values cannot be read."""
+
+
+class _Reduced:
+    """Pickles as the recipe that it is given."""
+
+    def __init__(self, recipe: Any) -> None:
+        self.recipe = recipe
+
+    def __reduce__(self) -> Any:
+        return self.recipe
 
 
 @functools.cache
@@ -35,9 +62,13 @@ def _real_codes() -> dict[Any, int]:
     }
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(_Base):
+    """`_pickler_class` puts this on top of the stock `Pickler`, or of the caller's."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=4)
+        self._has_met_object = False
+        self._small_array_bytes = 0
         self.rows: list[tuple[Any, ...]] = []
         self.devices = DeviceTensors()
         self.alive: list[object] = []
@@ -60,6 +91,8 @@ class _Pickler(pickle.Pickler):
             usual = code is not None and obj.is_cpu and obj.layout is self._strided
             if not usual or obj.is_nested or obj.is_neg() or obj.__dict__:
                 return self._reduce_tensor(obj, role)
+            if lacks_memory(obj):
+                raise _NoMemory
             rows = self.rows
             self.alive.append(obj)
             rows.append((obj.data_ptr(), code, obj.shape, obj.stride(), role, obj.requires_grad))
@@ -71,12 +104,21 @@ class _Pickler(pickle.Pickler):
         torch, numpy = self._torch, self._numpy
         if torch is not None and isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             return self._reduce_storage(obj)
-        if numpy is not None:
-            if type(obj) in (numpy.ndarray, numpy.memmap) or _is_jax_array(obj):
+        if torch is not None and isinstance(obj, torch.Tensor):
+            if is_freed(obj):
+                raise _NoMemory
+        elif numpy is not None:
+            if type(obj) in (numpy.ndarray, numpy.memmap):
                 return self._reduce_array(numpy.asarray(obj))
-            if isinstance(obj, numpy.generic):
-                return _reduce_scalar(obj)
-        return NotImplemented
+            if isinstance(obj, numpy.generic) and _has_plain_form(obj):
+                return _slots.either, (obj.item(), *obj.__reduce__())
+            if _is_jax_array(obj):
+                array = numpy.asarray(obj)
+                return _slots.either, (array, sys.modules["jax"].numpy.asarray, (array.view(),))
+        if type(obj) not in (OrderedDict, FunctionType, type):
+            self._has_met_object = True
+        inherited = getattr(super(), "reducer_override", None)
+        return inherited(obj) if inherited else NotImplemented
 
     def _slot(self, owner: object, row: tuple[Any, ...]) -> Any:
         self.alive.append(owner)
@@ -84,9 +126,12 @@ class _Pickler(pickle.Pickler):
         return _slots.tensor, (len(self.rows) - 1,)
 
     def _reduce_tensor(self, tensor: Any, role: int) -> Any:
+        if is_freed(tensor):
+            raise _NoMemory
         code = self._codes.get(tensor.dtype)
         unusual = tensor.layout is not self._strided or tensor.is_quantized or tensor.is_nested
         if code is None or unusual or tensor.is_meta or tensor.__dict__:
+            self._has_met_object = True
             return NotImplemented  # torch reduces it to dense tensors, which come back here.
         requires_grad = tensor.requires_grad
         if tensor.is_conj() or tensor.is_neg():
@@ -103,20 +148,33 @@ class _Pickler(pickle.Pickler):
         untyped = storage._untyped_storage if typed else storage
         dtype = storage.dtype if typed else torch.uint8
         data = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+        if data.is_meta or lacks_memory(data):
+            raise _NoMemory
         place = data.data_ptr() if data.is_cpu else self.devices.add(data)[0]
         count = data.numel() // torch._utils._element_size(dtype)
-        return self._slot(data, (place, self._codes[dtype], (count,), (1,), Role.STORAGE, False))
+        slot = self._slot(data, (place, self._codes[dtype], (count,), (1,), Role.STORAGE, False))
+        return slot if typed else (_slots.untyped, (_Reduced(slot),))
 
     def _reduce_array(self, array: Any) -> Any:
         code = numpy_code(array.dtype)
         if code is None:
             return array.__reduce_ex__(4)
-        width = array.itemsize
+        dense, width = array, array.itemsize
         if not array.dtype.isnative or any(s < 0 or s % width for s in array.strides):
-            array = array.astype(array.dtype.newbyteorder("="), order="C")
-        strides = tuple(stride // width for stride in array.strides)
-        address = array.__array_interface__["data"][0]
-        return self._slot(array, (address, code, array.shape, strides, Role.NUMPY, False))
+            dense = array.astype(array.dtype.newbyteorder("="), order="C")
+        strides = tuple(stride // width for stride in dense.strides)
+        address = dense.__array_interface__["data"][0]
+        slot = self._slot(dense, (address, code, dense.shape, strides, Role.NUMPY, False))
+        if self._has_met_object and self._takes_as_small(array):
+            return _slots.either, (_Reduced(slot), *array.__reduce__())
+        return slot
+
+    def _takes_as_small(self, array: Any) -> bool:
+        is_built_into_numpy = array.dtype.type.__module__ == "numpy"
+        if array.nbytes > _SMALL_ARRAY_BYTES or not is_built_into_numpy:
+            return False
+        self._small_array_bytes += int(array.nbytes) + _RECIPE_BYTES
+        return self._small_array_bytes <= _ALL_SMALL_ARRAYS_BYTES
 
 
 def _is_jax_array(obj: Any) -> bool:
@@ -124,10 +182,13 @@ def _is_jax_array(obj: Any) -> bool:
     return isinstance(obj, array_type) and numpy_code(obj.dtype) is not None
 
 
-def _reduce_scalar(scalar: Any) -> Any:
-    if numpy_code(scalar.dtype) is None and not isinstance(scalar, str | bytes):
-        return NotImplemented
-    return _slots.same, (scalar.item(),)
+def _has_plain_form(scalar: Any) -> bool:
+    return numpy_code(scalar.dtype) is not None or isinstance(scalar, str | bytes)
+
+
+@functools.cache
+def _pickler_class(base: type) -> type[_Pickler]:
+    return type("_Pickler", (_Pickler, base), {})
 
 
 def _reduce_opaque(opaque: Opaque) -> Any:
@@ -141,14 +202,14 @@ def _reduce_opaque(opaque: Opaque) -> Any:
     return _slots.recipe, parts, opaque.state, appended, assigned
 
 
-def _unpicklable_part(tree: Any) -> str:
+def _unpicklable_part(tree: Any, pickler_class: type[_Pickler]) -> str:
     """The dotted path of the first innermost value that cannot be pickled."""
     found: KeyPath = ()
     failing = [tree]  # The values along that path.
     for path, value, _ in walk(tree, enter=lambda container, _: container is failing[-1]):
         if len(path) > len(found):
             try:
-                _Pickler(io.BytesIO()).dump(value)
+                pickler_class(io.BytesIO()).dump(value)
             except Exception:
                 found = path
                 failing.append(value)
@@ -163,29 +224,38 @@ def _warn_of_unsafe_classes(snapshot: _core.Snapshot) -> None:
     for name, key in keys.items():
         warn(
             f"{key!r} holds {name}, which is saved, but which loading refuses by default. "
-            f"Pass allow={list(keys)} to load or resume, or save plain data instead"
+            f"To load or resume, {snapshot.way_to_allow()}, or save plain data instead"
         )
 
 
-def _encode(value: Any) -> tuple[_core.Snapshot, list[object]]:
+def _encode(value: Any, pickler_class: type[_Pickler]) -> tuple[_core.Snapshot, list[object]]:
     """Returns the snapshot, and the objects that own the memory that it points into."""
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = pickler_class(file)
     try:
         pickler.dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        where = _unpicklable_part(value) or "the value"
-        raise TypeError(
-            f"cannot save {where!r}: {error}. Leave it out, or save plain data in its place"
-        ) from error
+    except _NoMemory:
+        where = _unpicklable_part(value, pickler_class) or "the value"
+        raise UsageError(
+            f"cannot save {where!r}: a tensor there lacks the memory for its values, as when FSDP "
+            "or offloading has freed its storage. Save while it is gathered, or leave it out"
+        ) from None
+    except RecursionError:
+        raise
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        where = _unpicklable_part(value, pickler_class) or "the value"
+        message = f"cannot save {where!r}: {error}. Leave it out, or save plain data in its place"
+        raise also(TypeError, type(error), message) from error
     return _core.Snapshot(file.getvalue(), pickler.rows, pickler.devices.feed), pickler.alive
 
 
 @contextlib.contextmanager
-def encoded(value: Any, *, vet: bool = True) -> Iterator[_core.Snapshot]:
+def encoded(
+    value: Any, *, vet: bool = True, pickler: type = pickle.Pickler
+) -> Iterator[_core.Snapshot]:
     """Gives a snapshot that points into the tensors, and so is valid only inside the block."""
     with collector_paused():
-        snapshot, _owners = _encode(value)
+        snapshot, _owners = _encode(value, _pickler_class(pickler))
     if vet:
         _warn_of_unsafe_classes(snapshot)
     try:

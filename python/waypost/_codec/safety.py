@@ -1,5 +1,6 @@
 """Which classes a caller has allowed, beyond the core's safe set."""
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -8,6 +9,11 @@ from waypost._arguments import to_list
 
 # The keys are full names. None stands for a class that was given by name, and is imported later.
 Allowed: TypeAlias = dict[str, Any]
+
+
+def is_safety_forced() -> bool:
+    """Whether the variable by which torch overrules `weights_only=False` is set."""
+    return os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
 
 
 def allowed_classes(allow: Iterable[Any]) -> Allowed:
@@ -20,6 +26,8 @@ def allowed_classes(allow: Iterable[Any]) -> Allowed:
             allowed.setdefault(item, None)
         elif isinstance(item, tuple) and len(item) == 2:
             allowed[item[1]] = item[0]
+        elif isinstance(owner := getattr(item, "__self__", None), type):  # A class method.
+            allowed[f"{owner.__module__}.{owner.__qualname__}.{item.__name__}"] = item
         elif hasattr(item, "__qualname__"):
             allowed[f"{item.__module__}.{item.__qualname__}"] = item
         elif not any(item is other for other in registered):

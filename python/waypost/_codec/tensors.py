@@ -10,7 +10,7 @@ from waypost import _core
 from waypost._codec.arrays import ArrayMaker
 from waypost._codec.dtypes import torch_dtype
 from waypost._devices.placement import usable_device
-from waypost._errors import UsageError, warn
+from waypost._errors import UsageError, also, warn
 from waypost._slots import Role, View
 
 _CPU = torch.device("cpu")
@@ -28,7 +28,8 @@ def check_map_location(map_location: Any) -> None:
     if isinstance(map_location, str | bytes | torch.device):
         name = map_location.decode() if isinstance(map_location, bytes) else str(map_location)
         if usable_device(name) is None:
-            raise UsageError(f"map_location={name!r} is no device on this machine; try 'cpu'")
+            message = f"map_location={name!r} is no device on this machine; try 'cpu'"
+            raise also(UsageError, RuntimeError, message)
     elif not (map_location is None or isinstance(map_location, Mapping) or callable(map_location)):
         raise TypeError(
             f"map_location must be a device, a dict or a function, not {map_location!r}"
@@ -114,8 +115,12 @@ class TensorMaker(ArrayMaker):
         if not isinstance(base, torch.Tensor):
             return super()._view(view)
         dtype, storage = torch_dtype(view.dtype), base.untyped_storage()
-        if view.role == Role.STORAGE and dtype == torch.uint8:
-            return storage
+        if view.role == Role.STORAGE:
+            width = _torch._utils._element_size(dtype)
+            if (
+                size_bytes := view.shape[0] * width
+            ) != storage.nbytes():  # A slice, from torch 0.3.
+                storage = storage[view.offset * width : view.offset * width + size_bytes]
         if view.role == Role.STORAGE or _core.DTYPE_NAMES[view.dtype].startswith("q"):
             typed = _torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
             return typed if view.role == Role.STORAGE else _Quantized(typed, view)
@@ -129,6 +134,8 @@ class TensorMaker(ArrayMaker):
         return tensor.detach().requires_grad_() if requires_grad else tensor
 
     def add_traits(self, tensor: Any, quantization: Any, subclass: Any, attributes: Any) -> Any:
+        if isinstance(tensor, torch.TypedStorage):
+            return tensor._untyped_storage  # A storage's only trait is to have no dtype.
         if isinstance(tensor, _Quantized):
             storage, view = tensor
             tensor = _torch._utils._rebuild_qtensor(
@@ -141,6 +148,15 @@ class TensorMaker(ArrayMaker):
         if subclass is None:
             return _torch._utils._set_obj_state(tensor, attributes)
         return _torch._tensor._rebuild_from_type_v2(lambda: tensor, subclass, (), attributes or {})
+
+    def rebuild_wrapper(self, *args: Any) -> Any:
+        """Makes a tensor subclass that has no storage of its own, where `map_location` says."""
+        *before, saved_device, requires_grad = args
+        tag, moved = str(saved_device), None
+        if callable(self._map_location):
+            moved = self._map_location(_torch.UntypedStorage(0), tag)
+        device = self._device_for(tag) if moved is None else moved.device
+        return _torch._utils._rebuild_wrapper_subclass(*before, device, requires_grad)
 
     def validate(self) -> None:
         _torch._utils._validate_loaded_sparse_tensors()

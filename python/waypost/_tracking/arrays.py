@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from waypost._devices.memory import is_freed
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_a, is_tensor
 
 
@@ -29,6 +30,8 @@ class TrackedArray(Tracked):
                 for each in (saved, self.obj)
             )
             restoring.refuse(self.path, f"it is {theirs} in the file and {ours} here")
+        if is_tensor(self.obj) and is_freed(self.obj):
+            restoring.refuse(self.path, "its storage was freed or shrunk; give it its memory back")
         restoring.plan_assignment(self.path, self._assign, saved, self._copy)
 
     def _copy(self) -> Any:

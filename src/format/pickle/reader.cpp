@@ -294,6 +294,8 @@ class Machine {
 
   void call(Object object) {
     in_.spend(object.args.as<Tuple>().items.size());
+    const auto* function = object.type.get_if<Global>();
+    is_from_dill_ = is_from_dill_ || (function != nullptr && function->module == "dill._dill");
     std::optional<Value> folded = dialect_.fold(object);
     if (!folded && copies_its_input(object.type)) {
       for (const Value& argument : object.args.as<Tuple>().items) {
@@ -325,6 +327,19 @@ class Machine {
         return build(args[1]);
       }
     }
+    if (call != nullptr && is_from_dill_ && available() > 0) {
+      keep_effect_of(dropped);
+    }
+  }
+
+  // dill fills in a function or class by calls whose results it drops. A tree of values has no
+  // place for such a call, so the value on top becomes `(value, call, ...)[0]`.
+  void keep_effect_of(const Value& call) {
+    if (top().identity() != with_effects_.identity() || with_effects_.is_none()) {
+      with_effects_ = Object{Global{"operator", "getitem"}, Tuple{{Tuple{{pop()}}, 0}}};
+      push(with_effects_);
+    }
+    target().as<Object>().args.as<Tuple>().items.front().as<Tuple>().items.push_back(call);
   }
 
   PickleInput in_;
@@ -335,6 +350,8 @@ class Machine {
   std::vector<std::size_t> marks_;
   std::vector<std::optional<Value>> memo_;
   std::size_t remembered_ = 0;
+  bool is_from_dill_ = false;
+  Value with_effects_;                            // The last value that `keep_effect_of` made.
   std::unordered_map<const void*, bool> shared_;  // Whether the guard watches it already.
 };
 

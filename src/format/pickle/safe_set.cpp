@@ -17,8 +17,12 @@ enum class Use : std::uint8_t {
   Call,        // Harmless with any arguments.
   Collection,  // Iterates over its arguments, so they must be data that the file really holds.
   NumPy,       // Trusts its arguments and state, which must be consistent.
+  Converting,  // Takes one array, whose elements the file must really hold.
   Forwarding,  // Calls its first argument with its third.
 };
+
+// The suspect for a call of something that has no name, and so cannot be allowed.
+constexpr const char* kComputed = "(a computed function)";
 
 using Uses = std::map<std::string, Use, std::less<>>;
 
@@ -69,6 +73,7 @@ Uses make_uses() {
     }
   }
 
+  add(Use::Converting, "jax.numpy", {"asarray"});
   add(Use::NumPy, "numpy", {"dtype"});
   add(Use::Mention, "numpy",
       {"ndarray", "bool", "bool_", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32",
@@ -100,6 +105,12 @@ bool are_plain_arguments(const Global& type, const std::vector<Value>& args) {
   });
 }
 
+bool is_one_array(const std::vector<Value>& args) {
+  const auto* array = args.size() == 1 ? args[0].get_if<Tensor>() : nullptr;
+  return array != nullptr && array->role == Tensor::Role::NumPy &&
+         array->size_bytes() <= array->storage->size_bytes;
+}
+
 class Vetter {
  public:
   explicit Vetter(const AllowedNames& allowed) : allowed_(allowed) {}
@@ -107,8 +118,9 @@ class Vetter {
   // The name to blame if `node` must not be built.
   std::optional<std::string> objection(const Value& node) const {
     if (const auto* global = node.get_if<Global>()) {
-      return is_allowed(*global) || use_of(*global) ? std::nullopt
-                                                    : std::optional(global->full_name());
+      return is_allowed(*global) || use_of(*global) || is_allowed_attribute(*global)
+                 ? std::nullopt
+                 : std::optional(global->full_name());
     }
     const auto* object = node.get_if<Object>();
     return object == nullptr ? std::nullopt : objection(*object);
@@ -117,15 +129,22 @@ class Vetter {
  private:
   bool is_allowed(const Global& global) const { return allowed_.contains(global.full_name()); }
 
+  // As in torch, `getattr` and a class let a file mention that class's attributes, but call none.
+  bool is_allowed_attribute(const Global& global) const {
+    const std::size_t dot = global.name.rfind('.');
+    return dot != std::string::npos && allowed_.contains("builtins.getattr") &&
+           is_allowed({global.module, global.name.substr(0, dot)});
+  }
+
   std::optional<std::string> objection(const Object& object) const {
     const auto* type = object.type.get_if<Global>();
     if (type == nullptr) {
-      return "(a computed function)";
+      return kComputed;
     }
     if (!object.state_setter.is_none()) {
       const auto* setter = object.state_setter.get_if<Global>();
       if (setter == nullptr || !is_allowed(*setter)) {
-        return setter == nullptr ? "(a computed function)" : setter->full_name();
+        return setter == nullptr ? kComputed : setter->full_name();
       }
     }
     const auto& args = object.args.as<Tuple>().items;
@@ -146,6 +165,7 @@ class Vetter {
     }
     const bool sound = use == Use::Call ||
                        (use == Use::Collection && are_plain_arguments(*type, args)) ||
+                       (use == Use::Converting && is_one_array(args)) ||
                        (use == Use::NumPy && is_consistent_numpy(object));
     return sound && object.keywords.is_none() ? std::nullopt : std::optional(type->full_name());
   }
@@ -160,36 +180,64 @@ bool is_safe_name(const Global& global) { return use_of(global).has_value(); }
 Vetting vet(const Value& root, const AllowedNames& allowed) {
   Vetting result;
   const Vetter vetter(allowed);
-  std::unordered_set<std::string> named;
+  // One node can have several objections, and each shows only once those before it are allowed.
+  AllowedNames with_suspects;
+  const Vetter lenient(with_suspects);
   walk(root, [&](const Value& node, const KeyPath& path) {
-    if (const auto name = vetter.objection(node)) {
-      result.nodes.insert(node.identity());
-      if (named.insert(*name).second) {
-        result.suspects.push_back({*name, path_text(path)});
-      }
+    if (!vetter.objection(node)) {
+      return;
+    }
+    if (result.nodes.empty()) {
+      with_suspects = allowed;
+    }
+    result.nodes.insert(node.identity());
+    for (auto name = lenient.objection(node); name && with_suspects.insert(*name).second;
+         name = lenient.objection(node)) {
+      result.suspects.push_back({*name, path_text(path)});
     }
   });
   return result;
 }
 
-void require_safe(const Vetting& vetting, const std::string& file) {
+bool is_torchscript(const Value& root) {
+  const auto* object = root.get_if<Object>();
+  const auto* type = object == nullptr ? nullptr : object->type.get_if<Global>();
+  return type != nullptr && (type->module + ".").starts_with("__torch__.");
+}
+
+std::string way_to_allow(const Value& root) {
+  std::string names;
+  for (const Suspect& suspect : vet(root, {}).suspects) {
+    if (suspect.name == kComputed) {
+      return "pass weights_only=False";
+    }
+    names += (names.empty() ? "" : ", ") + quote(suspect.name);
+  }
+  return "pass allow=[" + names + "]";
+}
+
+void require_safe(const Value& root, const Vetting& vetting, const std::string& file) {
   if (vetting.suspects.empty()) {
     return;
+  }
+  if (is_torchscript(root)) {
+    fail<UnsafeError>(
+        "{} is a TorchScript archive, with the code of {}. To read its tensors, load with "
+        "unknown='opaque'. If you trust it and want to run it, use torch.jit.load, which torch "
+        "2.14 "
+        "has and 2.16 lacks",
+        file, quote(vetting.suspects.front().name));
   }
   std::vector<std::string> others;
   for (const Suspect& suspect : std::span(vetting.suspects).subspan(1)) {
     others.push_back(suspect.name);
   }
   const Suspect& first = vetting.suspects.front();
-  std::string all = quote(first.name);
-  for (const std::string& name : others) {
-    all += ", " + quote(name);
-  }
   fail<UnsafeError>(
-      "{} needs {} at key {}{}, and building that could run any code. If you trust the file, pass "
-      "allow=[{}]; to look without building it, load with unknown='opaque'",
+      "{} needs {} at key {}{}, and building that could run any code. If you trust the file, {}; "
+      "to look without building it, load with unknown='opaque'",
       file, quote(first.name), quote(first.key),
-      others.empty() ? "" : " (and " + quote_some(others) + ")", all);
+      others.empty() ? "" : " (and " + quote_some(others) + ")", way_to_allow(root));
 }
 
 }  // namespace waypost

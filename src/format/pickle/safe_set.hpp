@@ -23,14 +23,21 @@ struct Suspect {
 };
 
 struct Vetting {
-  std::vector<Suspect> suspects;          // One for each name.
+  std::vector<Suspect> suspects;          // One for each name. Allowing them all leaves none.
   std::unordered_set<const void*> nodes;  // The Globals and Objects that must not be built.
 };
 
 // Finds what lies outside the safe set and `allowed`, and safe names that are used unsafely.
 Vetting vet(const Value& root, const AllowedNames& allowed);
 
+// Whether the value is a module of a TorchScript or LibTorch archive.
+bool is_torchscript(const Value& root);
+
+// Says how to load the value, as in "pass allow=['a.B']". It names all that lies outside the safe
+// set, since the caller's new list takes the place of the old one.
+std::string way_to_allow(const Value& root);
+
 // Throws UnsafeError if there is a suspect. `file` names the file in the message.
-void require_safe(const Vetting& vetting, const std::string& file);
+void require_safe(const Value& root, const Vetting& vetting, const std::string& file);
 
 }  // namespace waypost

@@ -1,9 +1,12 @@
 #include "format/pickle/slots.hpp"
 
+#include "format/pickle/ownership.hpp"
+#include "format/pickle/python_values.hpp"
 #include "format/pickle/writer.hpp"
 #include "format/torch/dialect.hpp"
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
+#include "value/walk.hpp"
 
 namespace waypost {
 namespace {
@@ -32,12 +35,35 @@ class SlotDialect final : public TorchDialect {
     if (function->name == "recipe") {
       return Object{args.at(0), args.at(1), args.at(2).as_bool(), args.at(3), {}, args.at(4)};
     }
-    return args.at(0);  // "same"
+    if (function->name == "untyped") {
+      args.at(0).as<Tensor>().subclass = Global{"torch.storage", "UntypedStorage"};
+      return args[0];
+    }
+    has_choices_ = true;
+    const Value state = args.size() > 3 ? args[3] : Value();
+    return Object{call.type, Tuple{{args.at(0), Object{args.at(1), args.at(2), false, {}, state}}}};
   }
+
+  bool has_choices() const { return has_choices_; }
 
  private:
   std::span<const Value> table_;
+  bool has_choices_ = false;
 };
+
+// A choice holds two forms of one value: the plain one, and the exact one that an object needs.
+bool is_choice(const Value& node) { return get_call(node, kSlotModule, "either") != nullptr; }
+
+void make_choices(Value& root) {
+  const auto owned = owned_by_objects(root, is_choice);
+  const auto choose = [&](Value& node, const Value& /*key*/) {
+    if (is_choice(node)) {
+      node = node.as<Object>().args.as<Tuple>().items.at(owned.contains(node.identity()) ? 1 : 0);
+    }
+  };
+  choose(root, {});
+  walk(root, [&](const Value& node, const KeyPath& /*path*/) { for_each_child(node, choose); });
+}
 
 class SlotPickler final : public PickleWriter {
  public:
@@ -143,7 +169,11 @@ class SlotPickler final : public PickleWriter {
 
 Value from_slots(std::string_view pickle, std::span<const Value> table, CycleGuard& cycles) {
   SlotDialect dialect(table);
-  return parse_pickle(pickle, dialect, cycles).root;
+  Value root = parse_pickle(pickle, dialect, cycles).root;
+  if (dialect.has_choices()) {
+    make_choices(root);
+  }
+  return root;
 }
 
 Slotted to_slots(const Value& root, const std::unordered_set<const void*>& opaque) {
@@ -159,9 +189,12 @@ Slotted to_slots(const Value& root, const std::unordered_set<const void*>& opaqu
 
 Slotted to_vetted_slots(const Value& root, const std::optional<AllowedNames>& allowed, bool opaque,
                         const std::string& file) {
-  const Vetting vetting = allowed ? vet(root, *allowed) : Vetting();
+  // No class of a TorchScript archive can be imported, whatever is allowed.
+  const Vetting vetting = is_torchscript(root) ? vet(root, {})
+                          : allowed            ? vet(root, *allowed)
+                                               : Vetting();
   if (!opaque) {
-    require_safe(vetting, file);
+    require_safe(root, vetting, file);
   }
   return to_slots(root, vetting.nodes);
 }

@@ -79,6 +79,27 @@ std::optional<Value> rebuild_device_tensor(const std::vector<Value>& args) {
   return tensor;
 }
 
+// LibTorch wraps lists and dicts in calls that name their types.
+bool is_type_tag(const Global& function, const std::vector<Value>& args) {
+  return function.module == "torch.jit._pickle" && !args.empty() &&
+         (function.name == "restore_type_tag" || function.name.starts_with("build_")) &&
+         (args[0].kind() == Kind::List || args[0].kind() == Kind::Dict);
+}
+
+// The writer wraps an array that belongs to an object in calls that give torch.load's tensor its
+// type back. Here the tensor is an array from the start.
+bool restores_array(const Global& function, const std::vector<Value>& args) {
+  const auto* array = args.empty() ? nullptr : args[0].get_if<Tensor>();
+  if (array == nullptr || array->role != Tensor::Role::NumPy) {
+    return false;
+  }
+  const std::string name = function.full_name();
+  return name == "torch.Tensor.cpu" || name == "torch.Tensor.view" ||
+         name == "torch.Tensor.numpy" ||
+         (name == "numpy.ndarray.view" && args.size() == 2 &&
+          is_global(args[1], "ml_dtypes", dtype_name(array->dtype)));
+}
+
 }  // namespace
 
 Value TorchDialect::persistent(const Value& id) {
@@ -96,6 +117,7 @@ Value TorchDialect::persistent(const Value& id) {
   Tensor whole = Tensor::view(nullptr, storage_dtype(parts[1].as<Global>()),
                               {std::clamp<std::int64_t>(parts[4].as_int(), 0, 1LL << 58)});
   whole.role = Tensor::Role::Storage;
+  whole.subclass = parts[1].as<Global>().name == "UntypedStorage" ? parts[1] : Value();
   whole.storage->size_bytes = whole.size_bytes();
   whole.storage->device = parts[3].as_string();
   const auto& claim =
@@ -183,10 +205,8 @@ std::optional<Value> TorchDialect::fold(const Object& call) {
   } else if (function->module == "torch._tensor" &&
              (name == "_rebuild_from_type_v2" || name == "_rebuild_from_type")) {
     return rebuild_from_type(args);
-  } else if (function->module == "torch.jit._pickle" && !args.empty() &&
-             (name == "restore_type_tag" || name.starts_with("build_")) &&
-             (args[0].kind() == Kind::List || args[0].kind() == Kind::Dict)) {
-    return args[0];  // LibTorch's type tags.
+  } else if (is_type_tag(*function, args) || restores_array(*function, args)) {
+    return args[0];
   }
   return std::nullopt;
 }

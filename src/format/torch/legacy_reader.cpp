@@ -47,7 +47,7 @@ void parse_pickles(std::string_view bytes, Pickles& pickles) {
 
 // Nothing says how long the pickles are, so read more until they are whole.
 std::unique_ptr<Pickles> read_pickles(const Source& source) {
-  for (std::uint64_t size = 1U << 20U;; size = std::min(size * 4, kMaxPickleBytes)) {
+  for (std::uint64_t size = 64U << 10U;; size = std::min(size * 4, kMaxPickleBytes)) {
     auto pickles = std::make_unique<Pickles>();
     try {
       parse_pickles(source.read_string(0, size), *pickles);
@@ -64,6 +64,15 @@ std::unique_ptr<Pickles> read_pickles(const Source& source) {
 }
 
 }  // namespace
+
+std::uint64_t legacy_file_size(const Source& source) {
+  const auto pickles = read_pickles(source);
+  std::uint64_t size = pickles->size_bytes;
+  for (const auto& [key, claim] : pickles->dialect.claims()) {
+    size = std::min(source.size(), size + sizeof(std::uint64_t) + claim.storage->size_bytes);
+  }
+  return size;
+}
 
 Index index_torch_legacy(const std::shared_ptr<const Source>& source) {
   const auto pickles = read_pickles(*source);

@@ -97,11 +97,10 @@ class Archive {
           "this is a TorchScript archive of torch 1.1 or older, which has no record 'data.pkl'; "
           "load it with torch.jit.load and save it again");
     }
-    const std::string byte_order = text("byteorder").value_or("little");
-    if (byte_order != "little" && byte_order != "big") {
-      fail<DamagedError>("record 'byteorder' holds {}", quote(byte_order));
+    byte_order_ = text("byteorder");
+    if (byte_order_ && byte_order_ != "little" && byte_order_ != "big") {
+      fail<DamagedError>("record 'byteorder' holds {}", quote(*byte_order_));
     }
-    big_endian_ = byte_order == "big";
     index_.root = parse(*pickle, kDataFolder);
     // Freezing or tracing a module can move its weights out of its attributes.
     const auto constants = text("constants.pkl");
@@ -134,12 +133,13 @@ class Archive {
     Blob& blob = *found->second;
     blob.storage = claim.storage;
     blob.storage->size_bytes = blob.size;
-    blob.swap_width = big_endian_ ? number_width(claim.dtype) : 1;
+    blob.swap_width = byte_order_ == "big" ? number_width(claim.dtype) : 1;
+    blob.width_of_unknown_order = byte_order_ ? 1 : number_width(claim.dtype);
   }
 
   Index& index_;
   bool check_;
-  bool big_endian_ = false;
+  std::optional<std::string> byte_order_;
   std::unordered_map<std::string_view, Blob*> by_name_;
 };
 

@@ -19,8 +19,8 @@ struct Reach {
   std::uint64_t end;
 
   auto family() const {
-    const auto role = tensor->role == Tensor::Role::Parameter ? Tensor::Role::Plain : tensor->role;
-    return std::tuple(space, tensor->dtype, role, begin % item_size(tensor->dtype));
+    return std::tuple(space, tensor->dtype, tensor->role == Tensor::Role::NumPy,
+                      begin % item_size(tensor->dtype));
   }
   auto view() const { return std::tie(begin, tensor->shape, tensor->strides); }
 };
@@ -48,13 +48,22 @@ void place_group(std::span<const Reach> group, std::uint64_t end, StorageLayout&
   if (shared) {
     layout.records.push_back(flat_view(first.storage, first.dtype, span, first.offset));
   }
-  for (std::size_t i = 0; i < group.size(); ++i) {
-    if (!shared && is_new_view(i)) {
-      layout.records.push_back(*group[i].tensor);
+  const std::size_t shared_record = layout.records.size() - 1;
+  const Reach* last_apart = nullptr;
+  for (const Reach& reach : group) {
+    // A bare storage is always the whole of its record.
+    const bool is_part =
+        reach.tensor->role == Tensor::Role::Storage && reach.end - reach.begin < span;
+    if (shared && !is_part) {
+      const std::uint64_t offset = (reach.begin - group.front().begin) / item_size(first.dtype);
+      layout.placements[reach.index] = {shared_record, static_cast<std::int64_t>(offset), false};
+      continue;
     }
-    const std::uint64_t offset = (group[i].begin - group.front().begin) / item_size(first.dtype);
-    layout.placements[group[i].index] = {layout.records.size() - 1,
-                                         shared ? static_cast<std::int64_t>(offset) : 0, !shared};
+    if (last_apart == nullptr || last_apart->view() != reach.view()) {
+      layout.records.push_back(*reach.tensor);
+    }
+    last_apart = &reach;
+    layout.placements[reach.index] = {layout.records.size() - 1, 0, true};
   }
 }
 

@@ -1,5 +1,8 @@
 #include "format/torch/writer.hpp"
 
+#include <algorithm>
+
+#include "format/pickle/ownership.hpp"
 #include "format/pickle/writer.hpp"
 #include "format/torch/dialect.hpp"
 #include "format/torch/storage_layout.hpp"
@@ -31,11 +34,16 @@ std::vector<const Tensor*> collect_tensors(const Value& root) {
   return tensors;
 }
 
+bool is_array(const Tensor* tensor) { return tensor->role == Tensor::Role::NumPy; }
+
 class TorchPickler final : public PickleWriter {
  public:
-  TorchPickler(std::span<const Tensor* const> tensors, const StorageLayout& layout,
-               std::span<const std::string> keys)
+  TorchPickler(const Value& root, std::span<const Tensor* const> tensors,
+               const StorageLayout& layout, std::span<const std::string> keys)
       : layout_(layout), keys_(keys) {
+    if (std::ranges::any_of(tensors, is_array)) {
+      owned_ = owned_by_objects(root);
+    }
     placements_.reserve(tensors.size());
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       placements_.emplace(tensors[i], &layout.placements[i]);
@@ -50,20 +58,55 @@ class TorchPickler final : public PickleWriter {
       parameter(tensor);
     } else if (!tensor.subclass.is_none() || !tensor.attributes.is_none()) {
       subclass(tensor);
+    } else if (is_array(&tensor) && owned_.contains(&tensor)) {
+      array(tensor);
     } else {
-      function(tensor);
-      arguments(tensor, tensor.requires_grad);
-      op(Op::Reduce);
+      plain(tensor, tensor.requires_grad);
     }
+  }
+
+  void plain(const Tensor& tensor, bool requires_grad) {
+    function(tensor);
+    arguments(tensor, requires_grad);
+    op(Op::Reduce);
+  }
+
+  // Writes `tensor.cpu().numpy()`. torch cannot hand over a dtype that only ml_dtypes gives NumPy,
+  // so such an array travels as integers.
+  void array(const Tensor& tensor) {
+    const std::string_view dtype = dtype_name(tensor.dtype);
+    const bool as_integers = dtype.starts_with("bfloat") || dtype.starts_with("float8");
+    if (as_integers) {
+      name("numpy", "ndarray.view");
+    }
+    name("torch", "Tensor.numpy");
+    if (as_integers) {
+      name("torch", "Tensor.view");
+    }
+    name("torch", "Tensor.cpu");
+    plain(tensor, false);
+    call(Op::Tuple1);
+    if (as_integers) {
+      name("torch", item_size(tensor.dtype) == 1 ? "int8" : "int16");
+      call(Op::Tuple2);
+    }
+    call(Op::Tuple1);
+    if (as_integers) {
+      name("ml_dtypes", dtype);
+      call(Op::Tuple2);
+    }
+  }
+
+  void call(Op gather_arguments) {
+    op(gather_arguments);
+    op(Op::Reduce);
   }
 
   void parameter(const Tensor& tensor) {
     const bool bare = tensor.attributes.is_none();
     name("torch._utils", bare ? "_rebuild_parameter" : "_rebuild_parameter_with_state");
     op(Op::Mark);
-    function(tensor);
-    arguments(tensor, false);
-    op(Op::Reduce);
+    plain(tensor, false);
     boolean(tensor.requires_grad);
     no_hooks();
     if (!bare) {
@@ -135,7 +178,7 @@ class TorchPickler final : public PickleWriter {
     const std::uint64_t size_bytes = layout_.records[record].size_bytes();
     op(Op::Mark);
     word("storage");
-    if (is_typed(tensor)) {
+    if (is_typed(tensor) && (tensor.role != Tensor::Role::Storage || tensor.subclass.is_none())) {
       name("torch", dtype_info(tensor.dtype).storage_class);
     } else {
       name("torch.storage", "UntypedStorage");
@@ -165,6 +208,7 @@ class TorchPickler final : public PickleWriter {
   const StorageLayout& layout_;
   std::span<const std::string> keys_;
   std::unordered_map<const Tensor*, const Placement*> placements_;
+  std::unordered_set<const void*> owned_;
 };
 
 }  // namespace
@@ -184,7 +228,8 @@ Plan plan_torch_file(const Document& document, std::string record) {
   inputs.reserve(keys.size() + 6);
   inputs.push_back({std::string(kRecordEntry), tensor_of_bytes(std::move(record))});
   inputs.push_back(
-      {"data.pkl", tensor_of_bytes(TorchPickler(tensors, layout, keys).write(document.root))});
+      {"data.pkl",
+       tensor_of_bytes(TorchPickler(document.root, tensors, layout, keys).write(document.root))});
   inputs.push_back({"byteorder", tensor_of_bytes("little")});
   inputs.push_back({"version", tensor_of_bytes("3\n")});
   if (!document.notes.empty()) {

@@ -98,10 +98,11 @@ def test_the_attributes_and_constants_of_a_torchscript_archive(path):
                 code = b"\x80\x02c__torch__\nNet\n)\x81" + code[2:-1] + b"b."
             archive.writestr(f"net/{name}.pkl", code)
             archive.writestr(f"net/{name}/0", part.read("archive/data/0"))
-    with pytest.raises(waypost.UnsafeError, match="__torch__.Net.*opaque"):
-        waypost.load(path)
-    state = waypost.load(path, unknown="opaque").state
-    assert_same(state, {"bias": BASE, "__constants__": (BASE + 1,)})
+    for options in ({}, {"weights_only": False}, {"allow": ["__torch__.Net"]}):
+        with pytest.raises(waypost.UnsafeError, match="__torch__.Net.*opaque"):
+            waypost.load(path, **options)
+        state = waypost.load(path, unknown="opaque", **options).state
+        assert_same(state, {"bias": BASE, "__constants__": (BASE + 1,)})
 
 
 class FromDevice:

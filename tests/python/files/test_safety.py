@@ -2,12 +2,14 @@
 
 import ast
 import fractions
+import functools
 import ipaddress
 import os
 import pickle
 import re
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -130,9 +132,69 @@ def test_saving_an_unsafe_class_works_and_warns_once(path):
     assert type(waypost.load(path, allow=[SavedOnlyHere])["extra"][0]) is SavedOnlyHere
 
 
-def test_the_advice_names_every_class_that_the_file_needs(path):
-    torch.save({"one": fractions.Fraction(1, 3), "other": ipaddress.ip_address(1)}, path)
+def advised_options(message):
+    """The keywords that a message says to pass."""
+    call = re.search(r"pass (allow=\[.*?\]|weights_only=False)", str(message))[1]
+    (keyword,) = ast.parse(f"f({call})", mode="eval").body.keywords
+    return {keyword.arg: ast.literal_eval(keyword.value)}
+
+
+NEEDS_SEVERAL = {
+    "two classes": lambda: [fractions.Fraction(1, 3), ipaddress.ip_address(1)],
+    "a config": lambda: pytest.importorskip("omegaconf").OmegaConf.create({"a": {"b": [1]}}),
+    "a model": lambda: torch.nn.TransformerEncoderLayer(2, 1, 2),
+    "an array subclass": lambda: np.ma.masked_array(np.zeros(2).view(np.recarray)),
+    "another library's dtype": lambda: np.dtype(ml_dtypes.bfloat16),
+    "a generator": lambda: np.random.default_rng(0),
+    "a bound method": lambda: Config().__eq__,
+    "a nested class": lambda: Config.Nested(),
+    "a computed function": lambda: Recipe(functools.partial(int, base=2), ("10",)),
+}
+
+
+@pytest.mark.parametrize("name", NEEDS_SEVERAL)
+def test_the_advice_of_a_refusal_works_the_first_time(path, name):
+    torch.save([Config(), NEEDS_SEVERAL[name]()], path)
     with pytest.raises(waypost.UnsafeError) as refusal:
-        waypost.load(path)
-    allow = ast.literal_eval(re.search(r"allow=(\[.*?\])", str(refusal.value))[1])
-    assert waypost.load(path, allow=allow)["one"] * 3 == 1
+        waypost.load(path, allow=[Config])
+    loaded = waypost.load(path, **advised_options(refusal.value))
+    assert list(map(type, loaded)) == list(map(type, torch.load(path, weights_only=False)))
+    assert waypost.load(path, unknown="opaque")[0].type == f"{__name__}.Config"
+
+
+class SavedFirst:
+    pass
+
+
+class SavedLater:
+    pass
+
+
+def test_the_warning_of_a_save_names_the_classes_of_earlier_warnings_too(path):
+    with pytest.warns(UserWarning, match="SavedFirst"):
+        waypost.save(SavedFirst(), path)
+    with pytest.warns(UserWarning, match="SavedLater") as caught:
+        waypost.save([SavedFirst(), SavedLater()], path)
+    assert type(waypost.load(path, **advised_options(caught[0].message))[0]) is SavedFirst
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("options", [{}, {"weights_only": False}])
+def test_the_advice_for_torchscript_works(path, options):
+    model = torch.nn.Linear(2, 2)
+    torch.jit.trace(model, torch.ones(2)).save(path)
+    with pytest.raises(waypost.UnsafeError, match="unknown='opaque'.*torch.jit.load") as refusal:
+        waypost.load(path, **options)
+    assert "allow=" not in str(refusal.value)
+    assert torch.equal(torch.jit.load(path).weight, model.weight)
+    assert torch.equal(
+        waypost.load(path, unknown="opaque", **options).state["weight"], model.weight
+    )
+
+
+def test_the_advice_for_a_class_that_is_not_installed_works(path):
+    write_pickle(path, b"\x80\x02cnot_installed\nThing\n)\x81.")
+    with pytest.raises(ImportError, match="unknown='opaque' in place of allowing it"):
+        waypost.load(path, allow=["not_installed.Thing"])
+    assert waypost.load(path, unknown="opaque").type == "not_installed.Thing"

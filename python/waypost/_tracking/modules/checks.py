@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from waypost._devices.memory import lacks_memory
 from waypost._errors import some
 from waypost._tracking.base import Restoring
 from waypost._tracking.modules.undoing import has_shape
@@ -87,6 +88,15 @@ class Checks:
         while key and not any(f"{each}.".startswith(f"{key}.") for each in self._saved):
             key = key.rpartition(".")[0]
         return f"{self._path}.{key}" if key else self._path
+
+    def memory(self, pairs: Iterable[tuple[str, Any, Any]]) -> None:
+        """Takes names with their saved and live values, which are plain."""
+        if freed := [key for key, _, live in pairs if lacks_memory(live)]:
+            self._restoring.refuse(
+                self._path,
+                f"the storage of {some(freed)} was freed or shrunk, as FSDP and offloading do",
+                "load while the model is gathered",
+            )
 
     def values(self, pairs: Iterable[tuple[str, Any, Any]]) -> None:
         """Takes names with their saved and live values."""

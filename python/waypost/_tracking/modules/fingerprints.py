@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from waypost import _core
+from waypost._devices.memory import lacks_memory
 
 _PIECES, _PIECE_ITEMS = 16, 16
 _WHOLE_ITEMS = 1024  # A tensor of up to so many elements is sampled whole.
@@ -30,13 +31,7 @@ def readable(tensor: Any) -> Any:
             return None
         tensor = tensor.as_subclass(torch.Tensor)
     is_odd = tensor.is_meta or tensor.is_quantized or tensor.is_nested
-    return None if is_odd or tensor.layout is not torch.strided or is_freed(tensor) else tensor
-
-
-def is_freed(tensor: Any) -> bool:
-    """FSDP and offloading take a tensor's memory away, and leave its shape. A read would crash."""
-    has_memory = tensor.is_cpu or tensor.is_cuda
-    return bool(has_memory and not tensor.untyped_storage().nbytes() and tensor.numel())
+    return None if is_odd or tensor.layout is not torch.strided or lacks_memory(tensor) else tensor
 
 
 def to_host(tensors: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -120,6 +120,7 @@ class Load:
             return
         self._checks.keys(len(self.offered), self._missing, self._unexpected)
         self._checks.shapes(find_reshaped(self._pairs))
+        self._checks.memory(self._pairs)
         self._checks.values(self._pairs)
         if (copies := _byte_copies(self._pairs, self.names.tensors())) is not None:
             load = functools.partial(_copy_bytes, copies)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from waypost._tracking.modules.fingerprints import is_freed
+from waypost._devices.memory import lacks_memory
 from waypost._tracking.modules.names import Names, all_modules
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -45,7 +45,7 @@ class _TensorBackup:
         self.tensor, self._kind, self._requires_grad = tensor, type(tensor), tensor.requires_grad
         # This alias keeps the memory and the shape, if the tensor is resized or gets other `.data`.
         self._data = tensor.data if _is_ordinary(tensor) or is_lazy(tensor) else None
-        with_values = with_values and not (_is_ordinary(tensor) and is_freed(tensor))
+        with_values = with_values and not (_is_ordinary(tensor) and lacks_memory(tensor))
         self.values = _copy_to_host(tensor) if with_values and has_shape(tensor) else None
 
     def restore(self) -> None:

@@ -1,0 +1,12 @@
+// Finds where a torch file ends, in a stream that may hold more after it.
+#pragma once
+
+#include "io/source.hpp"
+
+namespace waypost {
+
+// Returns the size of the torch file that the stream starts with. If it starts with anything else,
+// or with a file too damaged to tell, returns the size of the whole stream.
+std::uint64_t first_file_size(const Source& stream);
+
+}  // namespace waypost

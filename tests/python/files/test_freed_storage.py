@@ -1,0 +1,101 @@
+"""A tensor whose memory is gone is refused by its key, and is never read or written."""
+
+import pytest
+import torch
+
+import waypost
+from support.ranks import on_ranks
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def shrunk(size_bytes, view):
+    tensor = view(torch.ones(1 << 20))
+    tensor.untyped_storage().resize_(size_bytes)
+    return tensor
+
+
+def with_attribute(tensor):
+    tensor.is_sharded = True
+    return tensor
+
+
+WITHOUT_MEMORY = {
+    "freed": lambda: shrunk(0, lambda flat: flat),
+    "freed, with an offset": lambda: shrunk(0, lambda flat: flat[500:]),
+    "shrunk": lambda: shrunk(16, lambda flat: flat),
+    "one byte short": lambda: shrunk((4 << 20) - 1, lambda flat: flat[-2:]),
+    "strided": lambda: shrunk(4096, lambda flat: flat[:: 1 << 18]),
+    "conjugated": lambda: shrunk(0, lambda flat: flat.view(torch.complex64)[9:].conj()),
+    "parameter": lambda: shrunk(0, lambda flat: with_attribute(torch.nn.Parameter(flat[9:]))),
+    "subclass": lambda: shrunk(8, lambda flat: flat.as_subclass(Marked)),
+    "all zeros": lambda: torch._efficientzerotensor(5),
+    "meta storage": lambda: torch.ones(5, device="meta").untyped_storage(),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_MEMORY)
+def test_every_way_to_save_refuses_by_key(name, path, folder):
+    state = {"fine": torch.ones(2), "layer": {"weight": WITHOUT_MEMORY[name]()}}
+    with waypost.SharedStore() as store, waypost.Run(folder) as run:
+        for save in (
+            lambda: waypost.save(state, path),
+            lambda: waypost.save(state, path.with_suffix(".safetensors")),
+            lambda: waypost.save_async(state, path),
+            lambda: store.update(state),
+            lambda: run.save(1, state=state),
+        ):
+            with pytest.raises(waypost.UsageError, match="'layer.weight'.* freed its storage"):
+                save()
+        assert not (path.exists() or store.keys() or run.checkpoints)
+
+
+def test_a_view_that_still_fits_is_saved(path):
+    waypost.save([shrunk(16, lambda flat: flat[1:4]), shrunk(0, lambda flat: flat[5:5])], path)
+    assert [each.tolist() for each in waypost.load(path)] == [[1, 1, 1], []]
+
+
+def test_a_tensor_that_has_no_storage_at_all_is_refused_by_key(path):
+    with pytest.raises((TypeError, waypost.UsageError), match="cannot save 'row'"):
+        torch.vmap(lambda row: waypost.save({"row": row}, path))(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_freed_model_is_neither_saved_nor_loaded_until_it_is_gathered(folder, overlap):
+    model, scale = torch.nn.Linear(512, 512), torch.ones(1 << 18)
+    weight = model.weight.detach().clone()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with waypost.Run(folder, overlap=overlap) as run, waypost.SharedStore() as store:
+        run.track(model=model, scale=scale, optimizer=optimizer)
+        run.save(1, wait=True)
+        store["model"] = model.state_dict()
+        for tensor, key in [(model.weight, "weight"), (scale, "scale")]:
+            tensor.untyped_storage().resize_(16)
+            with pytest.raises(waypost.UsageError, match=f"{key}'.* freed"):
+                run.save(2)
+            with pytest.raises(waypost.MismatchError, match=f"{key}'.* freed"):
+                run.resume()
+            if tensor is model.weight:
+                with pytest.raises(waypost.MismatchError, match="'weight' was freed"):
+                    store.pull("model", model)
+            tensor.untyped_storage().resize_(tensor.nbytes)
+            assert run.resume().step == 1
+    assert torch.equal(model.weight, weight) and bool((scale == 1).all())
+
+
+def test_ranks_refuse_a_freed_tensor_together(folder):
+    distributed = pytest.importorskip("waypost.distributed", exc_type=ImportError)
+
+    def job(_rank):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(512, 512)
+        with distributed.Run(folder) as run:
+            run.track(model=model)
+            model.weight.untyped_storage().resize_(16)
+            with pytest.raises(waypost.Error, match="weight'.* freed"):
+                run.save(1)
+            return run.checkpoints
+
+    assert on_ranks(2, job) == [[], []]
