@@ -33,14 +33,19 @@ const Path& Transaction::scratch_for(const std::string& name) {
   return found->second.path();
 }
 
+// Where a file may lie that the new file `name` will replace. Empty if it can replace none.
+Path Transaction::replaced_by(const std::string& name) const {
+  return overwrite_ == Overwrite::Yes && shape_ != Shape::Directory ? folder_.path / name : Path();
+}
+
 void Transaction::write(const Producer& produce) {
   if (shape_ != Shape::File) {
     throw UsageError("a checkpoint of several files needs a name for each");
   }
-  write_new_file(folder_.fs, scratch_for(record_.name), produce);
+  write_new_file(folder_.fs, scratch_for(record_.name), produce, replaced_by(record_.name));
 }
 
-Path Transaction::scratch_path_of(const std::string& member) {
+Path Transaction::scratch_of_member(const std::string& member) {
   const bool hidden = shape_ == Shape::Group ? member.starts_with('.') : member == kManifestName;
   if (shape_ == Shape::File || hidden || member.find_first_not_of('.') == std::string::npos ||
       member.find('/') != std::string::npos) {
@@ -51,17 +56,35 @@ Path Transaction::scratch_path_of(const std::string& member) {
 }
 
 void Transaction::write(const std::string& member, const Producer& produce) {
-  write_new_file(folder_.fs, scratch_path_of(member), produce);
+  write_new_file(folder_.fs, scratch_of_member(member), produce, replaced_by(member));
   enrol(member);
 }
 
+Path Transaction::scratch_path_of(const std::string& member) {
+  Path path = scratch_of_member(member);
+  const Path replaced = replaced_by(member);
+  if (!replaced.empty() && stat_if_possible(folder_.fs, replaced) &&
+      !folder_.fs.stat(path, Links::Keep)) {
+    folder_.fs.create_replacement(path, replaced);
+  }
+  return path;
+}
+
 void Transaction::adopt(const std::string& member) {
-  folder_.fs.open(scratch_path_of(member), OpenMode::Read)->sync();
+  const Path path = scratch_of_member(member);
+  const auto file = folder_.fs.open(path, OpenMode::Read);
+  if (const Path replaced = replaced_by(member); !replaced.empty()) {
+    if (file->size() == 0 && stat_if_possible(folder_.fs, replaced)) {
+      throw IoError(ENOENT, path, "nothing was written to the path that was given");
+    }
+    file->copy_permissions(replaced);
+  }
+  file->sync();
   enrol(member);
 }
 
 void Transaction::enrol(const std::string& member) {
-  const Path path = scratch_path_of(member);
+  const Path path = scratch_of_member(member);
   record_.members.push_back(describe_member(folder_.fs, path, member));
   if (shape_ == Shape::Group) {
     record_.members.back().scratch = path.filename();

@@ -29,7 +29,8 @@ class Transaction {
 
   // The rest are for the shapes that have members.
   void write(const std::string& member, const Producer& produce);
-  // Where another writer should put a member; call `adopt` when it has finished.
+  // Where another writer should put a member; call `adopt` when it has finished. An empty file
+  // lies there already if the member replaces one, so that the new bytes are as private as the old.
   Path scratch_path_of(const std::string& member);
   // Syncs the member and takes its checksum.
   void adopt(const std::string& member);
@@ -44,6 +45,8 @@ class Transaction {
   void publish_group();
   void note_dropped_members(const Path& manifest);
   const Path& scratch_for(const std::string& name);
+  Path scratch_of_member(const std::string& member);
+  Path replaced_by(const std::string& name) const;
   void enrol(const std::string& member);
 
   Folder folder_;

@@ -49,16 +49,17 @@ struct flock one_byte(short type, std::uint64_t at) {
 
 // The mutex is not held across open and close, where a stalled disk would stall every fork. A child
 // forked in those instants keeps its copy, so locks are taken after opening and undone explicitly.
-Descriptor::Descriptor(int folder, const Path& path, int flags)
+Descriptor::Descriptor(int folder, const Path& path, int flags, mode_t mode)
     : number_(retrying_by_path(
-          [&] { return ::openat(folder, path.c_str(), flags | O_CLOEXEC, 0666); })) {
+          [&] { return ::openat(folder, path.c_str(), flags | O_CLOEXEC, mode); })) {
   if (valid()) {
     const std::lock_guard lock(open_descriptors().mutex);
     open_descriptors().numbers.insert(number_);
   }
 }
 
-Descriptor::Descriptor(const Path& path, int flags) : Descriptor(AT_FDCWD, path, flags) {}
+Descriptor::Descriptor(const Path& path, int flags, mode_t mode)
+    : Descriptor(AT_FDCWD, path, flags, mode) {}
 
 Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
 

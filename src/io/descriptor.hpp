@@ -44,10 +44,10 @@ auto retrying_by_path(const Call& call) {
 // long, and would otherwise hold a dead trainer's locks and the space of retired checkpoints.
 class Descriptor {
  public:
-  // On failure the result is not valid, and errno says why.
-  Descriptor(const Path& path, int flags);
+  // On failure the result is not valid, and errno says why. `mode` is for a file that is created.
+  Descriptor(const Path& path, int flags, mode_t mode = DEFFILEMODE);
   // `path` is relative to the open `folder`.
-  Descriptor(int folder, const Path& path, int flags);
+  Descriptor(int folder, const Path& path, int flags, mode_t mode = DEFFILEMODE);
   Descriptor(Descriptor&& other) noexcept;
   Descriptor& operator=(Descriptor&&) = delete;
   ~Descriptor();

@@ -149,7 +149,7 @@ ScratchGuard::~ScratchGuard() {
 void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind,
                   Overwrite overwrite) {
   ScratchGuard scratch(fs, scratch_path(target, kind));
-  write_new_file(fs, scratch.path(), produce);
+  write_new_file(fs, scratch.path(), produce, overwrite == Overwrite::Yes ? target : Path());
   fs.rename(scratch.path(), target, overwrite);
   scratch.release();
   fs.sync_directory(target.parent_path());  // Until now, power loss could undo the rename.

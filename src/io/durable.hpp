@@ -46,7 +46,7 @@ class ScratchGuard {
 };
 
 // Replaces `target` so that a crash leaves the old bytes or the new, never a mix.
-// Durable on return.
+// Durable on return. The new file gets the permissions of the old.
 void replace_file(FileSystem& fs, const Path& target, const Producer& produce, Scratch kind,
                   Overwrite overwrite = Overwrite::Yes);
 

@@ -31,6 +31,9 @@ class File {
   virtual std::uint64_t size() = 0;
   // Reserves space up to `size_bytes` where that is supported.
   virtual void allocate(std::uint64_t size_bytes) = 0;
+  // Takes on the mode, group and owner of the file that `from` leads to, if there is one. What the
+  // system refuses is no error, and lets nobody in whom that file shuts out.
+  virtual void copy_permissions(const Path& /*from*/) {}
   // Makes the contents durable, though not the name, and reports any failure that closing the file
   // would. After a failure the contents are unknown.
   virtual void sync() = 0;
@@ -85,6 +88,12 @@ class FileSystem {
   virtual ~FileSystem() = default;
 
   virtual std::unique_ptr<File> open(const Path& path, OpenMode mode) = 0;
+  // Creates `path` as OpenMode::Create does, for a file that will be renamed over `replaced`.
+  // Nobody but its owner can open it who cannot open that one. Call `copy_permissions` once it is
+  // written.
+  virtual std::unique_ptr<File> create_replacement(const Path& path, const Path& /*replaced*/) {
+    return open(path, OpenMode::Create);
+  }
   // Returns nothing if there is no such name.
   virtual std::optional<FileInfo> stat(const Path& path, Links links) = 0;
   virtual std::vector<std::string> list(const Path& directory) = 0;

@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "io/descriptor.hpp"
+#include "io/permissions.hpp"
 
 namespace waypost {
 namespace {
@@ -40,6 +41,12 @@ class PosixFile final : public File {
     if (retrying([&] { return ::fallocate(descriptor_.number(), 0, 0, length); }) < 0 &&
         !means_unsupported(errno)) {
       throw IoError(errno, path_, "could not reserve space");
+    }
+  }
+
+  void copy_permissions(const Path& from) override {
+    if (const auto permissions = Permissions::of(from)) {
+      permissions->apply_to(descriptor_);
     }
   }
 
@@ -145,6 +152,20 @@ std::unique_ptr<File> open_posix_file(const Path& path, OpenMode mode) {
     throw IoError(errno, path, mode == OpenMode::Read ? "could not open" : "could not create");
   }
   return std::make_unique<PosixFile>(path, std::move(descriptor), access);
+}
+
+std::unique_ptr<File> create_posix_replacement(const Path& path, const Path& replaced) {
+  const auto permissions = Permissions::of(replaced);
+  if (!permissions) {
+    return open_posix_file(path, OpenMode::Create);
+  }
+  // Whoever opens the file now can read all that is written later, so it must start out narrow.
+  Descriptor descriptor(path, O_RDWR | O_CREAT | O_EXCL,
+                        permissions->mode_for_any_group() | S_IRUSR | S_IWUSR);
+  if (!descriptor.valid()) {
+    throw IoError(errno, path, "could not create");
+  }
+  return std::make_unique<PosixFile>(path, std::move(descriptor), O_RDWR);
 }
 
 }  // namespace waypost

@@ -44,6 +44,10 @@ class PosixFileSystem final : public FileSystem {
     return open_posix_file(path, mode);
   }
 
+  std::unique_ptr<File> create_replacement(const Path& path, const Path& replaced) override {
+    return create_posix_replacement(path, replaced);
+  }
+
   std::optional<FileInfo> stat(const Path& path, Links links) override {
     struct stat status {};
     const int flags = links == Links::Resolve ? 0 : AT_SYMLINK_NOFOLLOW;

@@ -36,10 +36,15 @@ class FileSink final : public Sink {
 
 }  // namespace
 
-void write_new_file(FileSystem& fs, const Path& path, const Producer& produce) {
-  const auto file = fs.open(path, OpenMode::Create);
+void write_new_file(FileSystem& fs, const Path& path, const Producer& produce,
+                    const Path& replaced) {
+  const auto file =
+      replaced.empty() ? fs.open(path, OpenMode::Create) : fs.create_replacement(path, replaced);
   FileSink sink(*file);
   produce(sink);
+  if (!replaced.empty()) {
+    file->copy_permissions(replaced);
+  }
   file->sync();
 }
 

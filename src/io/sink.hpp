@@ -22,8 +22,10 @@ class Sink {
 // A Producer writes one whole file.
 using Producer = std::function<void(Sink&)>;
 
-// Creates `path`, which must not exist, and syncs its contents, though not its name.
-void write_new_file(FileSystem& fs, const Path& path, const Producer& produce);
+// Creates `path`, which must not exist, and syncs its contents, though not its name. A file that
+// will be renamed over another names that as `replaced`, and gets its permissions.
+void write_new_file(FileSystem& fs, const Path& path, const Producer& produce,
+                    const Path& replaced = {});
 
 Producer text_producer(std::string text);
 

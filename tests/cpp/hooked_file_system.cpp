@@ -48,6 +48,7 @@ class HookedFileSystem::HookedFile final : public File {
   void allocate(std::uint64_t size_bytes) override {
     fs_.around("allocate", path_, [&] { file_->allocate(size_bytes); });
   }
+  void copy_permissions(const Path& from) override { file_->copy_permissions(from); }
   void sync() override {
     fs_.around("sync", path_, [&] {
       if (!fs_.drops_sync || !fs_.drops_sync(path_)) {
@@ -71,6 +72,11 @@ class HookedFileSystem::HookedFile final : public File {
 std::unique_ptr<File> HookedFileSystem::open(const Path& path, OpenMode mode) {
   auto file = around(mode == OpenMode::Read ? "open" : "create", path,
                      [&] { return base_.open(path, mode); });
+  return std::make_unique<HookedFile>(*this, path, std::move(file));
+}
+
+std::unique_ptr<File> HookedFileSystem::create_replacement(const Path& path, const Path& replaced) {
+  auto file = around("create", path, [&] { return base_.create_replacement(path, replaced); });
   return std::make_unique<HookedFile>(*this, path, std::move(file));
 }
 

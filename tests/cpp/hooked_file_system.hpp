@@ -30,6 +30,7 @@ class HookedFileSystem final : public FileSystem {
   bool fakes_locks = false;
 
   std::unique_ptr<File> open(const Path& path, OpenMode mode) override;
+  std::unique_ptr<File> create_replacement(const Path& path, const Path& replaced) override;
   std::optional<FileInfo> stat(const Path& path, Links links) override;
   std::vector<std::string> list(const Path& directory) override;
   void make_directory(const Path& path) override;

@@ -34,6 +34,28 @@ TEST(Crc32, EqualsZlibsAtAnyLengthAlignmentAndSplit) {
   }
 }
 
+using ReplaceFile = FolderTest;
+
+TEST_F(ReplaceFile, TheNewBytesAreNeverOpenToMoreReadersThanTheOld) {
+  using std::filesystem::perms;
+  const Path target = root_ / "private";
+  replace_file(real_file_system(), target, text_producer("old"), Scratch::File);
+  const perms old = perms::owner_read | perms::group_read;
+  std::filesystem::permissions(target, old);
+  HookedFileSystem fs;
+  int looks = 0;
+  fs.after = [&](const std::string& call, const Path& path) {
+    if (call == "create" || call == "write") {
+      const perms others = std::filesystem::status(path).permissions() & ~perms::owner_all;
+      EXPECT_EQ(others, perms::none) << call;
+      ++looks;
+    }
+  };
+  replace_file(fs, target, text_producer("new"), Scratch::File);
+  EXPECT_EQ(looks, 2);
+  EXPECT_EQ(std::filesystem::status(target).permissions(), old);
+}
+
 TEST(StreamingCopy, CopiesExactlyItsRangeAtAnyAlignment) {
   std::mt19937 random(2);
   const auto source = random_bytes(10'000, random);
