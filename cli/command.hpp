@@ -41,7 +41,7 @@ class Command {
 
   // The parameters point into this object.
   virtual Usage usage() = 0;
-  // An exception is printed, and gives status 1 if it is a DamagedError and otherwise 2.
+  // An exception is printed, and gives status 1 if it reports damage and otherwise 2.
   virtual Status run(bool json) = 0;
 };
 

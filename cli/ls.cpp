@@ -5,6 +5,7 @@
 
 #include "catalog/retention/ranking.hpp"
 #include "command.hpp"
+#include "foreign_output.hpp"
 #include "json_output.hpp"
 #include "ops/listing.hpp"
 #include "terminal.hpp"
@@ -35,6 +36,9 @@ std::vector<std::string> metric_names(const Listing& listing, const std::vector<
 Table::Cell kept_cell(const Listing& listing, const ListedCheckpoint& row) {
   if (row.status == "damaged" || row.status == "unreadable") {
     return {row.status + ": " + row.problem, Colour::Red};
+  }
+  if (row.status == "foreign") {
+    return {row.status + ": " + row.problem, Colour::Yellow};
   }
   if (!listing.is_run()) {
     return {row.status};
@@ -147,6 +151,7 @@ void print_listing(const std::string& path, const Listing& listing) {
   if (!listing.other_files.empty()) {
     print_line(paint("other files: " + quote_some(listing.other_files), Colour::Dim));
   }
+  print_foreign(listing.foreign);
 }
 
 // Files that only share a suffix have no one path.
@@ -185,6 +190,7 @@ Json listing_json(const Path& path, const Listing& listing) {
           {"checkpoints", std::move(checkpoints)},
           {"history", std::move(history)},
           {"other_files", listing.other_files},
+          {"foreign", foreign_json(listing.foreign, "name")},
           {"notes", listing.notes}};
 }
 

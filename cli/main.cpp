@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "command.hpp"
+#include "format/reader.hpp"
 #include "json_output.hpp"
 #include "terminal.hpp"
 
@@ -73,6 +74,8 @@ Status run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
     return complain(printable(error.what()) + "; see --help", json, Status::Failed);
+  } catch (const ForeignFile& error) {
+    return complain(error.what(), json, Status::Failed);
   } catch (const DamagedError& error) {
     return complain(error.what(), json, Status::Found);
   } catch (const std::exception& error) {

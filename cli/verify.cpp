@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "command.hpp"
+#include "foreign_output.hpp"
 #include "json_output.hpp"
 #include "ops/verification.hpp"
 #include "progress.hpp"
@@ -18,7 +19,9 @@ void print_result(const Verification& result) {
     return;
   }
   const Report& report = result.report;
-  if (!report.ok()) {
+  if (report.foreign) {
+    print_line(compose("{}  {} (not checked)", paint("foreign", Colour::Yellow), path));
+  } else if (!report.ok()) {
     print_line(compose("{}  {}", paint("DAMAGED", Colour::Red), path));
   } else if (!report.checksummed) {
     print_line(
@@ -50,6 +53,7 @@ Json result_json(const Verification& result) {
   return {{"path", result.path.native()},
           {"ok", !result.error && result.report.ok()},
           {"checksummed", result.report.checksummed},
+          {"foreign", result.report.foreign},
           {"problems", result.report.problems},
           {"unsafe", std::move(unsafe)},
           {"error", or_null(result.error)}};
@@ -67,23 +71,38 @@ class Verify final : public Command {
 
   Status run(bool json) override {
     Status status = Status::Fine;
+    bool any_foreign = false;
+    std::vector<ForeignItem> passed_over;
     Json files = Json::array();
     ProgressBar bar("verifying");
     for (const std::string& path : paths_) {
-      verify_all(real_file_system(), path, [&](const Verification& result) {
+      const auto foreign = verify_all(real_file_system(), path, [&](const Verification& result) {
         bar.clear();
-        status = std::max(status, result.error         ? Status::Failed
-                                  : result.report.ok() ? Status::Fine
-                                                       : Status::Found);
+        any_foreign = any_foreign || result.report.foreign;
+        if (result.error) {
+          status = Status::Failed;
+        } else if (!result.report.ok() && !result.report.foreign) {
+          status = std::max(status, Status::Found);
+        }
         if (json) {
           files.push_back(result_json(result));
         } else {
           print_result(result);
         }
       });
+      passed_over.insert(passed_over.end(), foreign.begin(), foreign.end());
+    }
+    // A file that was not checked gets no all-clear, and does not hide the damage of another.
+    if (any_foreign && status == Status::Fine) {
+      status = Status::Failed;
     }
     if (json) {
-      print_json({{"ok", status == Status::Fine}, {"files", std::move(files)}});
+      print_json({{"ok", status == Status::Fine},
+                  {"files", std::move(files)},
+                  {"foreign", foreign_json(passed_over, "path")}});
+    } else {
+      bar.clear();
+      print_foreign(passed_over);
     }
     return status;
   }

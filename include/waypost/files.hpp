@@ -11,7 +11,7 @@
 namespace waypost {
 
 // Replaces `path` so that a crash leaves the old file or the new, never a mix. Durable on return.
-// Creates missing folders. Throws IoError.
+// Creates missing folders. A file that is replaced passes on its mode and group. Throws IoError.
 void save(const Value& value, const Path& path);
 
 // Like `save`, but returns once `value` is copied. Saves commit in the order of the calls.
@@ -35,6 +35,9 @@ Value average(const std::vector<Path>& paths, const std::optional<std::string>& 
 struct Report {
   bool checksummed = false;           // False if damage to the values could not be seen.
   std::vector<std::string> problems;  // Each names a tensor or record.
+  // True if it is in another program's format, such as NumPy's, and so was not checked. The one
+  // problem then says what it is and what reads it.
+  bool foreign = false;
 
   bool ok() const { return problems.empty(); }
 };

@@ -1,5 +1,7 @@
 #include "loading.hpp"
 
+#include <nanobind/stl/tuple.h>
+
 #include "format/pickle/writer.hpp"
 #include "format/torch/stream.hpp"
 #include "io/parallel_read.hpp"
@@ -177,7 +179,7 @@ void bind_loading(nb::module_& module) {
       "verify",
       [](const Path& path) {
         const Report report = verify(path);
-        return std::pair(report.checksummed, report.problems);
+        return std::tuple(report.checksummed, report.problems, report.foreign);
       },
       WithoutGil());
 }

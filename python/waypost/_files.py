@@ -29,10 +29,13 @@ class Report:
     Attributes:
         checksummed: False if damage to the values could not have been seen.
         problems: Each names a tensor or record.
+        foreign: True if it is in another program's format, such as NumPy's, and so was not checked.
+            The one problem then says what it is and what reads it.
     """
 
     checksummed: bool
     problems: list[str]
+    foreign: bool = False
 
     @property
     def ok(self) -> bool:

@@ -1,5 +1,7 @@
 #include "catalog/integrity.hpp"
 
+#include <utility>
+
 #include "catalog/entry.hpp"
 #include "catalog/state/manifest.hpp"
 #include "format/reader.hpp"
@@ -60,9 +62,16 @@ std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path) {
   return std::nullopt;
 }
 
+Report as_own_checkpoint(Report report) {
+  if (std::exchange(report.foreign, false)) {
+    report.problems.front().insert(0, "another file has taken the checkpoint's place: ");
+  }
+  return report;
+}
+
 Report verify_entry(const Folder& folder, const Entry& entry) {
   if (entry.shape == Shape::File) {
-    return verify_file(folder.fs, folder.path / entry.name);
+    return as_own_checkpoint(verify_file(folder.fs, folder.path / entry.name));
   }
   Report report{true, {}};
   // The journal may know the members of a record that cannot be read. It is damage all the same.

@@ -51,6 +51,10 @@ bool is_member(FileSystem& fs, const Path& path, const Member& member);
 // it describes. Reads only the end of a member that has a trailer.
 std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path);
 
+// Turns the report on a file into that on the checkpoint which was saved under the file's name. If
+// the file is foreign, the checkpoint is lost, and that counts as damage.
+Report as_own_checkpoint(Report report);
+
 // Reads every byte of every member.
 Report verify_entry(const Folder& folder, const Entry& entry);
 

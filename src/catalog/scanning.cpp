@@ -15,17 +15,18 @@ namespace {
 
 constexpr const char* kRecordGone = "its record is gone";
 
-bool opens_as_a_checkpoint(FileSystem& fs, const Path& path) {
+// What opening the file shows, without reading its tensors.
+Report try_opening(FileSystem& fs, const Path& path) {
   try {
     const Reader reader(fs, path, Check::WhatIsRead);
-    return true;
-  } catch (const DamagedError&) {
-    return false;
+  } catch (const DamagedFile& damage) {
+    return damage.report();
   } catch (const IoError&) {
     throw;
   } catch (const Error&) {
-    return true;  // This version of Waypost cannot read it, which is no damage.
+    // This version of Waypost cannot read it, which is no damage.
   }
+  return {};
 }
 
 class Scanner {
@@ -176,10 +177,18 @@ class Scanner {
       }
     }
     // The file has no record, but a checkpoint that was emptied or zeroed still has its name.
-    if (!is_likely_ours(name) || opens_as_a_checkpoint(folder_.fs, folder_.path / name)) {
+    const Report opened =
+        is_likely_ours(name) ? try_opening(folder_.fs, folder_.path / name) : Report();
+    if (opened.ok() || (opened.foreign && journal_.last_save_as(name) == nullptr)) {
       return std::nullopt;
     }
-    return with_what_is_known({name, shape, {}, info, info.size, Integrity::damaged(kRecordGone)});
+    return with_what_is_known({name,
+                               shape,
+                               {},
+                               info,
+                               info.size,
+                               opened.foreign ? Integrity::from(as_own_checkpoint(opened))
+                                              : Integrity::damaged(kRecordGone)});
   }
 
   // The files of such a group would otherwise pass for another program's, which sort as the newest.

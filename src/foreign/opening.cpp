@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <charconv>
 #include <vector>
 
 #include "catalog/entry.hpp"
 #include "catalog/state/manifest.hpp"
+#include "foreign/describing.hpp"
 #include "foreign/layouts/layout.hpp"
 #include "foreign/layouts/names.hpp"
 #include "foreign/layouts/trainer_state.hpp"
@@ -42,7 +44,7 @@ std::vector<Member> listed_members(FileSystem& fs, const Path& manifest) {
 }
 
 void require_sound(const layouts::Found& found) {
-  if (!found.is_sound() && !found.unreadable) {  // Opening the file names any other obstacle.
+  if (found.has_fault() && !found.unreadable) {  // Opening the file names any other obstacle.
     throw DamagedError(found.problem);
   }
 }
@@ -164,7 +166,8 @@ std::vector<TreePart> parts_under(std::vector<TreePart> parts, std::span<const s
   return complete ? parts : std::vector<TreePart>();
 }
 
-Index index_part(const Folder& folder, const TreePart& part, bool check) {
+Index index_part(const MemberFiles& files, const TreePart& part, bool check) {
+  const Folder& folder = files.folder;
   const Path path = folder.path / part.file;
   if (!folder.fs.stat(path, Links::Resolve)) {
     fail<DamagedError>("its member {} is missing", quote_path(part.file));
@@ -181,6 +184,13 @@ Index index_part(const Folder& folder, const TreePart& part, bool check) {
       blob.name = compose("{}:{}", part.file.native(), blob.name);
     }
     return index;
+  } catch (const ForeignFormat& format) {
+    const auto listed = std::ranges::find(files.manifest, part.file.native(), &Member::name);
+    if (listed != files.manifest.end() && !is_member(folder.fs, path, *listed)) {
+      fail<DamagedError>("another file has taken the place of its member {}: {}",
+                         quote_path(part.file), format.what());
+    }
+    throw ForeignFormat(format.description(), compose("in {}, ", quote_path(part.file)));
   } catch (const DamagedError& error) {
     fail<DamagedError>("in {}, {}", quote_path(part.file), error.what());
   }
@@ -214,7 +224,7 @@ Index index_members(const MemberFiles& files, Check check, std::span<const std::
   whole.checksummed = true;
   std::vector<std::string> used;
   for (const TreePart& part : chosen.empty() ? files.parts : chosen) {
-    Index index = index_part(files.folder, part, check != Check::Nothing);
+    Index index = index_part(files, part, check != Check::Nothing);
     used.push_back(part.file);
     used.insert(used.end(), part.shards.begin(), part.shards.end());
     if (part.key.empty()) {
@@ -267,6 +277,14 @@ bool is_group_of_one(const Folder& folder, const std::string& name) {
   }
 }
 
+// Describes `path` if it is a folder that only Orbax reads. A Trainer's checkpoint may hold one.
+std::optional<std::string> as_foreign_folder(FileSystem& fs, const Path& path) {
+  const bool is_other = has_type(fs, path, FileType::Directory) && !is_dcp_folder(fs, path) &&
+                        !fs.stat(path / kManifestName, Links::Resolve) &&
+                        !fs.stat(path / layouts::kTrainerStateName, Links::Resolve);
+  return is_other ? describe_foreign_folder(fs, path) : std::nullopt;
+}
+
 }  // namespace
 
 Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
@@ -292,6 +310,9 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
       return reader;
     }
   }
+  if (const auto description = as_foreign_folder(fs, path)) {
+    throw IoError(EISDIR, path, ForeignFormat(*description).what());
+  }
   try {
     return {quote_path(path), check, [&] {
               const bool is_folder = info && info->type == FileType::Directory;
@@ -313,6 +334,13 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
                       compose(". Use another copy or, if you replaced the file yourself, delete {}",
                               quote_path(above.groups() / name)));
   }
+}
+
+Report verify_checkpoint(FileSystem& fs, const Path& path) {
+  if (const auto description = as_foreign_folder(fs, path)) {
+    return ForeignFile(quote_path(path), ForeignFormat(*description)).report();
+  }
+  return verify_opened([&] { return open_checkpoint(fs, path, Check::WholeFile); });
 }
 
 std::optional<Record> checkpoint_record(FileSystem& fs, const Path& path) {

@@ -21,9 +21,13 @@ namespace waypost {
 
 // Given `keys`, which are dotted paths, the tree may lack the parts that they do not lead into.
 // Members are compared with their manifest, and the large ones only when tensors are read.
-// Throws DamagedFile, LimitError or IoError.
+// Throws DamagedFile, LimitError or IoError. For a folder that is no checkpoint, Orbax's included,
+// the error is EISDIR.
 Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
                        std::span<const std::string> keys = {});
+
+// Reads every byte of what `open_checkpoint` opens, and reports an Orbax folder as foreign.
+Report verify_checkpoint(FileSystem& fs, const Path& path);
 
 // The record of the checkpoint at `path`, if it has one that is sound.
 std::optional<Record> checkpoint_record(FileSystem& fs, const Path& path);

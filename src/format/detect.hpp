@@ -23,7 +23,19 @@ class NoCheckpoint : public DamagedError {
   using DamagedError::DamagedError;
 };
 
-// Throws NoCheckpoint.
+// The bytes are in another program's format, which is no sign of damage.
+class ForeignFormat : public NoCheckpoint {
+ public:
+  // The message is `where`, as in "in 'model.pt', ", and then "this is <description>".
+  explicit ForeignFormat(std::string_view description, std::string_view where = "");
+
+  const std::string& description() const { return description_; }
+
+ private:
+  std::string description_;
+};
+
+// Throws NoCheckpoint, which may be a ForeignFormat.
 Format detect_format(const Source& source);
 
 // A file that cannot be read does not count as a checkpoint.

@@ -42,6 +42,8 @@ template <class Work>
 auto naming_the_file(const std::string& name, const Work& work) {
   try {
     return work();
+  } catch (const ForeignFormat& format) {
+    throw ForeignFile(name, format);
   } catch (const NoCheckpoint& error) {
     throw DamagedFile(name, error.what(), "");
   } catch (const DamagedError& error) {
@@ -216,7 +218,7 @@ Report verify_opened(const std::function<Reader()>& open) {
   try {
     return open().verify();
   } catch (const DamagedFile& error) {
-    return {false, {error.problem()}};
+    return error.report();
   }
 }
 

@@ -36,9 +36,21 @@ class DamagedFile : public DamagedError {
 
   // The problem is the message without the file's name or the remedy.
   const std::string& problem() const { return problem_; }
+  // What a check of the file has to report.
+  virtual Report report() const { return {false, {problem_}}; }
 
  private:
   std::string problem_;
+};
+
+// The file is in another program's format. It is a DamagedFile only so that every caller which
+// cannot use the one passes over the other too.
+class ForeignFile final : public DamagedFile {
+ public:
+  ForeignFile(const std::string& name, const ForeignFormat& format)
+      : DamagedFile(name, format.what(), "") {}
+
+  Report report() const override { return {false, {problem()}, true}; }
 };
 
 // Indexes a file, or the folder of a distributed checkpoint. Errors do not name `path`.

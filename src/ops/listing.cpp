@@ -143,7 +143,10 @@ Listing list_survey(layouts::Survey survey) {
   }
   for (layouts::Found& found : survey.checkpoints) {
     ListedCheckpoint& row = listing.checkpoints.emplace_back();
-    row.status = found.is_sound() ? "ok" : found.unreadable ? "unreadable" : "damaged";
+    row.status = found.is_sound()   ? "ok"
+                 : found.foreign    ? "foreign"
+                 : found.unreadable ? "unreadable"
+                                    : "damaged";
     if (!found.files.empty()) {
       row.time_s = static_cast<double>(found.modified_ns) / 1e9;
     }
@@ -180,18 +183,7 @@ void add_unsealed(const Inventory& inventory, Listing& listing) {
                    [](const auto& a, const auto& b) { return a.step < b.step; });
 }
 
-}  // namespace
-
-bool holds_a_run(const Inventory& inventory) {
-  const auto& entries = inventory.entries();
-  const Settings& settings = inventory.settings();
-  return (!settings.filename.empty() && settings.convention.layout.empty()) ||
-         std::any_of(entries.begin(), entries.end(), [](const Entry& entry) {
-           return entry.record.commit > 0 || entry.shape != Shape::File;
-         });
-}
-
-Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
+Listing list_checkpoints(const Folder& folder, const std::optional<Best>& ranking) {
   Inventory inventory(folder, is_governed_by);
   inventory.rescan();
   if (!holds_a_run(inventory)) {
@@ -205,6 +197,27 @@ Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
     listing.metric = ranking->metric;
     listing.mode = ranking->mode;
     listing.best = ranked.empty() ? std::nullopt : std::optional(ranked.front()->name);
+  }
+  return listing;
+}
+
+}  // namespace
+
+bool holds_a_run(const Inventory& inventory) {
+  const auto& entries = inventory.entries();
+  const Settings& settings = inventory.settings();
+  return (!settings.filename.empty() && settings.convention.layout.empty()) ||
+         std::any_of(entries.begin(), entries.end(), [](const Entry& entry) {
+           return entry.record.commit > 0 || entry.shape != Shape::File;
+         });
+}
+
+Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
+  Listing listing = list_checkpoints(folder, ranking);
+  if (const auto description = describe_orbax_checkpoint(folder.fs, folder.path)) {
+    listing.notes.push_back("this is " + *description);
+  } else {
+    listing.foreign = find_foreign(folder.fs, folder.path, listing.other_files);
   }
   return listing;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "catalog/inventory.hpp"
+#include "foreign/describing.hpp"
 #include "foreign/layouts/survey.hpp"
 
 namespace waypost {
@@ -16,9 +17,10 @@ struct ListedCheckpoint {
   std::optional<std::int64_t> step;  // Nothing where it cannot be told.
   Metrics metrics;
   std::uint64_t size = 0;
-  std::optional<double> time_s;       // Since the Unix epoch.
-  std::string status;                 // "ok", "abandoned", "damaged", "unreadable" or "copy".
-  std::string problem;                // Why it is damaged or unreadable.
+  std::optional<double> time_s;  // Since the Unix epoch.
+  // "ok", "abandoned", "damaged", "unreadable", "foreign" or "copy".
+  std::string status;
+  std::string problem;                // Why it is damaged, unreadable or foreign.
   std::vector<std::string> kept_for;  // In a run, empty if no rule keeps it.
   bool pinned = false;
 };
@@ -36,7 +38,8 @@ struct Listing {
   std::optional<std::string> latest;
   std::vector<layouts::Logged> history;
   std::vector<std::string> other_files;
-  std::vector<std::string> notes;  // What was assumed.
+  std::vector<ForeignItem> foreign;  // Those of `other_files` that are in a known format.
+  std::vector<std::string> notes;    // What was assumed.
 };
 
 // False for a folder that another program wrote, even if a torn file there has a name like ours.

@@ -16,6 +16,7 @@ namespace waypost {
 namespace {
 
 using OnResult = std::function<void(const Verification&)>;
+using PassedOver = std::vector<ForeignItem>;
 
 template <class Work>
 Verification attempt(const Path& path, const Work& work) {
@@ -23,7 +24,7 @@ Verification attempt(const Path& path, const Work& work) {
   try {
     work(result);
   } catch (const DamagedFile& damage) {
-    result.report.problems.push_back(damage.problem());
+    result.report = damage.report();
   } catch (const Error& error) {
     result.error = error.what();
   }
@@ -60,7 +61,7 @@ std::size_t report_incomplete(const Path& path, const std::vector<layouts::Found
     if (found.unreadable) {
       result.error = found.problem;
     } else {
-      result.report.problems.push_back(found.problem);
+      result.report = {false, {found.problem}, found.foreign};
     }
     on_result(result);
     ++count;
@@ -91,14 +92,20 @@ std::vector<layouts::Found> as_seen_from_above(FileSystem& fs, const Path& path)
 }
 
 // Returns how many it found.
-std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_result);
+std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_result,
+                          PassedOver& passed_over);
 
 // Goes through a folder of several checkpoints, once.
 class FolderCheck {
  public:
   // `path` is the inventory's folder, as the caller wrote it.
-  FolderCheck(const Inventory& inventory, const Path& path, const OnResult& on_result)
-      : inventory_(inventory), fs_(inventory.folder().fs), path_(path), on_result_(on_result) {}
+  FolderCheck(const Inventory& inventory, const Path& path, const OnResult& on_result,
+              PassedOver& passed_over)
+      : inventory_(inventory),
+        fs_(inventory.folder().fs),
+        path_(path),
+        on_result_(on_result),
+        passed_over_(passed_over) {}
 
   // Returns how many it found.
   std::size_t run() && {
@@ -111,6 +118,7 @@ class FolderCheck {
     const std::vector<layouts::Found> surveyed = survey_others(inventory_);
     add_nested_files(surveyed, others);
     verify_files(others);
+    note_foreign();
     verify_subfolders(others);
     return count_ + report_incomplete(path_, surveyed, faulty_, on_result_);
   }
@@ -130,7 +138,9 @@ class FolderCheck {
       }
       const Path where = path_ / entry.name;
       if (entry.shape == Shape::File || is_dcp_folder(fs_, where)) {
-        report(verify_one(fs_, where));
+        Verification result = verify_one(fs_, where);
+        result.report = as_own_checkpoint(std::move(result.report));
+        report(result);
       } else {
         report(attempt(where, [&](Verification& result) {
           result.report = verify_entry(inventory_.folder(), entry);
@@ -174,6 +184,14 @@ class FolderCheck {
     }
   }
 
+  void note_foreign() {
+    std::vector<std::string> names = inventory_.foreign();
+    std::erase_if(names, [&](const std::string& name) { return faulty_.contains(name); });
+    for (ForeignItem& item : find_foreign(fs_, path_, names)) {
+      passed_over_.push_back({path_ / item.name, std::move(item.description)});
+    }
+  }
+
   // An all-clear for a folder must hold for all that is below it.
   void verify_subfolders(const std::vector<std::string>& verified) {
     std::unordered_set<std::string> covered;
@@ -186,7 +204,7 @@ class FolderCheck {
       const auto info = fs_.stat(path_ / name, Links::Keep);
       if (info && info->type == FileType::Directory && !covered.contains(name)) {
         const Verification below = attempt(path_ / name, [&](Verification& /*result*/) {
-          count_ += verify_folder(fs_, path_ / name, on_result_);
+          count_ += verify_folder(fs_, path_ / name, on_result_, passed_over_);
         });
         if (below.error) {
           report(below);
@@ -199,11 +217,13 @@ class FolderCheck {
   FileSystem& fs_;
   const Path& path_;
   const OnResult& on_result_;
+  PassedOver& passed_over_;
   std::unordered_set<std::string> faulty_;  // Files whose fault has been reported.
   std::size_t count_ = 0;
 };
 
-std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_result) {
+std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_result,
+                          PassedOver& passed_over) {
   if (is_dcp_folder(fs, path)) {
     on_result(verify_one(fs, path));
     return 1;
@@ -218,12 +238,17 @@ std::size_t verify_folder(FileSystem& fs, const Path& path, const OnResult& on_r
   }
   Inventory inventory(folder);
   inventory.rescan();
-  return FolderCheck(inventory, path, on_result).run();
+  // An Orbax checkpoint is named as a whole, but a custom handler may have put torch files in it.
+  PassedOver parts;
+  return FolderCheck(inventory, path, on_result,
+                     describe_orbax_checkpoint(fs, path) ? parts : passed_over)
+      .run();
 }
 
 }  // namespace
 
-void verify_all(FileSystem& fs, const Path& path, const OnResult& on_result) {
+std::vector<ForeignItem> verify_all(FileSystem& fs, const Path& path, const OnResult& on_result) {
+  PassedOver passed_over;
   const Verification outer = attempt(path, [&](Verification& /*result*/) {
     const auto info = fs.stat(path, Links::Resolve);
     if (!info || info->type != FileType::Directory) {
@@ -231,21 +256,28 @@ void verify_all(FileSystem& fs, const Path& path, const OnResult& on_result) {
       return;
     }
     bool sound = true;
-    std::size_t count = verify_folder(fs, path, [&](const Verification& result) {
-      sound = sound && result.report.ok();
-      on_result(result);
-    });
+    std::size_t count = verify_folder(
+        fs, path,
+        [&](const Verification& result) {
+          sound = sound && result.report.ok();
+          on_result(result);
+        },
+        passed_over);
     if (sound) {
       count += report_incomplete(absolute_path(path).parent_path(), as_seen_from_above(fs, path),
                                  {}, on_result);
     }
-    if (count == 0) {
-      fail<UsageError>("there is no checkpoint in {}", quote_path(path));
+    if (describe_orbax_checkpoint(fs, path)) {
+      on_result({path, verify_checkpoint(fs, path)});
+    } else if (count == 0) {
+      fail<UsageError>("there is no checkpoint in {}{}", quote_path(path),
+                       passed_over.empty() ? "" : " that Waypost can check");
     }
   });
   if (outer.error) {
     on_result(outer);
   }
+  return passed_over;
 }
 
 }  // namespace waypost

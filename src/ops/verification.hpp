@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "foreign/describing.hpp"
 #include "format/pickle/safe_set.hpp"
 #include "io/file_system.hpp"
 #include "waypost/files.hpp"
@@ -19,7 +20,8 @@ struct Verification {
 
 // Calls `on_result` at least once. In a folder, takes the checkpoints of its run or layout, and any
 // other file that is one by its contents or its extension. Shards are checked through their index.
-void verify_all(FileSystem& fs, const Path& path,
-                const std::function<void(const Verification&)>& on_result);
+// Returns the foreign files that it passed over in folders, each named by its path.
+std::vector<ForeignItem> verify_all(FileSystem& fs, const Path& path,
+                                    const std::function<void(const Verification&)>& on_result);
 
 }  // namespace waypost

@@ -160,7 +160,7 @@ Value load(const Path& path, const LoadOptions& options) {
 Report verify(const Path& given) {
   const Path path = drill::file_to_read(given);
   await_saves_to(path);
-  return verify_opened([&] { return open_checkpoint(real_file_system(), path, Check::WholeFile); });
+  return verify_checkpoint(real_file_system(), path);
 }
 
 }  // namespace waypost

@@ -57,6 +57,7 @@ void FileProbe::attempt(const Work& work) {
     work();
   } catch (const DamagedFile& damage) {
     found_.problem = damage.problem();
+    found_.foreign = damage.report().foreign;
   } catch (const Error& error) {
     found_.problem = error.what();
     found_.unreadable = true;
@@ -76,9 +77,10 @@ FileProbe::FileProbe(const Folder& folder, const CheckpointFile& file) {
 }
 
 void FileProbe::blame(Found& whole) const {
-  if (whole.is_sound() && !found_.is_sound()) {
+  if (!whole.has_fault() && !found_.is_sound()) {
     whole.problem = compose("in {}, {}", quote_path(Path(found_.id).filename()), found_.problem);
     whole.unreadable = found_.unreadable;
+    whole.foreign = found_.foreign;
   }
 }
 

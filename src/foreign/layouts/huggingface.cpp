@@ -102,8 +102,9 @@ void examine(Found& found, const Folder& folder, std::optional<TrainerState>& ne
   try {
     fill(found, folder, newest, spent_bytes);
   } catch (const Error& error) {
-    if (found.is_sound()) {
+    if (!found.has_fault()) {
       found.problem = error.what();
+      found.foreign = false;
       found.unreadable = dynamic_cast<const DamagedError*>(&error) == nullptr;
     }
   }

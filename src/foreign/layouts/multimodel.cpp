@@ -86,6 +86,7 @@ Survey read_multimodel(const Scan& scan) {
         lost != expected.end()) {
       found.partial = found.is_sound();
       found.unreadable = false;
+      found.foreign = false;
       found.problem = quote(file_name(*lost, suffix)) + " is missing";
     }
     if (others) {

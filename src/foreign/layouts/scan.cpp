@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <set>
 
+#include "foreign/describing.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/detect.hpp"
 #include "format/json.hpp"
@@ -31,7 +32,7 @@ bool has_checkpoint_name(const Path& path) {
 
 bool is_checkpoint(FileSystem& fs, const Path& path) {
   const auto info = fs.stat(path, Links::Resolve);
-  // These start as a torch file does.
+  // When one of these is cut off, nothing else tells it from a torch file.
   const bool other_zip = path.extension() == ".zip" || path.extension() == ".npz";
   return info && info->type == FileType::Regular && !other_zip &&
          (has_checkpoint_name(path) || is_checkpoint_file(fs, path));
@@ -73,7 +74,13 @@ Scan scan_folder(const Folder& folder, const std::string& below) {
   Scan scan{folder};
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::string> by_inode;
   const auto add = [&](const std::string& name, const FileInfo& info) {
-    (info.type == FileType::Directory ? scan.folders : scan.files).push_back(name);
+    if (info.type != FileType::Directory) {
+      scan.files.push_back(name);
+    } else if (below.empty() && describe_orbax_checkpoint(folder.fs, folder.path / name)) {
+      scan.foreign_folders.push_back(name);
+    } else {
+      scan.folders.push_back(name);
+    }
     by_inode.emplace(std::pair(info.device, info.inode), name);
   };
   std::set<std::string> links;

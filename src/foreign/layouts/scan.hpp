@@ -20,6 +20,7 @@ struct Scan {
   Folder folder;
   std::vector<std::string> files{};
   std::vector<std::string> folders{};
+  std::vector<std::string> foreign_folders{};  // No layout may claim these Orbax checkpoints.
   // Links to a name beside them. A link that leads elsewhere counts as what it leads to.
   std::map<std::string, std::string> aliases{};
   std::vector<std::string> dangling{};

@@ -115,6 +115,7 @@ std::vector<std::string> unclaimed(const Scan& scan, const Survey& survey) {
   }
   std::vector<std::string> names = scan.files;
   names.insert(names.end(), scan.folders.begin(), scan.folders.end());
+  names.insert(names.end(), scan.foreign_folders.begin(), scan.foreign_folders.end());
   std::erase_if(names, [&](const std::string& name) { return claimed.contains(name); });
   std::sort(names.begin(), names.end());
   return names;

@@ -21,10 +21,13 @@ struct Found {
   std::int64_t modified_ns = 0;
   std::string problem;      // Unless it is empty, this is never best or latest.
   bool unreadable = false;  // The problem is a permission or a limit, and not damage.
+  bool foreign = false;     // The problem is only that a file is in another program's format.
   bool partial = false;     // The problem is only that it lacks files which others have.
   bool was_best = false;    // The program is known to have saved it as a new best.
 
   bool is_sound() const { return problem.empty(); }
+  // A fault takes the place of a foreign file as the problem, and otherwise the first one stands.
+  bool has_fault() const { return !is_sound() && !foreign; }
 };
 
 struct Logged {

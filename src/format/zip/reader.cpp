@@ -91,7 +91,12 @@ void widen(std::string_view extra, std::initializer_list<std::uint64_t*> numbers
   }
 }
 
-ZipEntry read_central_header(Cursor& in) {
+struct CentralHeader {
+  ZipEntry entry;
+  bool decodable = false;  // The record is not encrypted, and is stored as it is or deflated.
+};
+
+CentralHeader read_central_header(Cursor& in) {
   if (in.get<std::uint32_t>() != kCentralSignature) {
     fail<DamagedError>("{} is malformed", kDirectory);
   }
@@ -113,7 +118,13 @@ ZipEntry read_central_header(Cursor& in) {
   in.take(comment_size);
 
   entry.deflated = method == 8;
-  if ((flags & 1U) != 0 || (method != 0 && !entry.deflated)) {
+  return {std::move(entry), (flags & 1U) == 0 && (method == 0 || method == 8)};
+}
+
+ZipEntry read_decodable_entry(Cursor& in) {
+  CentralHeader header = read_central_header(in);
+  ZipEntry& entry = header.entry;
+  if (!header.decodable) {
     fail<DamagedError>("record {} is encrypted, or compressed by a method other than deflate",
                        quote(entry.name));
   }
@@ -122,7 +133,7 @@ ZipEntry read_central_header(Cursor& in) {
                      : entry.size != entry.stored_size) {
     fail<DamagedError>("record {} claims a size that its bytes cannot hold", quote(entry.name));
   }
-  return entry;
+  return std::move(entry);
 }
 
 // Keeps the entries of the folder that holds the pickle. Re-zipping can add others, and folders.
@@ -137,7 +148,7 @@ void strip_folder(std::vector<ZipEntry>& entries) {
     }
   }
   if (!folder) {
-    throw DamagedError("this is a zip file, but no checkpoint: it has no record 'data.pkl'");
+    throw DamagedError("the record 'data.pkl' is missing");
   }
   std::erase_if(entries, [&](const ZipEntry& entry) {
     return !entry.name.starts_with(*folder) || entry.name.ends_with('/');
@@ -171,7 +182,7 @@ ZipIndex read_zip_index(const Source& source) {
                                 ? check_trailer(source, end)
                                 : source.read_string(end.directory_offset, end.directory_size);
   for (Cursor in(bytes, kDirectory); in.remaining() > 0;) {
-    index.entries.push_back(read_central_header(in));
+    index.entries.push_back(read_decodable_entry(in));
   }
   strip_folder(index.entries);
   std::stable_sort(index.entries.begin(), index.entries.end(),
@@ -192,6 +203,19 @@ ZipIndex read_zip_index(const Source& source) {
                (index.has_trailer ? data_descriptor(entry).size() : 0);
   }
   return index;
+}
+
+std::vector<std::string> list_zip_names(const Source& source) {
+  const End end = read_end(source, false);
+  const std::string bytes = source.read_string(end.directory_offset, end.directory_size);
+  std::vector<std::string> names;
+  for (Cursor in(bytes, kDirectory); in.remaining() > 0;) {
+    names.push_back(read_central_header(in).entry.name);
+  }
+  if (names.empty()) {  // The file starts with a record, so its directory must list one.
+    fail<DamagedError>("{} is empty", kDirectory);
+  }
+  return names;
 }
 
 bool starts_like_ours(const Source& source) {

@@ -16,6 +16,9 @@ struct ZipIndex {
 
 ZipIndex read_zip_index(const Source& source);
 
+// Returns the full name of every record of any zip file, however the records are stored.
+std::vector<std::string> list_zip_names(const Source& source);
+
 // A Waypost file has a mark at each end, and damage may have taken either one.
 bool starts_like_ours(const Source& source);
 bool ends_like_ours(const Source& source);

@@ -1,9 +1,6 @@
 """The formats that other programs write, and files that are something else."""
 
-import gzip
 import io
-import pickle
-import tarfile
 import zipfile
 
 import numpy as np
@@ -121,29 +118,11 @@ def test_tensors_saved_from_a_tpu_load_to_the_cpu(path):
     assert_same(waypost.load(path), state)
 
 
-def tar_bytes():
-    file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        archive.addfile(tarfile.TarInfo("a"))
-    return file.getvalue()
-
-
-def npz_bytes():
-    file = io.BytesIO()
-    np.savez(file, a=np.ones(1))
-    return file.getvalue()
-
-
 OTHERS = {
     "empty": b"",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
     "HTML": b"\xef\xbb\xbf\n<!DOCTYPE html><html>Sign in</html>",
-    "gzip": gzip.compress(legacy_bytes(1)),
-    "plain pickle": pickle.dumps({"a": 1}),
     "zeros": bytes(5000),
-    "tar archive": tar_bytes(),
-    "JSON file": b'{"hidden_size": 8}',
-    "zip file, but no checkpoint": npz_bytes(),
     "no known kind": b"hello",
 }
 
@@ -153,5 +132,6 @@ def test_a_file_that_is_something_else_is_named(path, what):
     path.write_bytes(OTHERS[what])
     with pytest.raises(waypost.DamagedError, match=f"file.pt.*{what}"):
         waypost.load(path)
-    assert what in waypost.verify(path).problems[0]
+    report = waypost.verify(path)
+    assert what in report.problems[0] and not report.foreign
     assert what in cli("verify", path, status=1).stdout
