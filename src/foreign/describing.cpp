@@ -49,13 +49,15 @@ std::optional<std::string> describe_foreign_folder(FileSystem& fs, const Path& p
   }
   try {
     std::vector<std::string> names = fs.list(path);
-    if (std::ranges::any_of(
-            names, [&](const auto& name) { return is_checkpoint_file(fs, path / name); })) {
-      return std::nullopt;
-    }
     std::ranges::sort(names);
+    const auto is_readable = [&](const std::string& name) {
+      return is_checkpoint_file(fs, path / name);
+    };
     for (const std::string& name : names) {
       if (const auto inner = describe_orbax_checkpoint(fs, path / name)) {
+        if (std::ranges::any_of(names, is_readable)) {
+          return std::nullopt;
+        }
         return compose("a folder of Orbax checkpoints, in which {} is {}", quote(name), *inner);
       }
     }

@@ -27,14 +27,15 @@ bool is_safetensors(std::string_view head) {
          head[8] == '{';
 }
 
-// torch.save writes its pickle first, so most of its files are told without their directory.
+// torch.save writes its pickle first, padded with a field named "FB". That tells most of its files
+// without a look at their directory.
 bool starts_with_torch_pickle(std::string_view head) {
   constexpr std::size_t kNameSizeAt = 26;
   if (head.size() < kLocalHeaderBytes) {
     return false;
   }
   const auto name_size = Cursor(head.substr(kNameSizeAt), "").get<std::uint16_t>();
-  return head.substr(kLocalHeaderBytes, name_size).ends_with("/data.pkl");
+  return head.substr(kLocalHeaderBytes, name_size + 2U).ends_with("/data.pklFB");
 }
 
 }  // namespace

@@ -139,6 +139,17 @@ class RecordNames {
   std::vector<std::string> names_;
 };
 
+// A torch file that has lost one record is still told by its others. A record named "data.pkl" is
+// not enough beside unrelated ones, since people give their own pickles that name.
+bool may_be_torch(const RecordNames& names) {
+  const bool has_pickle = names.has("data.pkl");
+  const bool has_version = names.has("version");
+  const bool has_contents = names.has("byteorder") || names.has("data/0");
+  return names.has(kDigestEntry) || names.all_end_with("/data.pkl") ||
+         (has_version && (has_pickle || has_contents || names.has("model.json"))) ||
+         (has_pickle && has_contents);
+}
+
 std::optional<std::string_view> describe_records(const RecordNames& names) {
   if (names.has(".data/extern_modules")) {
     return "a torch.package archive; if you trust it, read it with torch.package.PackageImporter";
@@ -146,10 +157,7 @@ std::optional<std::string_view> describe_records(const RecordNames& names) {
   if (names.has("archive_format") && names.has("archive_version")) {
     return "a program from torch.export; if you trust it, read it with torch.export.load";
   }
-  // A torch file that has lost its pickle still has some of its other records.
-  if (names.has("data.pkl") || names.has(kDigestEntry) ||
-      (names.has("version") &&
-       (names.has("model.json") || names.has("byteorder") || names.has("data/0")))) {
+  if (may_be_torch(names)) {
     return std::nullopt;
   }
   if (names.all_end_with(".npy")) {
@@ -164,7 +172,7 @@ std::optional<std::string_view> describe_records(const RecordNames& names) {
        names.has("model.weights.json"))) {
     return "a Keras model; read it with keras.models.load_model";
   }
-  return "a zip file, but no checkpoint: it has no record 'data.pkl'; open it with unzip or "
+  return "a zip file, but no checkpoint: torch.save did not write it; open it with unzip or "
          "zipfile.ZipFile";
 }
 

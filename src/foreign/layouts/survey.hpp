@@ -26,7 +26,7 @@ struct Found {
   bool was_best = false;    // The program is known to have saved it as a new best.
 
   bool is_sound() const { return problem.empty(); }
-  // A fault takes the place of a foreign file as the problem, and otherwise the first one stands.
+  // Whether the problem is worse than a foreign file, which must never hide such a problem.
   bool has_fault() const { return !is_sound() && !foreign; }
 };
 

@@ -84,6 +84,8 @@ FOREIGN = {
     "sb3": (zip_of(*SB3), "Stable-Baselines3.*PPO.load"),
     "zipped torch file": (zip_of("model.pth"), "zip file, but no checkpoint.*unzip"),
     "zip with a model.json": (zip_of("web/model.json"), "zip file"),
+    "zip with a data.pkl": (zip_of("data.pkl"), "zip file"),
+    "zip of a folder with a data.pkl": (zip_of("a/data.pkl", "a/notes.txt"), "zip file"),
     "bzip2 zip": (zip_of("notes.txt", method=zipfile.ZIP_BZIP2), "zip file"),
     "empty zip": (zip_of(), "empty zip"),
     "flax": (flax(), "msgpack.*Flax.*msgpack_restore"),
