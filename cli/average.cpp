@@ -15,10 +15,12 @@ class AverageCommand final : public Command {
     return {"average",
             "Write the mean of several checkpoints",
             "  waypost average a.pt b.pt c.pt --key model -o mean.pt\n"
-            "  waypost average runs/demo --best 3 --key model -o mean.safetensors\n",
+            "  waypost average runs/demo --best 3 --key model -o mean.safetensors\n"
+            "  waypost average runs/demo --last 3 --key model --keep-rest -o mean.pt\n",
             {{"PATH", &paths_, "Checkpoints; or one folder of them, with --best or --last", true},
              {"-o,--output", &output_, "In torch's format, unless it ends in .safetensors", true},
              {"--key", &key_, "Only this part of each, as a dotted path"},
+             {"--keep-rest", &options_.keep_rest, "Also write all else that the newest holds"},
              {"--best", &best_, "Take this many of the run's best checkpoints"},
              {"--last", &last_, "Take this many of the run's newest checkpoints"},
              {"-f,--force", &force_, "Replace the output if it exists"}}};
@@ -52,7 +54,7 @@ class AverageCommand final : public Command {
  private:
   Average open_inputs(FileSystem& fs, const std::vector<Path>& inputs) const {
     try {
-      return {fs, inputs, key_};
+      return {fs, inputs, key_, options_};
     } catch (const IoError& error) {
       if (error.code() != EISDIR) {
         throw;
@@ -75,6 +77,7 @@ class AverageCommand final : public Command {
   std::vector<std::string> paths_;
   std::string output_;
   std::optional<std::string> key_;
+  AverageOptions options_;
   std::optional<std::int64_t> best_;
   std::optional<std::int64_t> last_;
   bool force_ = false;

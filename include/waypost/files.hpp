@@ -27,10 +27,15 @@ struct LoadOptions {
 // classes come back as inert Objects. Throws DamagedError, LimitError or IoError.
 Value load(const Path& path, const LoadOptions& options = {});
 
+struct AverageOptions {
+  bool keep_rest = false;  // Give the whole of the newest input, with the mean in place of `key`.
+};
+
 // The mean of the floating and complex tensors under `key`, a dotted path, each in its own dtype.
 // All else is the newest input's: the last committed if all are of one run, or else the last named.
 // Throws as `load` does, or MismatchError, which names the key.
-Value average(const std::vector<Path>& paths, const std::optional<std::string>& key = {});
+Value average(const std::vector<Path>& paths, const std::optional<std::string>& key = {},
+              const AverageOptions& options = {});
 
 struct Report {
   bool checksummed = false;           // False if damage to the values could not be seen.

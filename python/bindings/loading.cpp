@@ -137,11 +137,12 @@ void bind_loading(nb::module_& module) {
                   })
       .def_static(
           "from_average",
-          [](const std::vector<Path>& paths, const std::optional<std::string>& key) {
-            return destroyed_without_gil(
-                Loader(std::make_shared<Average>(real_file_system(), paths, key)));
+          [](const std::vector<Path>& paths, const std::optional<std::string>& key,
+             bool keep_rest) {
+            return destroyed_without_gil(Loader(std::make_shared<Average>(
+                real_file_system(), paths, key, AverageOptions{keep_rest})));
           },
-          "paths"_a, "key"_a.none(), WithoutGil())
+          "paths"_a, "key"_a.none(), "keep_rest"_a, WithoutGil())
       .def_prop_ro("name", [](Loader& loader) { return to_text(loader.reader().name()); })
       .def_prop_ro("notes", [](Loader& loader) { return to_text(loader.reader().index().notes); })
       .def("pickled_info",

@@ -17,6 +17,7 @@ def average(
     paths: Iterable[PathLike | Checkpoint],
     key: str | None = None,
     *,
+    keep_rest: bool = False,
     allow: Iterable[Any] = (),
     unknown: Literal["error", "opaque"] = "error",
 ) -> Any:
@@ -28,6 +29,7 @@ def average(
     Args:
         paths: Files, or the checkpoints of a run.
         key: A dotted path, such as "model". Only that part is averaged and returned.
+        keep_rest: Returns the whole of the newest input, with the mean in place of `key`.
         allow: As in `load`.
         unknown: As in `load`.
 
@@ -43,4 +45,4 @@ def average(
     how = Decoding(
         allowed_classes(allow), unknown == "opaque", use_torch=has_torch(), map_location="cpu"
     )
-    return decode(_core.Loader.from_average(files, key), how)
+    return decode(_core.Loader.from_average(files, key, bool(keep_rest)), how)

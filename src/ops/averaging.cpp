@@ -109,11 +109,16 @@ void require_match(const Node& ours, Input& first, const Node& theirs, Input& se
 
 }  // namespace
 
-Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key)
-    : inputs_(open_all(fs, paths, key)),
+Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key,
+                 const AverageOptions& options)
+    : inner_key_(options.keep_rest ? key : std::nullopt),
+      inputs_(open_all(fs, paths, options.keep_rest ? std::nullopt : key)),
       newest_(find_newest(fs, paths, inputs_)),
       lazy_tensors_(newest_first(inputs_, newest_)) {
-  const std::vector<Node> nodes = list_nodes(root());
+  if (options.keep_rest && !key) {
+    throw UsageError("keeping the rest needs a key; name the part to average, such as 'model'");
+  }
+  const std::vector<Node> nodes = nodes_of(newest());
   std::vector<std::vector<Term>> terms = gather_terms(nodes);
   newest().keep_names();
   ExpansionBudget budget = lazy_tensors_.budget();
@@ -146,6 +151,10 @@ Average::Average(FileSystem& fs, std::span<const Path> paths, const std::optiona
   }
 }
 
+std::vector<Node> Average::nodes_of(const Input& input) const {
+  return list_nodes(inner_key_ ? subtree(input.root(), *inner_key_, input.name()) : input.root());
+}
+
 // Finds, for each node that is a tensor, the tensor of that name in every input.
 std::vector<std::vector<Term>> Average::gather_terms(const std::vector<Node>& nodes) {
   std::unordered_set<std::string_view> names;
@@ -159,7 +168,7 @@ std::vector<std::vector<Term>> Average::gather_terms(const std::vector<Node>& no
   }
   std::vector<std::vector<Term>> terms(nodes.size());
   for (Input* input : newest_first(inputs_, newest_)) {
-    const std::vector<Node> theirs = list_nodes(input->root());
+    const std::vector<Node> theirs = nodes_of(*input);
     const auto matches = match_nodes(nodes, theirs, is_tensor);
     std::vector<bool> used(theirs.size());
     ExpansionBudget budget = lazy_tensors_.budget();
@@ -212,9 +221,10 @@ std::vector<Path> pick_checkpoints(FileSystem& fs, const Path& run, Pick pick, s
   return paths;
 }
 
-Value average(const std::vector<Path>& paths, const std::optional<std::string>& key) {
+Value average(const std::vector<Path>& paths, const std::optional<std::string>& key,
+              const AverageOptions& options) {
   CycleGuard cycles;
-  Average mean(real_file_system(), paths, key);
+  Average mean(real_file_system(), paths, key, options);
   walk(mean.root(), [&](const Value& node, const KeyPath& /*path*/) { cycles.watch(node); });
   load_storages(mean.root(),
                 [&](auto destinations) { mean.lazy_tensors().read_into(destinations); });

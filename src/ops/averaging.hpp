@@ -3,15 +3,17 @@
 
 #include "ops/lazy_tensors.hpp"
 #include "ops/tree.hpp"
+#include "waypost/files.hpp"
 
 namespace waypost {
 
 // An Average has the structure of the newest input: the last committed if all are of one run, and
-// otherwise the last named. Its fractional tensors are lazy means.
+// otherwise the last named. Its fractional tensors under the key are lazy means.
 class Average {
  public:
   // Throws MismatchError, naming the key, unless all have the same tensors under `key`.
-  Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key);
+  Average(FileSystem& fs, std::span<const Path> paths, const std::optional<std::string>& key,
+          const AverageOptions& options);
 
   std::size_t newest_position() const { return newest_; }
   Input& newest() { return *inputs_[newest_]; }
@@ -21,8 +23,11 @@ class Average {
   std::size_t averaged() const { return averaged_; }
 
  private:
+  // Lists the part of an input that is averaged.
+  std::vector<Node> nodes_of(const Input& input) const;
   std::vector<std::vector<Term>> gather_terms(const std::vector<Node>& nodes);
 
+  std::optional<std::string> inner_key_;  // Set if the inputs are open whole, to keep the rest.
   std::vector<std::unique_ptr<Input>> inputs_;
   std::size_t newest_;
   LazyTensors lazy_tensors_;

@@ -7,6 +7,7 @@ import torch
 import waypost
 from support import assert_same, cli, cli_json, damage, needs_torch
 from waypost import Best, Last
+from waypost.compat import Checkpoint
 
 
 @pytest.fixture
@@ -135,6 +136,75 @@ def test_classes_need_allowing(files):
         waypost.average(paths)
     a, b = (torch.load(path, weights_only=False).bias for path in paths)
     assert torch.equal(waypost.average(paths, allow=[torch.nn.Linear]).bias, (a + b) / 2)
+
+
+def trainer_state(n):
+    """Its optimizer has another shape each time, so only the model can be averaged."""
+    model = {"w": torch.full((2,), float(n)), "count": torch.tensor(n)}
+    return {"steps": n, "net": {"model": model}, "optimizer": {"moment": torch.rand(n)}}
+
+
+def test_one_key_is_averaged_and_the_rest_is_the_newests(files, path):
+    states = [trainer_state(n) for n in (1, 3)]
+    paths = files(*states)
+    with pytest.raises(waypost.MismatchError, match="choose a key"):
+        waypost.average(paths)
+    states[1]["net"]["model"]["w"].fill_(2)
+    assert_same(waypost.average(paths, "net.model", keep_rest=True), states[1])
+    report = cli_json("average", *paths, "--key", "net.model", "--keep-rest", "-o", path)
+    assert report["averaged"] == 1
+    assert_same(torch.load(path), states[1])
+    assert "needs a key" in cli("average", *paths, "--keep-rest", "-fo", path, status=2).stderr
+
+
+def test_the_rest_keeps_flat_keys_and_its_own_view_of_a_shared_storage(files):
+    weights = [torch.full((2,), float(n)) for n in (1, 3)]
+    paths = files(*({"model.w": w, "ema.w": w.detach()} for w in weights))
+    mean = waypost.average(paths, "model", keep_rest=True)
+    assert_same(mean, {"model.w": torch.full((2,), 2.0), "ema.w": weights[1]})
+
+
+def test_the_rest_of_a_checkpoint_of_several_files_is_kept(folder, path):
+    checkpoint = Checkpoint(folder)
+    checkpoint.add_model("a", model := torch.nn.Linear(1, 1, bias=False))
+    checkpoint.add_model("b", model)
+    for value in (1, 3):
+        torch.nn.init.constant_(model.weight, value)
+        checkpoint.checkpoint(f"e{value}")
+    cli("average", folder, "--last", 2, "--key", "model_a", "--keep-rest", "-o", path)
+    assert {key: part["weight"].item() for key, part in torch.load(path).items()} == {
+        "model_a": 2,
+        "model_b": 3,
+    }
+
+
+def test_damage_in_the_rest_is_found(files, path):
+    paths = files(*({"rest": torch.ones(9), "model": torch.ones(2)} for _ in range(2)))
+    damage(paths[1])
+    with pytest.raises(waypost.DamagedError, match="'rest'"):
+        waypost.average(paths, "model", keep_rest=True)
+    cli("average", *paths, "--key", "model", "--keep-rest", "-o", path, status=1)
+    assert not path.exists()
+
+
+def test_a_key_avoids_tensors_that_could_be_mixed_up(files):
+    one, two = torch.ones(1), torch.ones(1)
+    for states, advice in (
+        ([{"a": one, "b": two}, {"a": one, "b": one}], "only one of them"),
+        ([{"a": one, 1: two, "1": two}] * 2, "leaves them out"),
+    ):
+        with pytest.raises(waypost.MismatchError, match=advice):
+            waypost.average(files(*states))
+        assert_same(waypost.average(files(*states), "a"), one)
+
+
+def test_the_advice_on_choosing_from_a_folder_works(folder, path):
+    with waypost.Run(folder) as run:
+        for step in (1, 2):
+            run.save(step, state={"w": torch.ones(1)})
+    for options, advice in (([], "--last N"), (["--best", 2], "--last"), (["--last", 3], "fewer")):
+        assert advice in cli("average", folder, *options, "-o", path, status=2).stderr
+    cli("average", folder, "--last", 2, "-o", path)
 
 
 def test_wrong_arguments_say_so(path):
