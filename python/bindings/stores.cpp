@@ -60,6 +60,12 @@ void bind_store_writes(nb::class_<Store>& type) {
           },
           WithoutGil())
       .def(
+          "replace",
+          [](Store& store, const std::string& key, std::uint64_t version, Snapshot& value) {
+            return store.replace({key, value.root()}, version, &value);
+          },
+          WithoutGil())
+      .def(
           "append",
           [](Store& store, const std::string& key, Snapshot& point) {
             const auto& pair = point.root().as<Tuple>().items;

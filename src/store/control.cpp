@@ -14,7 +14,7 @@ namespace waypost::shm {
 namespace {
 
 // Changes with any layout in this folder. Stores end with their processes, so nothing migrates.
-constexpr std::uint64_t kStoreLayout = 0x0001'6572'6F74'7377;
+constexpr std::uint64_t kStoreLayout = 0x0002'6572'6F74'7377;
 
 struct ControlPage {
   std::uint64_t layout;

@@ -138,7 +138,24 @@ void Store::write(std::span<const Field> fields, Feeder* feeder, bool clearing) 
   if (clearing) {
     commands.clear();
   }
+  write_after(std::move(commands), fields, feeder);
+}
+
+bool Store::replace(const Field& field, std::uint64_t version, Feeder* feeder) {
+  Commands commands;
+  commands.require(field.key, version);
+  return write_after(std::move(commands), {&field, 1}, feeder);
+}
+
+bool Store::write_after(Commands commands, std::span<const Field> fields, Feeder* feeder) {
   std::vector<Claim> claims;
+  const auto free_blocks = [&] {
+    if (!claims.empty()) {
+      claims.clear();
+      const auto held = lock();
+      blocks_.sweep(log_, false);
+    }
+  };
   try {
     for (const Field& field : fields) {
       check_key(field.key);
@@ -158,18 +175,18 @@ void Store::write(std::span<const Field> fields, Feeder* feeder, bool clearing) 
       }
       commands.put(field.key, field.value ? &item : nullptr, points, field.version);
     }
-    commit(commands);
-  } catch (...) {
-    if (!claims.empty()) {
-      claims.clear();
-      const auto held = lock();
-      blocks_.sweep(log_, false);
+    if (commit(commands).refusal == Effects::Refusal::Stale) {
+      free_blocks();
+      return false;
     }
+  } catch (...) {
+    free_blocks();
     throw;
   }
   for (const Field& field : fields) {
     control_.bell(field.key).ring();
   }
+  return true;
 }
 
 Value Store::increment(const std::string& key, const Value& delta) {

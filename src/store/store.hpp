@@ -34,6 +34,8 @@ class Store {
 
   // Writes all the fields atomically. `feeder` may be null if every tensor is in host memory.
   void write(std::span<const Field> fields, Feeder* feeder, bool clearing = false);
+  // Writes the field only if its key still has `version`, and returns whether it did.
+  bool replace(const Field& field, std::uint64_t version, Feeder* feeder);
   Value increment(const std::string& key, const Value& delta);
   bool erase(const std::string& key);
 
@@ -59,6 +61,8 @@ class Store {
   template <class Work>
   auto making_room(const Work& work);
   Draft draft(const std::string& key, std::uint64_t size_bytes);
+  // Commits the fields after `commands`. Returns false if those refuse the write.
+  bool write_after(Commands commands, std::span<const Field> fields, Feeder* feeder);
   Effects commit(const Commands& commands, bool erasing = false);
 
   const std::string name_;

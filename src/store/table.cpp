@@ -6,7 +6,7 @@
 namespace waypost::shm {
 namespace {
 
-enum class Verb : std::uint8_t { Put, Add, Erase, Clear, Floor };
+enum class Verb : std::uint8_t { Put, Add, Erase, Clear, Floor, Require };
 
 void put_sized(std::string& out, std::string_view text) {
   put<std::uint64_t>(out, text.size());
@@ -58,6 +58,12 @@ void Commands::add(std::string_view key, const Item& delta) {
   put_item(bytes_, delta);
 }
 
+void Commands::require(std::string_view key, std::uint64_t version) {
+  waypost::put<Verb>(bytes_, Verb::Require);
+  put_sized(bytes_, key);
+  waypost::put<std::uint64_t>(bytes_, version);
+}
+
 void Commands::erase(std::string_view key) {
   waypost::put<Verb>(bytes_, Verb::Erase);
   put_sized(bytes_, key);
@@ -94,6 +100,13 @@ Effects Table::apply(std::string_view commands) {
         break;
       case Verb::Floor:
         floor_ = std::max(floor_, from.get<std::uint64_t>());
+        break;
+      case Verb::Require:
+        if (const Row* row = find(std::string(take_sized(from)));
+            from.get<std::uint64_t>() != (row == nullptr ? 0 : row->version)) {
+          effects.refusal = Effects::Refusal::Stale;
+          return effects;
+        }
         break;
     }
   }

@@ -18,6 +18,8 @@ class Commands {
   void put(std::string_view key, const Item* item, std::string_view points = {},
            std::uint64_t least_version = 0);
   void add(std::string_view key, const Item& delta);
+  // The commands after this one are refused, unless the key has that version.
+  void require(std::string_view key, std::uint64_t version);
   void erase(std::string_view key);
   void clear();
   void raise_floor(std::uint64_t version);
@@ -35,7 +37,7 @@ struct Effects {
     std::uint64_t block;
     bool replaced;  // By another block.
   };
-  enum class Refusal : std::uint8_t { None, Absent, NotNumber, Overflow };
+  enum class Refusal : std::uint8_t { None, Absent, NotNumber, Overflow, Stale };
 
   std::vector<Retired> retired;
   Refusal refusal = Refusal::None;

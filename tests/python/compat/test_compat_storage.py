@@ -1,7 +1,10 @@
 """`waypost.compat.SharedStorage`, in processes and as a Ray actor."""
 
+import copy
+import io
 import pickle
 import textwrap
+from fractions import Fraction
 from types import SimpleNamespace
 
 import numpy as np
@@ -70,6 +73,86 @@ def test_workers_lose_no_increment(storage):
     assert storage.get_info("games") == 3000
 
 
+@pytest.mark.parametrize(
+    ("start", "delta"),
+    [
+        (0, torch.ones(2)),
+        (torch.ones(2), 0.5),
+        (np.ones(2, np.float32), np.ones(2)),
+        (0, Fraction(1, 3)),
+        (2**63 - 2, 1),
+        (1, 2**70),
+        (True, 1j),
+        ([1], (2,)),
+        ("a", "b"),
+    ],
+    ids=repr,
+)
+def test_a_counter_takes_whatever_adds(storage, start, delta):
+    storage.set_info("sum", start)
+    expected = copy.deepcopy(start)
+    for _ in range(2):
+        storage.inc_counter("sum", delta)
+        expected += delta
+    assert_same(storage.get_info("sum"), expected)
+
+
+def test_a_loss_adds_without_its_graph_and_what_does_not_add_changes_nothing(storage):
+    for _ in range(2):
+        storage.inc_counter("loss", torch.ones((), requires_grad=True) * 2)
+    assert_same(storage.get_info("loss"), torch.tensor(4.0))
+    with pytest.raises(TypeError, match="unsupported operand"):
+        storage.inc_counter("optimizer_state")
+    assert storage.get_info("optimizer_state") is None
+
+
+def test_workers_lose_no_sum_of_arrays(storage):
+    def count():
+        for _ in range(100):
+            storage.inc_counter("visits", np.ones(50_000))
+            storage.inc_counter("games", Fraction(1))
+            storage.inc_counter("games")
+
+    assert [exit_code(pid) for pid in [fork(count) for _ in range(3)]] == [0, 0, 0]
+    assert set(storage.get_info("visits")) == {300} and storage.get_info("games") == 600
+
+
+def test_current_checkpoint_is_the_stored_dict(storage, path):
+    live = storage.current_checkpoint
+    storage.inc_counter("training_step")
+    live["training_step"] += 1
+    live.update(lr=0.5)
+    storage.add_timestamp_info("weights", 1, 0)
+    del live["weights"]
+    expected = {"optimizer_state": None, "training_step": 2, "lr": 0.5}
+    assert live == expected == storage.get_checkpoint() and "weights" not in live
+    assert storage.get_timestamp_info("weights") == [(0, 1)]
+    for save in (torch.save, waypost.save):
+        save(live, path)
+        assert torch.load(path) == expected
+    snapshot = copy.deepcopy(live)
+    storage.current_checkpoint = {"a": 1}
+    assert live == {"a": 1} and snapshot == expected
+
+
+def test_any_key_of_a_dict_is_a_key():
+    start = {1: "a", ("b", 2): "b", None: "c", "__series__": "d", "\x01": "e"}
+    storage = SharedStorage(start, None)
+    storage.set_info({2.5: "f"}, "ignored")
+    storage.add_timestamp_info(1, "g", 3)
+    assert storage.get_info([1, 2.5, 3]) == {1: "a", 2.5: "f"}
+    storage.save_checkpoint(file := io.BytesIO())
+    again = SharedStorage(torch.load(io.BytesIO(file.getvalue())), None)
+    assert again.get_checkpoint() == {**start, 2.5: "f"}
+    assert again.get_timestamp_info([1]) == {1: [(3, "g")]}
+
+
+def test_an_empty_path_is_the_default_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    SharedStorage({}, SimpleNamespace(results_path="")).save_checkpoint("")
+    assert names(tmp_path) == ["model.checkpoint"]
+
+
 def test_series_reach_the_disk_and_come_back_without_a_key(storage, folder):
     storage.save_checkpoint()
     assert_same(torch.load(folder / "model.checkpoint"), storage.get_checkpoint())
@@ -135,7 +218,10 @@ def test_it_works_as_a_ray_actor_and_logs_a_save_that_fails(folder):
         assert ray.get(storage.get_info.remote("weights")).tolist() == [1, 1, 1]
         assert ray.get(storage.get_info.remote(["games", "absent"])) == {"games": 20}
         assert ray.get(storage.get_timestamp_info.remote(["reward", "x"])) == {"reward": [(3, 0.5)]}
-        ray.get(storage.save_checkpoint.remote())
+        ray.get([storage.inc_counter.remote("weights", np.ones(3)) for _ in range(2)])
+        live = ray.get(storage.__ray_call__.remote(lambda self: self.current_checkpoint))
+        assert live["weights"].tolist() == [3, 3, 3]
+        ray.get(storage.save_checkpoint.remote(""))
 
         ray.get(storage.set_info.remote("hook", lambda: 0))
         ray.wait([storage.save_checkpoint.remote()])
