@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from waypost import _core
-from waypost._arguments import PathLike, check_choice, to_integer, to_list, to_metrics, to_path
+from waypost._arguments import PathLike, check_choice, to_integer, to_list, to_path
 from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import DamagedError, UsageError, warn
 from waypost._files import load
 from waypost._runs.rules import Best, Rule
+from waypost.compat._arguments import to_score, to_whole
 from waypost.compat._catalog import Catalog, transaction, write
 from waypost.compat._companions import BlackHole
 
@@ -28,6 +29,11 @@ def _scored(listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
         and each.status != EntryStatus.DAMAGED
     ]
     return sorted(scored, key=lambda h: 0 if h.commit > 0 else 1 if h.step is None else 2)
+
+
+def _step_of(found: FolderCheckpoint) -> int | None:
+    """The catalog records no step as -1, so only the name tells the two apart."""
+    return _core.describe_name("scored", found.name)[0] if found.step is None else found.step
 
 
 class CheckpointManager:
@@ -77,14 +83,10 @@ class CheckpointManager:
             )
         self._list(listed)
 
-    def save(
-        self, model: Any, args: Any, score: Any, others: Any = None, step: int | None = None
-    ) -> bool:
+    def save(self, model: Any, args: Any, score: Any, others: Any = None, step: Any = None) -> bool:
         """Saves `args`, the model's `state_dict` and `others`, durably, and returns True."""
-        metrics = to_metrics({"score": score})
-        step = None if step is None else to_integer(step, "step")
-        if step is not None and step < 0:
-            raise UsageError(f"step cannot be negative, and is {step}")
+        metrics = {"score": to_score(score)}
+        step = None if step is None else to_whole(step, "step")
         with self._catalog.writing() as writer:
             listed = _scored(writer.checkpoints())
             old = [each for each in listed if each.awaits_import]
@@ -133,7 +135,7 @@ class CheckpointManager:
 
     def _list(self, listed: list[FolderCheckpoint]) -> None:
         self.ckpts[:] = (
-            {"score": each.metrics["score"], "file": each.name, "iteration": each.step}
+            {"score": each.metrics["score"], "file": each.name, "iteration": _step_of(each)}
             for each in _scored(listed)
         )
 

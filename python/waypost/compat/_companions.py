@@ -1,15 +1,17 @@
 """The small functions that travel with `CheckpointManager`."""
 
 import itertools
+import math
 import os
 import random
 import time
 from typing import Any
 
-from waypost._arguments import PathLike, to_integer
+from waypost._arguments import PathLike
 from waypost._codec.decode import has_torch
 from waypost._errors import UsageError
 from waypost._tracking.base import is_tensor
+from waypost.compat._arguments import to_whole
 
 
 class BlackHole:
@@ -61,7 +63,7 @@ def seed_all(seed: int = 42) -> None:
     """Seeds Python, NumPy, torch and CUDA, and makes cuDNN deterministic."""
     import numpy
 
-    seed = to_integer(seed, "seed")
+    seed = to_whole(seed, "seed")
     if not 0 <= seed < 2**32:
         raise UsageError(f"seed must be from 0 to 2**32 - 1, not {seed}")
     random.seed(seed)
@@ -81,31 +83,65 @@ def count_parameters(model: Any) -> int:
     return sum(each.numel() for each in model.parameters() if each.requires_grad)
 
 
-def _features(tensor: Any, mean: Any, std: Any, sigma: float) -> list[tuple[Any, float, float]]:
-    """A view, a mean and a scale for each feature. Checks all before anything is changed."""
-    if not (tensor.is_floating_point() if is_tensor(tensor) else tensor.dtype.kind == "f"):
+def _beside(tensor: Any, value: Any) -> Any:
+    """Brings a mean or a std to the tensor's framework and device. Gradients still reach it."""
+    if not is_tensor(tensor):
+        return value.detach().cpu().numpy() if is_tensor(value) else value
+    import torch
+
+    is_array = is_tensor(value) or getattr(value, "ndim", 0) > 0
+    return torch.as_tensor(value, device=tensor.device) if is_array else value
+
+
+def _has_zero(value: Any) -> bool:
+    zeros = value == 0
+    return bool(zeros.any() if hasattr(zeros, "any") else zeros)
+
+
+def _features(tensor: Any, mean: Any, std: Any, sigma: Any) -> list[tuple[Any, Any]]:
+    """An offset and a scale for each feature. Checks all before anything is changed."""
+    import numpy
+
+    torchs = is_tensor(tensor)
+    if not (
+        tensor.is_floating_point() or tensor.is_complex() if torchs else tensor.dtype.kind in "fc"
+    ):
         raise TypeError(f"{tensor.dtype} cannot be normalized in place; convert it to floats first")
-    if tensor.ndim == 0 or not len(mean) <= min(len(std), tensor.shape[-1]):
+    shape, count = tuple(tensor.shape), len(mean)
+    if not shape or count > shape[-1] or count > len(std):
         raise UsageError(
-            f"{len(mean)} means do not fit {len(std)} values of std and the last axis of the "
-            f"shape {tuple(tensor.shape)}"
+            f"{count} means do not fit {len(std)} values of std and the last axis of the shape "
+            f"{shape}"
         )
-    if sigma == 0 or any(float(std[i]) == 0 for i in range(len(mean))):
-        raise UsageError("std and sigma cannot be zero; use a std of 1 for a constant feature")
-    return [(tensor[..., i], float(mean[i]), float(std[i]) / sigma) for i in range(len(mean))]
+    if _has_zero(sigma):
+        raise UsageError("sigma cannot be zero")
+    sigma = _beside(tensor, sigma)
+    features = [(_beside(tensor, mean[i]), _beside(tensor, std[i]) / sigma) for i in range(count)]
+    for index, feature in enumerate(features):
+        result = numpy.broadcast_shapes(shape[:-1], *map(numpy.shape, feature))
+        if math.prod(result) != math.prod(shape[:-1]):
+            raise UsageError(f"mean[{index}] and std[{index}] must broadcast to {shape[:-1]}")
+    return features
 
 
-def normalize_tensor(tensor: Any, mean: Any, std: Any, sigma: float = 1) -> Any:
-    """In place, on the first `len(mean)` features of the last axis: (x - mean) / (std / sigma)."""
-    for feature, offset, scale in _features(tensor, mean, std, sigma):
-        feature -= offset
-        feature /= scale
+def normalize_tensor(tensor: Any, mean: Any, std: Any, sigma: Any = 1) -> Any:
+    """In place, on the first `len(mean)` features of the last axis: (x - mean) / (std / sigma).
+
+    `mean[i]` and `std[i]` broadcast against `tensor[..., i]`, and gradients reach all arguments.
+    """
+    features = _features(tensor, mean, std, sigma)
+    if any(_has_zero(scale) for _, scale in features):
+        raise UsageError("std cannot be zero; use a std of 1 for a constant feature")
+    for index, (offset, scale) in enumerate(features):
+        tensor[..., index] = (tensor[..., index] - offset) / scale
     return tensor
 
 
-def inverse_normalize_tensor(tensor: Any, mean: Any, std: Any, sigma: float = 1) -> Any:
+def inverse_normalize_tensor(tensor: Any, mean: Any, std: Any, sigma: Any = 1) -> Any:
     """Undoes `normalize_tensor`, in place."""
-    for feature, offset, scale in _features(tensor, mean, std, sigma):
-        feature *= scale
-        feature += offset
+    for index, (offset, scale) in enumerate(_features(tensor, mean, std, sigma)):
+        feature = tensor[..., index]
+        if getattr(scale, "requires_grad", False):
+            feature = feature.clone()  # The scale's gradient needs the values that are replaced.
+        tensor[..., index] = feature * scale + offset
     return tensor

@@ -114,8 +114,8 @@ std::optional<double> FileProbe::element(const Tensor& tensor) {
   return value && tensor.negated ? -*value : value;
 }
 
-std::optional<std::int64_t> FileProbe::step(const char* key) {
-  const auto value = number(entry(key));
+std::optional<std::int64_t> FileProbe::whole_number(const Value& stored) {
+  const auto value = number(stored);
   return value && std::abs(*value) < 0x1p63 && *value == std::floor(*value)
              ? std::optional(static_cast<std::int64_t>(*value))
              : std::nullopt;

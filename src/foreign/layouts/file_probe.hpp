@@ -28,7 +28,8 @@ class FileProbe {
   // Of a Python or NumPy number, or a tensor with one element. Finds damage to that tensor.
   std::optional<double> number(const Value& value);
   // A top-level entry that is a whole number.
-  std::optional<std::int64_t> step(const char* key);
+  std::optional<std::int64_t> step(const char* key) { return whole_number(entry(key)); }
+  std::optional<std::int64_t> whole_number(const Value& stored);
   // The numbers at the top level, and under "metrics".
   Metrics numbers();
 

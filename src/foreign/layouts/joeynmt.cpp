@@ -26,6 +26,16 @@ std::optional<std::int64_t> joeynmt_step(std::string_view name) {
   return parse_step(between(name, "", ".ckpt").value_or(""));
 }
 
+// JoeyNMT 2.3 keeps its counters under "stats_state", and earlier versions at the top level.
+Value counter(const FileProbe& probe, const char* flat_key, const char* nested_key) {
+  const Value flat = probe.entry(flat_key);
+  return flat.is_none() ? entry_of(probe.entry("stats_state"), nested_key) : flat;
+}
+
+Value best_step_in(const FileProbe& probe) {
+  return counter(probe, "best_ckpt_iteration", "best_ckpt_iter");
+}
+
 // Lines are like "Steps: 500  Loss: 2.5  bleu: 15.0  *". After a restart, the later one counts.
 Log read_log(const Scan& scan) {
   const bool present = std::binary_search(scan.files.begin(), scan.files.end(), kLogName);
@@ -93,8 +103,7 @@ std::optional<Mode> direction(const Scores& bests, const Log& log, const std::st
 
 bool is_joeynmt(const Scan& scan) {
   return std::any_of(scan.checkpoints.begin(), scan.checkpoints.end(), [&](const auto& file) {
-    return joeynmt_step(file.name) &&
-           !FileProbe(scan.folder, file).entry("best_ckpt_iteration").is_none();
+    return joeynmt_step(file.name) && !best_step_in(FileProbe(scan.folder, file)).is_none();
   });
 }
 
@@ -104,12 +113,13 @@ Survey read_joeynmt(const Scan& scan) {
   for (const CheckpointFile& file : scan.checkpoints) {
     if (const auto step = joeynmt_step(file.name)) {
       FileProbe probe(scan.folder, file);
-      const auto best_step = probe.step("best_ckpt_iteration");
-      const auto best_score = probe.number(probe.entry("best_ckpt_score"));
+      const auto best_step = probe.whole_number(best_step_in(probe));
+      const auto best_score = probe.number(counter(probe, "best_ckpt_score", "best_ckpt_score"));
       if (best_step && best_score && std::isfinite(*best_score)) {
         bests[*best_step] = *best_score;
       }
-      survey.checkpoints.emplace_back(probe.found()).step = probe.step("steps").value_or(*step);
+      const auto stored_step = probe.whole_number(counter(probe, "steps", "steps"));
+      survey.checkpoints.emplace_back(probe.found()).step = stored_step.value_or(*step);
     }
   }
   const Log log = read_log(scan);

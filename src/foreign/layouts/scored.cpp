@@ -4,6 +4,7 @@
 #include "foreign/layouts/file_probe.hpp"
 #include "foreign/layouts/layout.hpp"
 #include "foreign/layouts/names.hpp"
+#include "value/parse.hpp"
 
 namespace waypost::layouts {
 namespace {
@@ -21,12 +22,21 @@ std::optional<Name> parse_name(std::string_view name) {
   }
   const std::string_view score_text = fields.substr(0, gap);
   const auto score = parse_number(score_text);
-  const auto step = parse_step(fields.substr(gap + 1));
+  const auto step = parse_whole<std::int64_t>(fields.substr(gap + 1));  // It may be negative.
   // A score has decimals: "ckpt_3_500.pt" is more likely an epoch and a step.
   if (!score || parse_step(score_text) || (!step && gap + 1 < fields.size())) {
     return std::nullopt;
   }
   return Name{*score, step};
+}
+
+Found describe_scored(std::string_view id) {
+  Found found;
+  if (const auto name = parse_name(id)) {
+    found.step = name->step;
+    found.metrics["score"] = name->score;
+  }
+  return found;
 }
 
 bool is_scored(const Scan& scan) {
@@ -51,6 +61,6 @@ Survey read_scored(const Scan& scan) {
 
 }  // namespace
 
-const Layout kScored = {"scored", is_scored, read_scored, true};
+const Layout kScored = {"scored", is_scored, read_scored, true, describe_scored};
 
 }  // namespace waypost::layouts

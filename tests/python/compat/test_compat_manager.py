@@ -55,6 +55,40 @@ def test_best_and_latest_load_after_any_save(folder):
     assert torch.load(folder / "ckpt_0.500000_900.pt", weights_only=False)["args"] == ARGS
 
 
+def test_steps_and_scores_are_whatever_int_and_float_take(folder):
+    saves = [("0.5", 1e3), (np.float32(0.25), "7"), (1, -1), (2, -5), (3, torch.tensor(2.9))]
+    filled(folder, saves)
+    torch.save({}, folder / "ckpt_4.000000_-1.pt")
+    assert [each["iteration"] for each in CheckpointManager(folder).ckpts] == [
+        1000,
+        7,
+        -1,
+        -5,
+        2,
+        -1,
+    ]
+    assert "ckpt_0.500000_1000.pt" in names(folder)
+    cli("verify", folder)
+
+
+def test_a_rewritten_file_is_still_ranked_and_retired(folder):
+    manager = filled(folder, [(0.25, 1), (0.5, 2)], keep=1)
+    torch.save({"state_dict": net(7).state_dict()}, folder / "ckpt_0.250000_1.pt")
+    assert value_of(manager.load_best()["state_dict"]) == 7
+    manager.save(net(), ARGS, 0.125, step=3)
+    assert names(folder) == ["ckpt_0.125000_3.pt"]
+
+
+def test_when_all_are_damaged_a_restored_copy_loads(folder, path):
+    manager = filled(folder, [(0.5, 1)])
+    shutil.copy(file := folder / "ckpt_0.500000_1.pt", path)
+    damage(file)
+    with pytest.raises(waypost.DamagedError, match="Restore a copy"):
+        manager.load_best()
+    shutil.copy(path, file)
+    assert manager.load_best()["args"] == ARGS
+
+
 def test_an_empty_folder_has_no_best(folder):
     manager = CheckpointManager(folder)
     assert manager.get_best_ckpt_idx() is manager.get_latest_ckpt_idx() is None
@@ -115,6 +149,7 @@ def test_a_limit_in_the_other_direction_is_refused_where_all_were_kept(folder):
     CheckpointManager(folder, mode="max").save(net(), None, 0.9)
     with pytest.raises(ValueError, match="mode='max'"):
         CheckpointManager(folder, keep=1)
+    assert len(CheckpointManager(folder, mode="max", keep=1).ckpts) == 1
 
 
 def test_keep_retires_old_files_and_new_alike(folder):
@@ -206,3 +241,30 @@ def test_normalizing_is_in_place_and_can_be_undone(make):
     assert data.tolist() == [[3, 10, 5]]
     with pytest.raises(TypeError, match="floats"):
         compat.normalize_tensor(make([[1, 2]]), [1], [1])
+    assert compat.inverse_normalize_tensor(data, [1, 2], [1, 0]).tolist() == [[4, 2, 5]]
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+@pytest.mark.parametrize("make_stats", [torch.tensor, np.array])
+def test_means_and_stds_broadcast_against_each_feature(make, make_stats):
+    data = make(np.arange(12.0).reshape(2, 3, 2))
+    mean, std = np.array([[0.0, 2, 4], [1, 3, 5]]), np.array([[[1.0], [2]], [[3], [6]]])
+    compat.normalize_tensor(data, make_stats(mean), make_stats(std))
+    assert data.tolist() == [[[0, 0]] * 3, [[3, 1]] * 3]
+    with pytest.raises(ValueError, match="broadcast"):
+        compat.normalize_tensor(data, [1, make_stats(np.ones((2, 2, 3)))], [1, 1])
+    compat.inverse_normalize_tensor(data, make_stats(mean), make_stats(std))
+    assert data.flatten().tolist() == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("function", "plain"),
+    [
+        (compat.normalize_tensor, lambda x, mean, std, sigma: (x - mean) / (std / sigma)),
+        (compat.inverse_normalize_tensor, lambda x, mean, std, sigma: x * (std / sigma) + mean),
+    ],
+)
+def test_gradients_are_those_of_plain_arithmetic(function, plain):
+    x, *stats = inputs = [(torch.rand(s) + 1).requires_grad_() for s in ((4, 3), (3,), (3,), ())]
+    results = function(x.clone(), *stats), plain(x, *stats)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in results))
