@@ -89,8 +89,7 @@ void bind_writer(nb::module_& module) {
       .def_static("open", open_writer)
       .def(
           "release", [](Self& self) { self.catalog().release(); }, WithoutGil())
-      .def(
-          "reacquire", [](Self& self) { self.catalog().reacquire(); }, WithoutGil())
+      .def("reacquire", &Self::reacquire, WithoutGil())
       .def("checkpoints", &Self::checkpoints, WithoutGil())
       .def(
           "import_files",
@@ -116,12 +115,7 @@ void bind_writer(nb::module_& module) {
             self.write(member, {snapshot.root(), notes}, &snapshot);
           },
           "member"_a.none(), "snapshot"_a, "notes"_a, WithoutGil())
-      .def(
-          "scratch_path_of",
-          [](Self& self, const Path& member) { return self.transaction().scratch_path_of(member); })
-      .def(
-          "adopt", [](Self& self, const Path& member) { self.transaction().adopt(member); },
-          WithoutGil())
+      .def("stage", &Self::stage, WithoutGil())
       .def("commit",
            [](Self& self) { return file_name_texts(without_gil([&] { return self.commit(); })); })
       .def("abandon", &Self::abandon, WithoutGil())

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <set>
 
+#include "foreign/compat_rewritten.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/layouts/scan.hpp"
 #include "foreign/layouts/survey.hpp"
@@ -35,6 +36,10 @@ FolderCheckpoint checkpoint_of(const Folder& folder, const Entry& entry, Members
   checkpoint.old = record.is_imported();
   checkpoint.pinned = entry.pinned;
   if (entry.lacks_manifest) {  // A job must find it to resume from, before any writer restores it.
+    checkpoint.status = EntryStatus::Current;
+  }
+  if (members == Members::Check && entry.status == EntryStatus::Damaged &&
+      is_rewritten(folder, entry)) {  // The next writer records its new files.
     checkpoint.status = EntryStatus::Current;
   }
   if (entry.shape == Shape::File) {

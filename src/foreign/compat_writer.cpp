@@ -2,6 +2,7 @@
 
 #include "catalog/lineage.hpp"
 #include "catalog/state/codec.hpp"
+#include "foreign/compat_rewritten.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/import_files.hpp"
 #include "io/parallel_write.hpp"
@@ -17,7 +18,14 @@ CatalogOptions with_scope(CatalogOptions options) {
 }  // namespace
 
 CompatWriter::CompatWriter(FileSystem& fs, const Path& path, CatalogOptions options)
-    : catalog_(fs, absolute_path(path), with_scope(std::move(options))) {}
+    : catalog_(fs, absolute_path(path), with_scope(std::move(options))) {
+  record_rewritten_groups(catalog_);
+}
+
+void CompatWriter::reacquire() {
+  catalog_.reacquire();
+  record_rewritten_groups(catalog_);
+}
 
 std::vector<FolderCheckpoint> CompatWriter::checkpoints() const {
   const Inventory& inventory = catalog_.inventory();
@@ -70,9 +78,18 @@ void CompatWriter::write(const std::optional<std::string>& member, const Documen
 }
 
 std::vector<std::string> CompatWriter::commit() {
-  catalog_.commit(transaction());
-  transaction_.reset();
+  if (staged_) {
+    staged_->commit();
+  } else {
+    catalog_.commit(transaction());
+  }
+  abandon();
   return catalog_.retirer().apply_retention(retention_);
+}
+
+void CompatWriter::abandon() {
+  transaction_.reset();
+  staged_.reset();
 }
 
 }  // namespace waypost

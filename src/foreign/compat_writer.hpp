@@ -3,17 +3,20 @@
 
 #include "catalog/catalog.hpp"
 #include "foreign/compat_folder.hpp"
+#include "foreign/compat_staging.hpp"
 #include "format/torch/writer.hpp"
 
 namespace waypost {
 
-// For one thread at a time, and one save at a time: `begin`, fill it, and `commit` or `abandon`.
+// For one thread at a time, and one save at a time: `begin` or `stage`, fill it, and `commit` or
+// `abandon`.
 class CompatWriter {
  public:
   CompatWriter(FileSystem& fs, const Path& path, CatalogOptions options);
 
-  // To let other writers have the folder between saves.
   Catalog& catalog() { return catalog_; }
+  // Becomes the writer again, after the catalog's `release` has let others have the folder.
+  void reacquire();
   // As of the last scan, with this writer's changes. Reads no member.
   std::vector<FolderCheckpoint> checkpoints() const;
 
@@ -27,18 +30,22 @@ class CompatWriter {
 
   // With `afresh`, the save abandons all that the convention governs.
   void begin(Draft draft, bool afresh);
-  // Throws UsageError unless a save is under way.
-  Transaction& transaction();
+  // Begins a save that other code writes, to the path that is returned.
+  Path stage(Draft draft) { return staged_.emplace(catalog_, std::move(draft)).path(); }
   // Writes a torch file. A checkpoint of one file has no `member`.
   void write(const std::optional<std::string>& member, const Document& document, Feeder* feeder);
   // Durable on return. Then applies the keep rules, and returns the names that went.
   std::vector<std::string> commit();
-  void abandon() { transaction_.reset(); }
+  void abandon();
 
  private:
+  // Throws UsageError unless a save has begun.
+  Transaction& transaction();
+
   Catalog catalog_;
   RetentionOptions retention_;
   std::shared_ptr<Transaction> transaction_;
+  std::optional<StagedSave> staged_;
 };
 
 }  // namespace waypost

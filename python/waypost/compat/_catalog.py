@@ -34,6 +34,15 @@ def transaction(writer: CompatWriter, draft: Draft, afresh: bool = False) -> Ite
         writer.abandon()
 
 
+@contextlib.contextmanager
+def staged(writer: CompatWriter, draft: Draft) -> Iterator[Path]:
+    """Like `transaction`, for a save that other code writes to the path, and maybe beside it."""
+    try:
+        yield writer.stage(draft)
+    finally:
+        writer.abandon()
+
+
 def write(writer: CompatWriter, value: Any, member: str | None = None, notes: Any = None) -> None:
     """Writes a torch file in a transaction. A checkpoint of one file has no `member`."""
     with encoded(value) as snapshot:

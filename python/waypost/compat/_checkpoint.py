@@ -1,43 +1,43 @@
 """Several models and their optimizers in each checkpoint, a file for each."""
 
-import errno
-import json
+import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from waypost import _core
-from waypost._arguments import PathLike, to_integer, to_path
-from waypost._codec.decode import Decoding, decode, has_torch
-from waypost._codec.safety import allowed_classes
+from waypost._arguments import PathLike
 from waypost._core import CompatWriter, Draft, EntryStatus, FolderCheckpoint, Shape
-from waypost._errors import DamagedError, UsageError, relaying, some, warn
+from waypost._errors import UsageError, relaying, some, warn
 from waypost._runs.rules import Best, Last
 from waypost._tracking.stateful import state_to_save
+from waypost.compat._arguments import also_named, to_folder, to_limit, to_whole
 from waypost.compat._catalog import Catalog, transaction, write
-from waypost.compat._states import check_stateful, load_states
+from waypost.compat._states import load_states
+from waypost.compat._suffix_files import (
+    SuffixFiles,
+    file_name,
+    has_file,
+    name_for,
+    suffix_in,
+    suffix_of,
+)
 
 _LAYOUT = "multimodel"
+# The original prints what it does not find. A filter could hide a warning, or make it an error.
+_log = logging.getLogger("waypost")
 
 
 class _BadName(UsageError, AssertionError):
     """The original checked names with `assert`."""
 
 
-def _file_name(kind: str, name: str, suffix: str) -> str:
-    return f"{kind}_{name}_{suffix}.pth"
-
-
-def _suffix_of(found: FolderCheckpoint) -> str:
-    return found.name.partition("_")[0]
-
-
-def _check_suffix(suffix: object) -> None:
+def _check_new_suffix(suffix: object) -> None:
     if not isinstance(suffix, str):
         raise TypeError(f"a suffix must be a string such as 'e020Xs0.928', not {suffix!r}")
-    if not suffix or suffix.startswith(".") or any(c in suffix for c in "_/\0"):
-        raise _BadName(f"the suffix {suffix!r} must hold no '_' or '/', nor be empty or hidden")
+    if any(character in suffix for character in "_/\0"):
+        raise _BadName(f"the suffix {suffix!r} must hold no '_' or '/'")
 
 
 class Checkpoint:
@@ -51,11 +51,12 @@ class Checkpoint:
 
     def __init__(self, path: PathLike, max_n: int = 3) -> None:
         self.path = path
-        self.max_n = to_integer(max_n, "max_n")
+        self.max_n = max_n
         self.models: dict[str, dict[str, Any]] = {}
         self.checkpoints: list[str] = []
         self._given_path = path
-        self._catalog = Catalog(to_path(path, "path"), _LAYOUT, ranking=Best(1, "score", "max"))
+        self._catalog = Catalog(to_folder(path, "path"), _LAYOUT, ranking=Best(1, "score", "max"))
+        self._room()  # A wrong `max_n` fails now.
 
     def __len__(self) -> int:
         return len(self.checkpoints)
@@ -70,22 +71,23 @@ class Checkpoint:
             raise _BadName(f"the model {name!r} is already added; choose another name")
         if "/" in str(name):
             raise _BadName(f"the name {name!r} is part of a file name, and cannot hold '/'")
-        check_stateful(model, "model")
-        if opt is not None:
-            check_stateful(opt, "opt")
+        for kind, obj in (("model", model), ("opt", opt)):
+            if obj is not None and not hasattr(obj, "state_dict"):
+                raise TypeError(f"{kind} needs state_dict, and {type(obj).__name__} lacks it")
         self.models[name] = {"model": model, "opt": opt}
 
     def checkpoint(self, suffix: str) -> list[str]:
         """Saves all as one, then retires the oldest beyond `max_n`, and returns their suffixes."""
-        _check_suffix(suffix)
-        if not self.models:
-            raise UsageError("there is nothing to save; call add_model first")
+        _check_new_suffix(suffix)
+        if not any(self._parts(suffix)):
+            _log.warning("nothing is saved as %r; call add_model first", suffix)
+            return []
         with self._folder().writing() as writer:
             listed = self._import_old(writer)
-            replaced = [each for each in self._own(listed) if _suffix_of(each) == suffix]
+            replaced = [each for each in self._own(listed) if suffix_of(each) == suffix]
             listed = self._split_off_others(writer, replaced, listed)
             name = replaced[0].name if replaced else self._free_name(suffix, listed)
-            rivals = [each for each in listed if _suffix_of(each) != suffix]
+            rivals = [each for each in listed if suffix_of(each) != suffix]
             writer.confine([name, *(each.name for each in self._deletable(rivals))])
             notes = {"save": uuid.uuid4().hex}  # Tells the files apart even without the catalog.
             with transaction(writer, self._draft(name, suffix)):
@@ -95,77 +97,95 @@ class Checkpoint:
             if replaced[1:]:
                 writer.remove([each.name for each in replaced[1:]])
             self._track(writer.checkpoints(), [suffix])
-        return [each.partition("_")[0] for each in retired]
+        return [suffix_in(each) for each in retired]
 
     @relaying
-    def load(
-        self, suffix: str | None, map_location: Any = "cpu", *, allow: Iterable[Any] = ()
-    ) -> bool:
-        """Loads all, or raises and changes nothing. False if there is no such checkpoint."""
+    def load(self, suffix: Any, map_location: Any = "cpu", *, allow: Iterable[Any] = ()) -> bool:
+        """Loads all, or raises and changes nothing. Logs a missing checkpoint, and gives False."""
         if suffix is None:
             return False
-        listed = self._folder().checkpoints()
-        found = self._lookup(listed, suffix)
-        if found is None:
+        suffix, listed = format(suffix), self._folder().checkpoints()
+        if (files := self._find(listed, suffix)) is None:
             return False
-        parts, saves = {}, set()
-        for file, obj in self._parts(suffix):
-            loader = self._open(found, file)
-            saves.add(json.loads(loader.notes or "{}").get("save"))
-            how = Decoding(allowed_classes(allow), use_torch=has_torch(), map_location=map_location)
-            parts[file] = (obj, decode(loader, how))
+        objects = dict(self._parts(suffix))
+        states = files.read(list(objects), map_location, allow)
         where = f"the checkpoint {suffix!r} in {str(self._catalog.path)!r}"
-        if len(saves) > 1:
-            raise DamagedError(f"{where} has files of different saves; load another")
-        load_states(where, parts)
+        load_states(where, {file: (obj, states[file]) for file, obj in objects.items()})
         self._offer(listed, suffix, force=False)
         return True
 
-    def find(self, suffix: str, force: bool = False) -> tuple[bool, dict[str, dict[str, str]]]:
+    def find(self, suffix: Any, force: bool = False) -> tuple[bool, dict[str, dict[str, str]]]:
         """Whether every model's file exists, and the paths. Tracks it if there is room."""
-        listed = self._folder().checkpoints()
-        exists = self._lookup(listed, suffix) is not None
+        suffix, listed = format(suffix), self._folder().checkpoints()
+        exists = self._find(listed, suffix) is not None
         if exists:
             self._offer(listed, suffix, force)
         folder = os.path.expanduser(os.fsdecode(self.path))
         return exists, {
-            name: {kind: os.path.join(folder, _file_name(kind, name, suffix)) for kind in entry}
+            name: {kind: os.path.join(folder, file_name(kind, name, suffix)) for kind in entry}
             for name, entry in self.models.items()
         }
 
     def add_checkpoints(self, name: str | None = None) -> None:
         """Tracks the newest `max_n` complete checkpoints. As in the original, `name` is unused."""
         listed = self._folder().checkpoints()
-        self._track(listed, [_suffix_of(each) for each in listed])
-        if self.max_n > 0:
-            del self.checkpoints[: -self.max_n]
+        self._track(listed, [suffix_of(each) for each in listed])
+        if self._room():
+            del self.checkpoints[: -self._room()]
+        damaged = [each for each in self._own(listed) if each.status == EntryStatus.DAMAGED]
+        if damaged:
+            _log.warning(
+                "%s in %r is not tracked, since some of its files are damaged or replaced",
+                some(map(suffix_of, damaged)),
+                str(self._catalog.path),
+            )
 
+    @also_named(n="n_remove")
     def clean(self, n: int) -> list[str]:
-        """Deletes the oldest `n` that are tracked, and returns their suffixes."""
-        if to_integer(n, "n") <= 0 or not self.checkpoints:
+        """Deletes the oldest `n`, or `n_remove`, that are tracked, and returns their suffixes."""
+        n = to_whole(min(n, len(self)), "n")
+        if n <= 0:
             return []
         with self._folder().writing() as writer:
             oldest = self._deletable(self._import_old(writer))[:n]
             removed = writer.remove([each.name for each in oldest])
             self._track(writer.checkpoints(), [])
-        return [each.partition("_")[0] for each in removed]
+        return [suffix_in(each) for each in removed]
 
     def _folder(self) -> Catalog:
         """The catalog, as the public attributes now have it."""
         if self.path != self._given_path:
-            self._catalog.path, self._given_path = to_path(self.path, "path").absolute(), self.path
-        self._catalog.keep = [Last(self.max_n)] if self.max_n > 0 else []
+            self._catalog.path, self._given_path = (
+                to_folder(self.path, "path").absolute(),
+                self.path,
+            )
+        self._catalog.keep = [Last(self._room())] if self._room() else []
         return self._catalog
+
+    def _room(self) -> int:
+        """`max_n` as an integer, which is 0 for no limit."""
+        return to_limit(self.max_n, "max_n")
+
+    def _saved_models(self) -> list[str]:
+        return [name for name, entry in self.models.items() if entry["model"] is not None]
+
+    def _find(self, listed: list[FolderCheckpoint], suffix: str) -> SuffixFiles | None:
+        """Logs why, if there is no such checkpoint."""
+        files = SuffixFiles(self._catalog.path, listed, suffix, self._saved_models())
+        if (absence := files.absence()) is not None:
+            _log.warning("%s", absence)
+            return None
+        return files
 
     def _parts(self, suffix: str) -> Iterator[tuple[str, Any]]:
         for name, entry in self.models.items():
             for kind, obj in entry.items():
                 if obj is not None:
-                    yield _file_name(kind, name, suffix), obj
+                    yield file_name(kind, name, suffix), obj
 
     def _own_files(self, found: FolderCheckpoint) -> list[str]:
-        suffix = _suffix_of(found)
-        names = (_file_name(k, name, suffix) for name in self.models for k in ("model", "opt"))
+        suffix = suffix_of(found)
+        names = (file_name(k, name, suffix) for name in self.models for k in ("model", "opt"))
         return [name for name in names if name in found.files]
 
     def _own(self, listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
@@ -175,12 +195,12 @@ class Checkpoint:
     def _other_files(self, found: FolderCheckpoint) -> list[str]:
         """Of models that were saved with ours, and are not added to this object."""
         own = self._own_files(found)
-        return [file for file in found.files if file not in own and self._exists(found, file)]
+        return [file for file in found.files if file not in own and has_file(found, file)]
 
     @staticmethod
     def _free_name(suffix: str, listed: list[FolderCheckpoint]) -> str:
         taken = {each.name for each in listed if each.commit > 0}
-        return _core.free_name(suffix, "_", "", taken.__contains__)
+        return _core.free_name(name_for(suffix), "_", "", taken.__contains__)
 
     def _split_off_others(
         self, writer: CompatWriter, replaced: list[FolderCheckpoint], listed: list[FolderCheckpoint]
@@ -189,22 +209,14 @@ class Checkpoint:
         for each in replaced:
             safe = {file for other in listed if other.name != each.name for file in other.files}
             if files := [file for file in self._other_files(each) if file not in safe]:
-                suffix = _suffix_of(each)
+                suffix = suffix_of(each)
                 writer.import_files([(self._draft(self._free_name(suffix, listed), suffix), files)])
                 listed = writer.checkpoints()
         return listed
 
     def _has_models(self, found: FolderCheckpoint) -> bool:
-        files = (_file_name("model", name, _suffix_of(found)) for name in self.models)
-        return all(file in found.files and self._exists(found, file) for file in files)
-
-    @staticmethod
-    def _exists(found: FolderCheckpoint, file: str) -> bool:
-        return found.files[file].intact or found.files[file].path.exists()
-
-    def _lookup(self, listed: list[FolderCheckpoint], suffix: str) -> FolderCheckpoint | None:
-        _check_suffix(suffix)
-        return next((h for h in listed if _suffix_of(h) == suffix and self._has_models(h)), None)
+        files = (file_name("model", name, suffix_of(found)) for name in self._saved_models())
+        return all(has_file(found, file) for file in files)
 
     def _complete(self, listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
         return [h for h in listed if h.status == EntryStatus.CURRENT and self._has_models(h)]
@@ -212,37 +224,37 @@ class Checkpoint:
     def _deletable(self, listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
         """The tracked. It first stops tracking those that would take other models with them."""
         tracked = set(self.checkpoints)
-        own = [each for each in self._own(listed) if _suffix_of(each) in tracked]
-        if shared := [_suffix_of(each) for each in own if self._other_files(each)]:
+        own = [each for each in self._own(listed) if suffix_of(each) in tracked]
+        if shared := [suffix_of(each) for each in own if self._other_files(each)]:
             warn(
                 f"{some(shared)} in {str(self._catalog.path)!r} also holds models that are not "
                 "added here, so it stays, and is no longer tracked"
             )
             self.checkpoints[:] = [each for each in self.checkpoints if each not in shared]
-        return [each for each in own if _suffix_of(each) not in shared]
+        return [each for each in own if suffix_of(each) not in shared]
 
     def _track(self, listed: list[FolderCheckpoint], suffixes: list[str]) -> None:
         """Adds those that are complete, forgets what is gone, and puts all in order of age."""
-        new = {_suffix_of(each) for each in self._complete(listed)}.intersection(suffixes)
+        new = {suffix_of(each) for each in self._complete(listed)}.intersection(suffixes)
         wanted = new.union(self.checkpoints)
         self.checkpoints[:] = dict.fromkeys(
-            _suffix_of(each)
+            suffix_of(each)
             for each in listed
-            if _suffix_of(each) in wanted
+            if suffix_of(each) in wanted
             and each.status == EntryStatus.CURRENT
             and (self._own_files(each) or not self.models)
         )
 
     def _offer(self, listed: list[FolderCheckpoint], suffix: str, force: bool) -> None:
-        if suffix not in self.checkpoints and (force or not 0 < self.max_n <= len(self)):
+        if suffix not in self.checkpoints and (force or not 0 < self._room() <= len(self)):
             self._track(listed, [suffix])
-            if self.max_n > 0:
+            if self._room():
                 self.max_n = max(self.max_n, len(self))
 
     def _import_old(self, writer: CompatWriter) -> list[FolderCheckpoint]:
         """Imports the untracked too, so that they keep their place in age."""
         listed = writer.checkpoints()
-        own = {_suffix_of(each) for each in self._own(listed)}
+        own = {suffix_of(each) for each in self._own(listed)}
         old = [
             each
             for each in listed
@@ -263,14 +275,3 @@ class Checkpoint:
     def _draft(name: str, suffix: str) -> Draft:
         step, metrics = _core.describe_name(_LAYOUT, suffix)
         return Draft(name, Shape.GROUP, step, metrics)
-
-    def _open(self, found: FolderCheckpoint, file: str) -> _core.Loader:
-        path = str(self._catalog.path / file)
-        if file not in found.files or not self._exists(found, file):
-            problem = (
-                "the checkpoint lacks this file; to load without it, add the model with no opt"
-            )
-            raise FileNotFoundError(errno.ENOENT, problem, path)
-        if not found.files[file].intact:
-            raise DamagedError(f"{path!r} is not the file that was saved; load another checkpoint")
-        return _core.Loader.from_path(found.files[file].path, True)

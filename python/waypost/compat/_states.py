@@ -22,11 +22,17 @@ class _Restoring(Restoring):
         super().refuse(path, problem)  # The options are those of `Run.resume`.
 
 
-def check_stateful(obj: Any, what: str) -> None:
-    if not is_stateful(obj):
-        raise TypeError(
-            f"{what} needs state_dict and load_state_dict, and {type(obj).__name__} lacks them"
-        )
+class _AsStateful:
+    """Gives `state_dict` and `load_state_dict` to a sampler or a generator."""
+
+    def __init__(self, obj: Any) -> None:
+        self.state_dict, self.load_state_dict = obj.get_state, obj.set_state
+
+
+def as_stateful(obj: Any) -> Any:
+    """Wraps an object that has `get_state` and `set_state` in their place."""
+    has_others = hasattr(obj, "get_state") and hasattr(obj, "set_state")
+    return _AsStateful(obj) if has_others and not is_stateful(obj) else obj
 
 
 def unwrapped_state(model: Any) -> Any:
@@ -37,7 +43,11 @@ def unwrapped_state(model: Any) -> Any:
 
 
 def _tracked(name: str, obj: Any, saved: Any) -> Tracked:
-    check_stateful(obj, name)
+    if not is_stateful(obj):
+        raise TypeError(
+            f"{name!r} is loaded with state_dict and load_state_dict, and {type(obj).__name__} "
+            "does not have both"
+        )
     if is_module(obj):
         # Keys that show a wrapper inside the model fit it just as they are.
         keys = saved.keys() if isinstance(saved, Mapping) else None

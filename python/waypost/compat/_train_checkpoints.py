@@ -8,19 +8,29 @@ from pathlib import Path
 from typing import Any, Literal
 
 from waypost import _core
-from waypost._arguments import PathLike, to_integer, to_metrics, to_path
+from waypost._arguments import PathLike
 from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import MismatchError, UsageError, some, warn
 from waypost._files import load
 from waypost._runs.rules import Best
 from waypost._tracking.stateful import state_to_save
+from waypost.compat._arguments import to_folder, to_limit, to_score, to_whole
 from waypost.compat._catalog import Catalog, transaction, write
-from waypost.compat._states import load_states, unwrapped_state
+from waypost.compat._states import as_stateful, load_states, unwrapped_state
 
 _NAME = re.compile(r"\d+(-\d+)?\.ckpt")
 # The score again if it was a new best, and otherwise NaN. Each new best beats the one before, so
 # the top of these are the last.
 _NEW_BEST = "new_best"
+# Each counter under "stats_state", with its key at the top level.
+_FLAT_COUNTERS = {
+    "epochs": "epochs",
+    "steps": "steps",
+    "total_tokens": "total_tokens",
+    "total_correct": "total_correct",
+    "best_ckpt_score": "best_ckpt_score",
+    "best_ckpt_iter": "best_ckpt_iteration",
+}
 
 
 def _ranked(listed: list[FolderCheckpoint]) -> list[FolderCheckpoint]:
@@ -36,7 +46,23 @@ def _metrics(score: float, new_best: bool) -> dict[str, float]:
 
 
 def _state_of(obj: Any) -> Any:
-    return None if obj is None else state_to_save(obj)
+    return None if obj is None else state_to_save(as_stateful(obj))
+
+
+def _counters_in(saved: dict[str, Any]) -> dict[str, Any]:
+    """As JoeyNMT 2.3 keeps them under "stats_state". Earlier versions use the top level."""
+    flat = {
+        nested: saved[key] for nested, key in _FLAT_COUNTERS.items() if saved.get(key) is not None
+    }
+    return {**(saved.get("stats_state") or {}), **flat}
+
+
+def _with_stats(contents: dict[str, Any], stats: Any) -> dict[str, Any]:
+    """Makes the nested counters and the flat ones agree. Only `stats` may have counted tokens."""
+    nested = stats.state_dict()
+    tokens = contents["total_tokens"] or nested.get("total_tokens", 0)
+    contents = {**contents, "total_tokens": tokens}
+    return {**contents, "stats_state": {**nested, **_counters_in(contents)}}
 
 
 class TrainCheckpoints:
@@ -59,7 +85,7 @@ class TrainCheckpoints:
         by_score: bool = True,
         save_latest: bool = True,
     ) -> None:
-        num_ckpts = to_integer(num_ckpts, "num_ckpts")
+        num_ckpts = to_limit(num_ckpts, "num_ckpts")
         self._minimize = minimize_metric
         self._save_latest = save_latest
         mode: Literal["min", "max"] = "min" if minimize_metric else "max"
@@ -70,7 +96,7 @@ class TrainCheckpoints:
         elif num_ckpts > 0:  # After a loss, the best may be one that never was a new best.
             keep = [Best(num_ckpts, _NEW_BEST, mode), best]
         self._catalog = Catalog(
-            to_path(model_dir, "model_dir"),
+            to_folder(model_dir, "model_dir"),
             "joeynmt",
             keep,
             best,
@@ -82,6 +108,7 @@ class TrainCheckpoints:
         listed, earlier_mode = self._catalog.survey()
         self._known = [each.name for each in _ranked(listed)]
         self.best_ckpt_score, self.best_ckpt_iteration = self._best_of(_ranked(listed))
+        self._has_scaler = False  # The restored file was of JoeyNMT 2.1 or later.
         self._afresh = False  # The next save leaves the earlier ones out of the ranking.
         if earlier_mode not in (None, Mode[mode]):
             warn(
@@ -93,7 +120,7 @@ class TrainCheckpoints:
 
     def is_best(self, score: Any) -> bool:
         """Whether it is strictly better than `best_ckpt_score`. NaN never is."""
-        return self._beats(to_metrics({"score": score})["score"], self.best_ckpt_score)
+        return self._beats(to_score(score), self.best_ckpt_score)
 
     def save(
         self,
@@ -105,9 +132,14 @@ class TrainCheckpoints:
         amp: Any = None,
         train_iter: Any = None,
         total_tokens: int = 0,
+        *,
+        stats: Any = None,
     ) -> Path:
-        """Returns the path of `best.ckpt`, which exists once a score was not NaN."""
-        steps, score = to_integer(steps, "steps"), to_metrics({"score": score})["score"]
+        """Returns the path of `best.ckpt`, which exists once a score was not NaN.
+
+        `stats` is the `TrainStatistics` of a JoeyNMT 2.3 trainer, which has further counters.
+        """
+        steps, score = to_whole(steps, "steps"), to_score(score)
         if steps < 0:
             raise UsageError(f"steps cannot be negative, and is {steps}")
         best = (self.best_ckpt_score, self.best_ckpt_iteration)
@@ -122,22 +154,23 @@ class TrainCheckpoints:
             metrics = _metrics(score, new_best)
             writer.confine([name, *(each.name for each in rivals)])
             if self._save_latest or new_best or replaces or writer.would_keep(metrics, steps):
-                draft = Draft(name, Shape.FILE, steps, metrics)
-                with transaction(writer, draft, self._afresh):
-                    write(
-                        writer,
-                        {
-                            "steps": steps,
-                            "total_tokens": total_tokens,
-                            "best_ckpt_score": best[0],
-                            "best_ckpt_iteration": best[1],
-                            "model_state": unwrapped_state(model),
-                            "optimizer_state": _state_of(optimizer),
-                            "scheduler_state": _state_of(scheduler),
-                            "amp_state": _state_of(amp),
-                            "train_iter_state": _state_of(train_iter),
-                        },
-                    )
+                contents = {
+                    "steps": steps,
+                    "total_tokens": total_tokens,
+                    "best_ckpt_score": best[0],
+                    "best_ckpt_iteration": best[1],
+                    "model_state": unwrapped_state(model),
+                    "optimizer_state": _state_of(optimizer),
+                    "scheduler_state": _state_of(scheduler),
+                    "amp_state": _state_of(amp),
+                    "train_iter_state": _state_of(train_iter),
+                }
+                if self._has_scaler and amp is not None:  # JoeyNMT's own loader looks there.
+                    contents["scaler_state"] = contents["amp_state"]
+                if stats is not None:
+                    contents = _with_stats(contents, stats)
+                with transaction(writer, Draft(name, Shape.FILE, steps, metrics), self._afresh):
+                    write(writer, contents)
                     writer.commit()
                 self._afresh = False
             self.best_ckpt_score, self.best_ckpt_iteration = best
@@ -153,6 +186,7 @@ class TrainCheckpoints:
         amp: Any = None,
         train_iter: Any = None,
         *,
+        stats: Any = None,
         reset_best_ckpt: bool = False,
         reset_optimizer: bool = False,
         reset_scheduler: bool = False,
@@ -168,31 +202,37 @@ class TrainCheckpoints:
         saved, source = load(path, map_location, allow=allow), repr(os.fsdecode(path))
         if not isinstance(saved, dict) or saved.get("model_state") is None:
             raise MismatchError(f"{source} has no 'model_state', so no JoeyNMT trainer saved it")
-        score, iteration = saved.get("best_ckpt_score"), saved.get("best_ckpt_iteration")
+        counters = _counters_in(saved)
+        score, iteration = counters.get("best_ckpt_score"), counters.get("best_ckpt_iter")
         score = None if score is None else float(score)
+        has_scaler = "scaler_state" in saved
         wanted = {
             "model_state": model,
             "optimizer_state": None if reset_optimizer else optimizer,
             "scheduler_state": None if reset_scheduler else scheduler,
-            "amp_state": amp,
-            "train_iter_state": None if reset_iter_state else train_iter,
+            "train_iter_state": None if reset_iter_state else as_stateful(train_iter),
         }
-        load_states(
-            source,
-            {
-                key: (obj, saved[key])
-                for key, obj in wanted.items()
-                if obj is not None and saved.get(key) is not None
-            },
-        )
+        if not has_scaler:
+            wanted["amp_state"] = amp
+        elif saved["scaler_state"] and not reset_optimizer:  # A disabled scaler's state is empty.
+            wanted["scaler_state"] = amp
+        parts = {
+            key: (obj, saved[key])
+            for key, obj in wanted.items()
+            if obj is not None and saved.get(key) is not None
+        }
+        if stats is not None and not reset_best_ckpt:
+            parts["stats_state"] = (stats, {**stats.state_dict(), **counters})
+        load_states(source, parts)
+        self._has_scaler = has_scaler
         if reset_best_ckpt:
             self._reset_best()
             score, iteration = self.best_ckpt_score, self.best_ckpt_iteration
         elif score is not None and not self._afresh and self.is_best(score):
             self.best_ckpt_score, self.best_ckpt_iteration = score, iteration or 0
         return {
-            "steps": saved.get("steps"),
-            "total_tokens": saved.get("total_tokens"),
+            "steps": counters.get("steps"),
+            "total_tokens": counters.get("total_tokens"),
             "best_ckpt_score": score,
             "best_ckpt_iteration": iteration,
             "train_iter_state": None if reset_iter_state else saved.get("train_iter_state"),

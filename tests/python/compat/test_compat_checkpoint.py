@@ -1,10 +1,13 @@
 """`waypost.compat.Checkpoint`: several models in each checkpoint."""
 
 import itertools
+import math
 import os
 import pickle
 import random
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -79,12 +82,169 @@ def test_bad_names_are_assertion_errors(folder):
     checkpoint = opened(folder)
     with pytest.raises(AssertionError, match="already added"):
         checkpoint.add_model("enc", net())
-    for suffix in ("a_b", "", "../a"):
+    for suffix in ("a_b", "../a"):
         with pytest.raises(AssertionError, match="suffix"):
             checkpoint.checkpoint(suffix)
-    with pytest.raises(ValueError, match="add_model"):
-        Checkpoint(folder).checkpoint("a")
     assert not folder.exists()
+
+
+def test_a_save_without_models_is_reported(folder, caplog):
+    checkpoint = Checkpoint(folder)
+    assert checkpoint.checkpoint("a") == [] and "call add_model" in caplog.text
+    checkpoint.add_model("enc", net())
+    assert checkpoint.checkpoint("a") == [] and checkpoint.load("a")
+
+
+def test_a_missing_checkpoint_is_reported_each_time(folder, caplog):
+    checkpoint = opened(folder)
+    save(checkpoint, "a")
+    (folder / "model_seg_head_a.pth").unlink()
+    assert not checkpoint.load(None) and not caplog.messages
+    assert not (checkpoint.load("a") or checkpoint.load("a") or checkpoint.find("a")[0])
+    assert len(caplog.messages) == 3 and len(set(caplog.messages)) == 1
+    assert "lacks 'model_seg_head_a.pth'" in caplog.text and str(folder) in caplog.text
+
+
+def test_a_load_takes_any_suffix_that_names_the_files(folder):
+    write_old(folder, "x", "7", "best_val", "0.5")
+    checkpoint = opened(folder, max_n=9, scan=False)
+    for value, suffix in enumerate([7, "best_val", 0.5], 1):
+        assert checkpoint.load(suffix) and values(checkpoint) == [value] * 2
+    assert not checkpoint.load("") and not checkpoint.find("../x")[0]
+    assert sorted(checkpoint.checkpoints) == ["0.5", "7"]
+
+
+def test_an_empty_or_dotted_suffix_rotates_like_any_other(folder):
+    write_old(folder, ".1")
+    assert [save(opened(folder, 2), each, 1) for each in ("", ".5", "")] == [[], [".1"], []]
+    checkpoint = opened(folder, 2)
+    assert checkpoint.checkpoints == [".5", ""] and checkpoint.load("")
+    assert checkpoint.clean(n_remove=1) == [".5"] and checkpoint.clean(n=1) == [""]
+    assert names(folder) == []
+
+
+@pytest.mark.parametrize(("max_n", "kept"), [(math.inf, "abc"), (2.0, "bc"), (True, "c")])
+def test_the_limit_may_be_any_number_and_the_path_empty(tmp_path, monkeypatch, max_n, kept):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = opened("", max_n)
+    for suffix in "abc":
+        save(checkpoint, suffix)
+    assert checkpoint.limit() == max_n and checkpoint.clean(math.inf) == list(kept)
+
+
+def test_an_object_that_cannot_load_can_still_be_saved(folder):
+    checkpoint = Checkpoint(folder)
+    checkpoint.add_model(1, SimpleNamespace(state_dict=lambda: {"a": 1}))
+    checkpoint.checkpoint("a")
+    assert torch.load(folder / "model_1_a.pth") == {"a": 1}
+    with pytest.raises(TypeError, match="load_state_dict"):
+        checkpoint.load("a")
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("start", ["", "./", "{}/"])
+def test_links_give_a_checkpoint_a_second_suffix(folder, old, start):
+    write_old(folder, "z", "a") if old else save(opened(folder), "a", 1)
+    for link, target in zip(files("best"), files("a"), strict=True):
+        (folder / link).symlink_to(start.format(folder) + target)
+    checkpoint = opened(folder)
+    assert checkpoint.find("best")[0] and checkpoint.load("best") and values(checkpoint) == [1, 1]
+    save(checkpoint, "best", 2)
+    assert checkpoint.load("a") and values(checkpoint) == [1, 1]
+    assert checkpoint.load("best") and values(checkpoint) == [2, 2]
+
+
+def test_links_to_two_saves_or_to_nothing_do_not_load(folder):
+    checkpoint = opened(folder)
+    save(checkpoint, "a"), save(checkpoint, "b")
+    for link, target in zip(files("best"), [*files("a")[:1], *files("b")[1:]], strict=True):
+        (folder / link).symlink_to(target)
+    with pytest.raises(waypost.DamagedError, match="different saves"):
+        checkpoint.load("best")
+    checkpoint.clean(1)
+    assert not checkpoint.load("best")
+
+
+def rewrite(path, value, **options):
+    state = torch.load(path)
+    state["weight"].fill_(value)
+    torch.save(state, path, **options)
+
+
+def lone(folder, max_n=3):
+    checkpoint = Checkpoint(folder, max_n)
+    checkpoint.add_model("enc", net())
+    checkpoint.add_checkpoints()
+    return checkpoint
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_rewritten_checkpoint_loads_keeps_its_age_and_rotates(folder, old):
+    folder.mkdir()
+    torch.save(net().state_dict(), folder / "model_enc_a.pth")
+    for suffix in "b" if old else "ab":
+        save(lone(folder), suffix)
+    time.sleep(0.02)  # Times of files are coarse.
+    rewrite(folder / "model_enc_a.pth", 5)
+    cli("verify", folder, status=1)
+    checkpoint = lone(folder)
+    assert checkpoint.checkpoints == ["a", "b"]
+    assert checkpoint.load("a") and values(checkpoint) == [5]
+    assert save(checkpoint, "c") == []
+    cli("verify", folder)
+    assert save(checkpoint, "d") == ["a"] and len(names(folder)) == 3
+
+
+def test_a_damaged_rewrite_is_neither_loaded_nor_taken_for_sound(folder):
+    save(lone(folder), "a")
+    rewrite(folder / "model_enc_a.pth", 5)
+    damage(folder / "model_enc_a.pth")
+    checkpoint = lone(folder)
+    with pytest.raises(waypost.DamagedError, match="model_enc_a"):
+        checkpoint.load("a")
+    save(checkpoint, "b")
+    assert checkpoint.checkpoints == ["b"]
+    cli("verify", folder, status=1)
+
+
+def test_a_rewrite_without_checksums_loads_with_a_warning(folder):
+    save(checkpoint := lone(folder), "a")
+    rewrite(folder / "model_enc_a.pth", 5, _use_new_zipfile_serialization=False)
+    with pytest.warns(UserWarning, match="no checksums"):
+        assert checkpoint.load("a") and values(checkpoint) == [5]
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_one_rewritten_file_of_several_loads_alone_or_as_advised(folder, old, caplog):
+    write_old(folder, "a") if old else save(opened(folder), "a")
+    save(opened(folder), "b")
+    rewrite(folder / "model_enc_a.pth", 5)
+    with pytest.raises(waypost.DamagedError, match="a new suffix"):
+        opened(folder).load("a")
+    assert old or "'a' in" in caplog.text
+    checkpoint = lone(folder)
+    assert checkpoint.load("a") and values(checkpoint) == [5]
+    for source, target in zip(files("a"), files("edited"), strict=True):
+        torch.save(torch.load(folder / source), folder / target)
+    checkpoint = opened(folder)
+    assert checkpoint.load("edited") and values(checkpoint) == [5, 0]
+
+
+def test_without_its_optimizer_file_a_model_loads_as_advised(folder):
+    save(lone(folder), "a", 1)
+    checkpoint = Checkpoint(folder)
+    checkpoint.add_model("enc", model := net(), sgd(model))
+    with pytest.raises(FileNotFoundError, match="with no opt"):
+        checkpoint.load("a")
+    checkpoint = lone(folder)
+    assert checkpoint.load("a") and values(checkpoint) == [1]
+
+
+def test_an_old_checkpoint_stays_whole_after_some_of_its_models_have_gone_on(folder):
+    write_old(folder, "z", "a")
+    save(lone(folder), "b")
+    checkpoint = opened(folder)
+    assert checkpoint.load("a") and values(checkpoint) == [1, 1]
 
 
 @pytest.mark.parametrize("old", [False, True])

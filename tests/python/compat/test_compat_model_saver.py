@@ -1,13 +1,20 @@
 """`waypost.compat.ModelSaver`: the QuCumber callback."""
 
+import json
+import math
 import os
 import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+import waypost
 from support import cli, cli_json, damage, names
-from support.compat import assert_killed, copy_sample, net, samples, value_of
+from support.compat import assert_killed, copy_sample, exit_code, fork, net, samples, value_of
 from waypost.compat import ModelSaver
 
 
@@ -69,15 +76,125 @@ def test_a_numeric_format_takes_initial_and_resuming_keeps_it(folder):
     ("change", "error"),
     [
         ({"period": 0}, ValueError),
-        ({"period": 1.5}, TypeError),
+        ({"period": "5"}, TypeError),
+        ({"period": math.nan}, ValueError),
         ({"metadata": "note"}, TypeError),
         ({"file_name": "{epoch}.pt"}, ValueError),
-        ({"file_name": ".{}.pt"}, ValueError),
+        ({"file_name": "{}/"}, ValueError),
     ],
 )
 def test_wrong_arguments_fail_at_once(folder, change, error):
     with pytest.raises(error, match=next(iter(change))):
         ModelSaver(**{"period": 1, "folder_path": folder, "file_name": "{}.pt", **change})
+
+
+@pytest.mark.parametrize(
+    ("period", "template", "expected"),
+    [
+        (4 / 2, "{}.pt", ["2.pt", "initial.pt"]),
+        (1.5, ".{}.pt", [".3.pt", ".initial.pt"]),
+        (-3, "{:0>9}.pt", ["000000003.pt", "00initial.pt"]),
+        (math.inf, "{}.pt", ["initial.pt"]),
+    ],
+)
+def test_any_period_and_template_of_the_original_is_taken(folder, period, template, expected):
+    train(ModelSaver(period, folder, template), State(), [1, 2, 3])
+    assert sorted(os.listdir(folder)) == sorted([".waypost", *expected])
+
+
+@pytest.mark.parametrize("keyword", ["state", "nn_state"])
+def test_hooks_take_the_state_under_either_name(folder, keyword):
+    saver, state = ModelSaver(1, folder, "{}.pt"), {keyword: State()}
+    saver.on_train_start(**state)
+    saver.on_epoch_start(**state, epoch=1)
+    saver.on_batch_start(**state, epoch=1, batch=0)
+    saver.on_batch_end(**state, epoch=1, batch=0)
+    saver.on_epoch_end(**state, epoch=1)
+    saver.on_train_end(**state)
+    assert names(folder) == ["1.pt", "initial.pt"]
+
+
+def test_metadata_alone_may_be_any_value(folder):
+    train(ModelSaver(1, folder, "{}.pt", False, lambda _, epoch: [epoch], True), None, [1])
+    assert torch.load(folder / "1.pt") == [1]
+
+
+def test_qucumbers_own_list_takes_the_saver(tmp_path):
+    """This QuCumber has only the plain class that the real one's lists ask for."""
+    (tmp_path / "qucumber").mkdir()
+    (tmp_path / "qucumber/callbacks.py").write_text("class CallbackBase: pass")
+
+    def work():
+        sys.path.insert(0, str(tmp_path))
+        saver = ModelSaver(1, tmp_path / "saves", "{}.pt")
+        from qucumber.callbacks import CallbackBase
+
+        assert isinstance(saver, CallbackBase) and type(saver) is ModelSaver
+
+    assert exit_code(fork(work)) == 0
+
+
+class Untidy(State):
+    """Writes beside its path in every usual way."""
+
+    def save(self, location, metadata):
+        path = Path(location)
+        super().save(location, metadata)
+        path.with_suffix(".json").write_text(json.dumps({"of": path.name}))
+        Path(f"{path}.d").mkdir(exist_ok=True)
+        Path(f"{path}.d/part").write_text(str(value_of(self.rbm)))
+        (path.parent / "config.txt").write_text(path.name)
+        with open(path.parent / "log.txt", "a") as log:
+            print(path.stem, file=log)
+        (path.parent / "last").unlink(missing_ok=True)
+        (path.parent / "last").symlink_to(path)
+
+
+def test_all_that_the_state_writes_ends_up_beside_the_file(folder):
+    saver = ModelSaver(1, folder, "e{}.pt", save_initial=False)
+    train(saver, Untidy(1), [1, 10])
+    train(saver, Untidy(2), [1])
+    own = [f"e{epoch}{ending}" for epoch in (1, 10) for ending in (".json", ".pt", ".pt.d")]
+    assert sorted(os.listdir(folder)) == [".waypost", "config.txt", *own, "last", "log.txt"]
+    assert json.loads((folder / "e10.json").read_text()) == {"of": "e10.pt"}
+    assert (folder / "log.txt").read_text().split() == ["e1", "e10", "e1"]
+    assert (folder / "e1.pt.d/part").read_text() == "2.0"
+    assert value_of(waypost.load(folder / "last")["rbm_am"]) == 2
+    assert [row["name"] for row in cli_json("ls", folder)["checkpoints"]] == ["e10.pt", "e1.pt"]
+    cli("verify", folder)
+
+
+def test_a_failed_save_leaves_the_earlier_side_files(folder):
+    def fail(location, metadata):
+        Path(location).with_suffix(".json").write_text("new")
+        raise KeyError
+
+    saver = ModelSaver(1, folder, "e{}.pt", save_initial=False)
+    train(saver, Untidy(1), [1])
+    before = sorted(os.listdir(folder))
+    with pytest.raises(KeyError):
+        train(saver, SimpleNamespace(save=fail), [1])
+    assert sorted(os.listdir(folder)) == before and "e1.pt" in (folder / "e1.json").read_text()
+
+
+def test_a_state_may_add_an_extension_or_write_nothing(folder):
+    for value in (1, 2):
+        state = SimpleNamespace(save=lambda path, _, value=value: np.savez(path, w=value))
+        train(ModelSaver(1, folder, "e{}"), state, [1])
+    train(ModelSaver(1, folder, "e{}"), SimpleNamespace(save=lambda *_: None), [2])
+    assert {name: np.load(folder / name)["w"] for name in names(folder)} == {
+        "e1.npz": 2,
+        "einitial.npz": 1,
+    }
+
+
+def test_a_rewritten_file_is_sound_again_after_the_next_save(folder):
+    saver = ModelSaver(1, folder, "e{}.pt")
+    train(saver, State(), [1])
+    torch.save({"edited": True}, folder / "e1.pt")
+    train(saver, State(), [2])
+    assert waypost.load(folder / "e1.pt") == {"edited": True}
+    cli("verify", folder)
 
 
 def test_a_kill_inside_the_states_own_save_leaves_the_earlier_file(folder):

@@ -191,6 +191,82 @@ def test_each_reset_skips_just_its_part(folder, reset):
     }
 
 
+def write_version_2(folder, nested):
+    """Three validations, of which the second is the best, in the keys of JoeyNMT 2.3 or of 2.1."""
+    folder.mkdir()
+    for steps, bleu, best, best_steps in (
+        (10, 5.0, 5.0, 10),
+        (20, 9.0, 9.0, 20),
+        (30, 7.0, 9.0, 20),
+    ):
+        counters = {
+            "steps": steps,
+            "total_tokens": 99,
+            "total_correct": 50,
+            "best_ckpt_score": best,
+        }
+        if nested:
+            counters = {"stats_state": {**counters, "epochs": 3, "best_ckpt_iter": best_steps}}
+        else:
+            counters["best_ckpt_iteration"] = best_steps
+        states = {
+            "model_state": net(steps).state_dict(),
+            "scaler_state": {"scale": 8.0},
+            "train_iter_state": torch.Generator().manual_seed(steps).get_state(),
+        }
+        torch.save({**states, **counters}, folder / f"{steps}.ckpt")
+        with open(folder / "validations.txt", "a") as log:
+            mark = "*" * (steps == best_steps)
+            print(f"Steps: {steps}\tloss: 1.50000\tbleu: {bleu:.5f}\tLR: 0.001\t{mark}", file=log)
+    (folder / "best.ckpt").symlink_to("20.ckpt")
+    (folder / "latest.ckpt").symlink_to("30.ckpt")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_folder_of_version_2_goes_on_with_its_counters_scaler_and_best(folder, nested):
+    write_version_2(folder, nested)
+    listing = cli_json("ls", folder)
+    assert (listing["layout"], listing["best"]) == ("joeynmt", "20.ckpt")
+    checkpoints = TrainCheckpoints(folder, num_ckpts=2, minimize_metric=False)
+    assert (checkpoints.best_ckpt_score, checkpoints.best_ckpt_iteration) == (9, 20)
+    model, scaler, sampler, stats = net(), Stored(), torch.Generator(), Stored({"epochs": 1})
+    parts = {"amp": scaler, "train_iter": sampler, "stats": stats}
+    found = checkpoints.restore(folder / "latest.ckpt", model, **parts)
+    assert list(found.values())[:4] == [30, 99, 9, 20]
+    assert (scaler.state, sampler.initial_seed()) == ({"scale": 8}, 30)
+    assert (stats.state["epochs"], stats.state["total_correct"]) == (3 if nested else 1, 50)
+
+    assert weights(checkpoints.save(40, 6.0, model, None, **parts)) == 20
+    assert kept(folder) == [20, 30, 40]
+    saved = torch.load(folder / "40.ckpt")
+    assert saved["scaler_state"] == {"scale": 8} and saved["total_tokens"] == 99
+    assert saved["stats_state"] == {**stats.state, "steps": 40}
+    assert_same(saved["train_iter_state"], sampler.get_state())
+
+
+def test_a_scaler_stays_as_it_is_after_a_reset_or_if_it_was_disabled(folder):
+    write_version_2(folder, True)
+    checkpoints, scaler = TrainCheckpoints(folder, minimize_metric=False), Stored({"scale": 1})
+    checkpoints.restore(folder / "10.ckpt", net(), amp=scaler, reset_optimizer=True)
+    torch.save({"model_state": net().state_dict(), "scaler_state": {}}, folder / "cpu.pt")
+    checkpoints.restore(folder / "cpu.pt", net(), amp=scaler)
+    assert scaler.state == {"scale": 1}
+
+
+def test_a_rewritten_best_stays_the_best(folder):
+    checkpoints = filled(folder, [1, 2], num_ckpts=1)
+    torch.save({**torch.load(folder / "1.ckpt"), "optimizer_state": None}, folder / "1.ckpt")
+    assert weights(save(checkpoints, 3e0, 3)) == 1 and kept(folder) == [1, 3]
+    cli("verify", folder)
+
+
+def test_correcting_the_direction_as_advised_keeps_the_ranking(folder):
+    filled(folder, [1, 2], num_ckpts=2)
+    with pytest.warns(UserWarning, match="correct minimize_metric"):
+        TrainCheckpoints(folder, minimize_metric=False)
+    assert weights(save(TrainCheckpoints(folder), 3, 5)) == 1
+
+
 def test_a_reset_best_lasts_through_a_restart_and_deletes_nothing_earlier(folder):
     checkpoints = filled(folder, [1], num_ckpts=1)
     checkpoints.restore(folder / "best.ckpt", net(), reset_best_ckpt=True)
