@@ -1,7 +1,6 @@
 #include "foreign/compat_rewritten.hpp"
 
 #include <algorithm>
-#include <cerrno>
 #include <set>
 
 #include "catalog/state/manifest.hpp"
@@ -12,15 +11,9 @@ namespace {
 
 // The notes of a file tell which save wrote it. There are none unless checksums prove it sound.
 std::optional<std::string> notes_if_sound(FileSystem& fs, const Path& path) {
-  try {
-    const Reader reader(fs, path, Check::WhatIsRead);
-    const Report report = reader.verify();
-    return report.ok() && report.checksummed ? std::optional(reader.index().notes) : std::nullopt;
-  } catch (const IoError&) {
-    throw;
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+  const Reader reader(fs, path, Check::WhatIsRead);
+  const Report report = reader.verify();
+  return report.ok() && report.checksummed ? std::optional(reader.index().notes) : std::nullopt;
 }
 
 // A save writes the manifest last, so a newer member has been touched since. Copying a folder does
@@ -55,11 +48,8 @@ bool is_rewritten(const Folder& folder, const Entry& entry) {
   }
   try {
     return has_only_new_files_of_one_save(folder, entry);
-  } catch (const IoError& error) {
-    if (error.code() != ENOENT && error.code() != EACCES && error.code() != EISDIR) {
-      throw;
-    }
-    return false;
+  } catch (const Error&) {
+    return false;  // An old file that is damaged or cannot be read must not stop a save.
   }
 }
 

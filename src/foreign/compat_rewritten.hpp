@@ -7,7 +7,7 @@
 
 namespace waypost {
 
-// Reads the files of a group only if there are signs of a change. Throws IoError.
+// Reads the files of a group only if there are signs of a change. False if they cannot be read.
 bool is_rewritten(const Folder& folder, const Entry& entry);
 
 // Makes the manifest of each rewritten group describe its new files. The group keeps its commit

@@ -30,6 +30,8 @@ class CompatWriter {
 
   // With `afresh`, the save abandons all that the convention governs.
   void begin(Draft draft, bool afresh);
+  // Throws UsageError unless a save has begun.
+  Transaction& transaction();
   // Begins a save that other code writes, to the path that is returned.
   Path stage(Draft draft) { return staged_.emplace(catalog_, std::move(draft)).path(); }
   // Writes a torch file. A checkpoint of one file has no `member`.
@@ -39,9 +41,6 @@ class CompatWriter {
   void abandon();
 
  private:
-  // Throws UsageError unless a save has begun.
-  Transaction& transaction();
-
   Catalog catalog_;
   RetentionOptions retention_;
   std::shared_ptr<Transaction> transaction_;
