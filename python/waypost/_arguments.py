@@ -23,7 +23,8 @@ def to_path(value: PathLike, what: str) -> Path:
     if scheme := re.match(r"[a-z][a-z0-9]+:/", text):
         raise UsageError(
             f"{what} starts with {scheme[0]!r}, as a URL does after pathlib has dropped a slash; "
-            "pass a URL as a string, or a path of that name as an absolute one"
+            "where a URL is taken, as by mirror= and load, pass it as a string; pass a path of "
+            "that name as an absolute one"
         )
     if not text or "\0" in text:
         raise UsageError(f"{what} must be a path, and {text!r} is none")
@@ -86,7 +87,8 @@ def _to_metric(name: object, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         pass
     raise TypeError(
-        f"metric {name!r} must be one real number, not {value!r:.80}; save other values with state="
+        f"metric {name!r} must be one real number, not {value!r:.80}; "
+        "pass other values to save as state="
     )
 
 

@@ -152,17 +152,23 @@ std::vector<BookkeepingDamage> Inventory::bookkeeping_damage() const {
          "saves here again, which stores its rules"});
   }
   if (const auto lines = journal_->damaged_lines(); !lines.empty() || lost_lines_) {
+    // The path of a run behind a URL is that URL, which the command does not take.
+    const std::string remedy =
+        folder_.path.is_absolute()
+            ? "Report them again, for those in a mirror too, and then run: waypost repair " +
+                  quote_argument(folder_.path)
+            : "Resume the run with this mirror, report them again, run 'waypost repair' on the "
+              "run's folder, and then close the run";
     damage.push_back(
         {folder_.journal(),
-         compose(
-             "{}. Late metrics may be lost, so the best may be wrong, and no checkpoint that "
-             "could depend on them is retired. Report them again, for those in a mirror too, and "
-             "then run: waypost repair {}",
-             lost_lines_ ? kLostLines
-                         : compose("{} cannot be read, starting with {}",
-                                   lines.size() == 1 ? "1 line" : compose("{} lines", lines.size()),
-                                   quote(lines.front())),
-             quote_path(folder_.path))});
+         compose("{}. Late metrics may be lost, so the best may be wrong, and no checkpoint that "
+                 "could depend on them is retired. {}",
+                 lost_lines_
+                     ? kLostLines
+                     : compose("{} cannot be read, starting with {}",
+                               lines.size() == 1 ? "1 line" : compose("{} lines", lines.size()),
+                               quote(lines.front())),
+                 remedy)});
   }
   return damage;
 }

@@ -43,7 +43,8 @@ std::vector<const Entry*> best_first(const Inventory& inventory) {
   const auto rule = inventory.ranking_rule();
   if (!rule) {
     fail<UsageError>(
-        "the run {} has no best checkpoint, because it has no Best rule; add one to keep",
+        "the run {} has no best checkpoint, because it has no Best rule; name a step, or add "
+        "one to keep in the program that saves there",
         quote_path(inventory.folder().path));
   }
   const Entry* head = inventory.head();
@@ -73,6 +74,11 @@ std::vector<const Entry*> at_step(const Inventory& inventory, std::int64_t step)
 }
 
 }  // namespace
+
+bool is_latest(const Selector& selector) {
+  const auto* which = std::get_if<Which>(&selector);
+  return which != nullptr && *which == Which::Latest;
+}
 
 std::optional<Path> named_path(const Selector& selector) {
   if (const auto* checkpoint = std::get_if<Checkpoint>(&selector)) {

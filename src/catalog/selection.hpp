@@ -9,6 +9,9 @@
 
 namespace waypost {
 
+// Whether the selector asks for the newest checkpoint, so that all of a run's are candidates.
+bool is_latest(const Selector& selector);
+
 // The file that a selector names outright, if it does.
 std::optional<Path> named_path(const Selector& selector);
 

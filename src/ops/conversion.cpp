@@ -82,10 +82,8 @@ Dict flatten(const std::vector<Node>& nodes, const std::string& root_name, Expan
     }
     if (const Tensor* tensor = node.tensor()) {
       if (!names.insert(node.name).second) {
-        fail<UsageError>(
-            "two tensors would both be named {} in safetensors; choose one with --key, or use a "
-            "'.pt' name",
-            quote(node.name));
+        fail<UsageError>("two tensors would both be named {} in safetensors; use a '.pt' name",
+                         quote(node.name));
       }
       budget.spend(tensor->size_bytes(), node.name);
       flat.entries.emplace_back(nodes.size() == 1 ? root_name : node.name, node.value);
@@ -150,7 +148,12 @@ DType floating_dtype_named(std::string_view name) {
 }
 
 void check_vacant(FileSystem& fs, const Output& output) {
-  if (output.overwrite == Overwrite::No && fs.stat(absolute_path(output.path), Links::Keep)) {
+  const Path path = absolute_path(output.path);
+  if (output.overwrite == Overwrite::No && fs.stat(path, Links::Keep)) {
+    if (const auto info = fs.stat(path, Links::Resolve); info && info->type != FileType::Regular) {
+      fail<UsageError>("{} exists, and is no file that could be replaced; choose another name",
+                       quote_path(output.path));
+    }
     fail<UsageError>("{} exists; choose another name, or pass --force to replace it",
                      quote_path(output.path));
   }

@@ -13,7 +13,7 @@ void ExpansionBudget::spend(std::uint64_t size_bytes, std::string_view key) {
   if (size_bytes > limit_ - spent_) {
     fail<LimitError>(
         "at tensor {}, views expand to more than 1 GiB plus 64 times what is stored; choose a "
-        "part without them with a key",
+        "part without them with --key, or in Python with key=",
         quote(key));
   }
   spent_ += size_bytes;

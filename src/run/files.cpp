@@ -69,7 +69,9 @@ SaveJob make_job(FileSystem& fs, const Value& value, const Path& given, Overwrit
     throw IoError(EISDIR, given, "expected the name of a file to save to");
   }
   if (existing && existing->type != FileType::Regular) {
-    throw IoError(ESPIPE, given, "a pipe or device cannot be replaced; pass an open file instead");
+    throw IoError(ESPIPE, given,
+                  "a pipe or device cannot be replaced; name a regular file, or pass an open file "
+                  "to waypost.save");
   }
   Plan plan = is_safetensors_name(path) ? plan_safetensors(value) : plan_torch_file({value});
   make_directories(fs, path.parent_path());

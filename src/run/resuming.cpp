@@ -31,7 +31,8 @@ void warn_of_strangers(const Inventory& inventory) {
   if (!names.empty()) {
     warn(compose(
         "starting a new run in {}, although it holds {}, which this run did not save under that "
-        "name; to go on from such a file, pass its path to resume, at this start only",
+        "name; to go on from such a file, pass its path to resume, at this start only, or as init "
+        "if it holds only weights",
         quote_path(folder.path), quote_some(names)));
   }
 }
@@ -174,14 +175,14 @@ std::optional<Checkpoint> Resumer::resume_own(const Selector& source, const Visi
   }
   const Fallback fallback(names_of(entries),
                           [&](std::size_t at) { return attempt(*entries[at], visit); });
-  fallback.require_sound(
-      "resume " + quote_path(folder.path),
-      "Restore a copy of one, name another step, or move them away to start over");
+  fallback.require_sound("resume " + quote_path(folder.path),
+                         is_latest(source)
+                             ? "Restore a copy of one, or move them away to start over"
+                             : "Restore a copy of one, or name another step");
   const Entry* entry = entries[fallback.chosen().value()];
   const Checkpoint checkpoint = to_checkpoint(folder, *entry);
   position_.resumed(inventory, entry, checkpoint.step, catalog_.last_commit());
-  if (const auto* which = std::get_if<Which>(&source);
-      which != nullptr && *which == Which::Latest) {
+  if (is_latest(source)) {
     warn_of_rewritten(inventory, checkpoint.commit);
     warn_of_renamed(inventory, checkpoint.commit);
   }

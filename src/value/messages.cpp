@@ -95,6 +95,22 @@ std::string quote(std::string_view text) {
   return "'" + printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "...'" : "'");
 }
 
+std::string quote_argument(const Path& path) {
+  // A shell reads the escapes that `printable` writes only within $'...'.
+  const bool has_escapes = printable(path.native()) != path.native();
+  std::string text;
+  for (const char each : path.native()) {
+    if (each == '\'') {
+      text += has_escapes ? R"(\')" : R"('\'')";
+    } else if (each == '\\' && has_escapes) {
+      text += R"(\\)";
+    } else {
+      text += each;
+    }
+  }
+  return (has_escapes ? "$'" : "'") + printable(text) + "'";
+}
+
 std::string quote_some(std::span<const std::string> names) {
   const std::size_t shown = std::min<std::size_t>(names.size(), 8);
   std::string text;

@@ -49,6 +49,9 @@ std::string printable(std::string_view text);
 std::string quote(std::string_view text);
 inline std::string quote_path(const Path& path) { return "'" + printable(path.native()) + "'"; }
 
+// Quotes a path for a command that the reader is to paste into a shell. The result is printable.
+std::string quote_argument(const Path& path);
+
 // Lists the first few names, as in "'a', 'b' and 3 more".
 std::string quote_some(std::span<const std::string> names);
 

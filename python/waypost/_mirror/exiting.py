@@ -92,7 +92,10 @@ def watch(finish: Callable[[], None], has_work: Callable[[], bool] = lambda: Fal
     def check_finished() -> None:
         is_cut_short = pid == os.getpid() and not finished.is_set()
         if is_cut_short and any(each() for each in _watchers.values()):
-            fail("the wait for the mirror was interrupted; open and close the run to finish it")
+            fail(
+                "the wait for the mirror was interrupted; to finish it, open the run with the "
+                "same arguments, and close it"
+            )
 
     finished = threading.Event()
     if main_has_ended() and threading.current_thread() is threading.main_thread():

@@ -194,7 +194,8 @@ class Mirror:
             raise OSError(
                 getattr(self._failure, "errno", None) or errno.EIO,
                 f"not uploaded to the mirror: {some(missing)}, safe in {str(self._folder)!r}; "
-                f"open and close the run to try again. The cause: {reason}",
+                "to try again, open the run with the same arguments, and close it. "
+                f"The cause: {reason}",
                 str(self._url),
             )
 

@@ -10,7 +10,7 @@ namespace {
 
 std::int64_t checked_count(const char* rule, std::int64_t count) {
   if (count < 1) {
-    fail<UsageError>("{} needs a count of at least 1, not {}; to keep all, give no rules", rule,
+    fail<UsageError>("{} needs a count of at least 1, not {}; to keep all, leave keep out", rule,
                      count);
   }
   return count;

@@ -182,7 +182,8 @@ Index index_safetensors(const std::shared_ptr<const Source>& source, bool check)
     } else if (check) {
       fail<DamagedError>(
           "{} does not match its checksum (if another tool changed the tensors and kept the "
-          "'waypost.*' metadata, load with verify=False)",
+          "'waypost.*' metadata, mend the file in Python with "
+          "waypost.save(waypost.load(path, verify=False), path))",
           kHeader);
     }
   }

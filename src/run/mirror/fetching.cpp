@@ -25,7 +25,9 @@ std::optional<Transfer> to_fetch(Mirror& mirror, const Selector& source) {
     const Fallback fallback(names_of(entries),
                             [&](std::size_t at) { return entries[at]->integrity.reason(); });
     fallback.require_sound("resume from the mirror " + place,
-                           "Restore a copy of one, or choose an empty mirror to start over");
+                           is_latest(source)
+                               ? "Restore a copy of one, or choose an empty mirror to start over"
+                               : "Restore a copy of one, or name another step");
     if (!fallback.passed_over().empty()) {
       mirror.warn_once(compose("passing over damaged checkpoints in the mirror {}:{}", place,
                                fallback.passed_over()));
