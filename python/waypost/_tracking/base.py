@@ -66,6 +66,24 @@ def mismatch(file: str, path: str, problem: str) -> MismatchError:
     return MismatchError(f"cannot restore {path!r} from {file}: {problem}. Nothing was changed")
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why an object cannot be restored, and which arguments of `resume` get past that."""
+
+    path: str
+    problem: str
+    # In this text, "{skip}" stands for the `skip=` that leaves out `to_skip`, and "{lenient}" for
+    # `strict=False`. Either may have to skip more; see `advice.py`.
+    remedy: str
+    to_skip: list[str]
+
+    def advice(self, selection: Selection, skips: list[str], lenient_skips: list[str]) -> str:
+        also = f", {selection.skip_argument(lenient_skips)}" if lenient_skips else ""
+        return self.remedy.format(
+            skip=selection.skip_argument(skips), lenient=f"strict=False{also}"
+        )
+
+
 @dataclass
 class Change:
     """One checked step of a resume."""
@@ -110,6 +128,8 @@ class Restoring:
     source: str = ""
     weights_only: bool = False  # The file gives a new run its starting weights, and no progress.
     confirm: Callable[[], object] | None = None  # It raises if another rank cannot go on.
+    refusal: Refusal | None = None  # What stopped the resume, if anything did.
+    is_rehearsal: bool = False  # The plan only serves to complete advice, and is never applied.
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     restored: list["Tracked"] = field(default_factory=list)
@@ -130,13 +150,25 @@ class Restoring:
 
     def refuse(self, path: str, problem: str, option: str = "") -> NoReturn:
         """`option` says which argument of `resume` gets past the problem."""
+        self.refusal = self.refusal or Refusal(path, problem, "", [path])
         if self.source:
             raise mismatch(self.file, path, problem.replace("the file", self.source))
         raise mismatch(self.file, path, f"{problem}; {option}" if option else problem)
 
-    def refuse_or_warn(self, path: str, problem: str) -> None:
+    def refuse_with_remedy(
+        self, path: str, problem: str, remedy: str, to_skip: list[str] | None = None
+    ) -> NoReturn:
+        """The arguments are those of `Refusal`. By default the whole object is to be skipped."""
+        self.refusal = refusal = Refusal(path, problem, remedy, to_skip or [path])
+        self.refuse(path, problem, refusal.advice(self.selection, refusal.to_skip, []))
+
+    def advised_skips(self) -> list[str]:
+        return self.refusal.to_skip if self.refusal else []
+
+    def refuse_or_warn(self, path: str, problem: str, to_skip: list[str] | None = None) -> None:
         if self.strict:
-            self.refuse(path, problem, "to go on regardless, use skip=[...] or strict=False")
+            remedy = "to go on regardless, pass {skip}, or pass {lenient}"
+            self.refuse_with_remedy(path, problem, remedy, to_skip)
         self.warnings.append(f"the resume of {path!r} is not exact: {problem}")
 
     def expect_mapping(self, path: str, saved: Any) -> Mapping[Any, Any]:
@@ -172,6 +204,10 @@ class Tracked(abc.ABC):
     @abc.abstractmethod
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         """Checks `saved` and adds to `restoring.changes`. Changes nothing."""
+
+    def prepares_alone(self) -> bool:
+        """Whether `prepare` is sure to make no call that other ranks must make too."""
+        return False
 
     def children(self) -> list["Tracked"]:
         return []

@@ -22,19 +22,22 @@ class TrackedBatches(Tracked):
     def capture(self, capturing: Capturing) -> Any:
         return self.obj.state_dict()
 
+    def prepares_alone(self) -> bool:
+        return True
+
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         if restoring.selection.is_divided(self.path):
             saved = restoring.selection.merge(self.path, self.obj.state_dict(), saved)
             if isinstance(saved, dict) and not restoring.selection.wants(f"{self.path}.seed"):
                 saved["checksum"] = None  # Another order is what the caller has asked for.
-        afresh = f"to start from the first epoch, pass skip=[{self.path!r}]"
+        afresh = "to start from the first epoch, pass {skip}"
         try:
             fitted = self.obj._fit(saved)
         except ValueError as error:
-            restoring.refuse(self.path, str(error), afresh)
+            restoring.refuse_with_remedy(self.path, str(error), afresh)
         if fitted.refusal is not None and restoring.strict:
-            nearby = "to go on after as many samples of the same epoch, pass strict=False"
-            restoring.refuse(self.path, fitted.refusal, f"{nearby}; {afresh}")
+            nearby = "to go on after as many samples of the same epoch, pass {lenient}"
+            restoring.refuse_with_remedy(self.path, fitted.refusal, f"{nearby}; {afresh}")
         for reason in filter(None, (fitted.refusal, fitted.warning)):
             restoring.warnings.append(f"the resume of {self.path!r} is not exact: {reason}")
         # This cannot fail, since nothing is loaded until the loop asks for a batch.

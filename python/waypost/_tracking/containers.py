@@ -178,7 +178,8 @@ class _Container(Tracked):
             if not restoring.selection.wants(restoring.selection.inside(self.path, key)):
                 restored[key] = current
             elif key in holders or is_record(self.obj) or _is_stepped(current, restoring):
-                restoring.refuse_or_warn(self.path, f"the file lacks {key!r}")
+                to_skip = [restoring.selection.inside(self.path, key)]
+                restoring.refuse_or_warn(self.path, f"the file lacks {key!r}", to_skip)
                 restored[key] = current
         return restored
 
@@ -228,7 +229,11 @@ class TrackedFields(_Container):
         after = self._restored(restoring.expect_mapping(self.path, saved), restoring)
         if dataclasses.is_dataclass(self.obj):
             if unknown := after.keys() - before.keys():
-                restoring.refuse_or_warn(self.path, f"the class lacks the fields {some(unknown)}")
+                restoring.refuse_or_warn(
+                    self.path,
+                    f"the class lacks the fields {some(unknown)}",
+                    sorted(f"{self.path}.{name}" for name in unknown),
+                )
             after = {name: after[name] for name in before}
         restoring.plan_assignment(self.path, self._assign, after, lambda: before)
 

@@ -156,7 +156,7 @@ class TrackedLoader(Tracked):
                     file,
                     self.path,
                     f"its position does not fit ({error}); was num_workers changed? "
-                    f"To start the epoch afresh, pass skip=[{self.path!r}]",
+                    f"To start the epoch afresh, pass {selection.skip_argument([self.path])}",
                 ) from error
             if generator_state is not None and loader.generator is not None:
                 loader.generator.set_state(generator_state)

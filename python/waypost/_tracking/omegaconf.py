@@ -51,8 +51,8 @@ class TrackedOmegaConf(Tracked):
                 _assign(self.obj, value)
             except omegaconf.errors.OmegaConfBaseException as error:
                 problem = str(error).partition("\n")[0]
-                remedy = f"to leave it as it is, pass skip=[{self.path!r}]"
-                raise mismatch(file, self.path, f"{problem}; {remedy}") from error
+                raise mismatch(file, self.path, problem + remedy) from error
 
-        file = restoring.file
+        file, skip = restoring.file, restoring.selection.skip_argument([self.path])
+        remedy = "" if restoring.source else f"; to leave it as it is, pass {skip}"
         restoring.plan_assignment(self.path, assign, contents, lambda: current)

@@ -27,6 +27,7 @@ from waypost._tracking.inner import (
 )
 from waypost._tracking.modules import visible_name
 from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
+from waypost._tracking.selection import Selection
 from waypost._trees import SCALARS, dotted, is_built_in, replaced, walk
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
@@ -39,10 +40,12 @@ def _runs_hooks(step: Any) -> bool:
     return step is not None
 
 
-def _misfit(before: list[list[Any]], now: list[list[Any]]) -> tuple[str, bool]:
+def _misfit(
+    before: list[list[Any]], now: list[list[Any]], selection: Selection
+) -> tuple[str, bool]:
     """Says which parameter would get the wrong state, and whether that may still change.
 
-    It may where only shapes differ, since a module can resize its parameters as it loads.
+    It may where only shapes differ, since a module can resize the parameters that it loads.
     """
     problems = []
     for position, (old, new) in enumerate(zip(before, now, strict=False)):
@@ -53,7 +56,7 @@ def _misfit(before: list[list[Any]], now: list[list[Any]]) -> tuple[str, bool]:
                 f"its parameter {position} was {old_name or 'a tensor'!r} {old_shape} and is now "
                 f"{name or 'a tensor'!r} {shape}, and would get the wrong state"
             )
-            problems.append((problem, bool(name) and not renamed))
+            problems.append((problem, bool(name) and not renamed and selection.wants(name)))
     return min(problems, key=lambda each: each[1], default=("", True))
 
 
@@ -132,6 +135,9 @@ class TrackedOptimizer(Tracked):
             for value in self.state_values()
             if isinstance(value, torch.Tensor)
         )
+
+    def prepares_alone(self) -> bool:
+        return type(self) is TrackedOptimizer and not held_by(self.obj)
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         saved = restoring.expect_mapping(self.path, saved)
@@ -212,29 +218,32 @@ class TrackedOptimizer(Tracked):
         theirs = [len(group["params"]) for group in saved["param_groups"]]
         ours = [len(group["params"]) for group in self.obj.param_groups] + [*map(len, added)]
         if theirs != ours:
-            restoring.refuse(
+            restoring.refuse_with_remedy(
                 self.path,
-                f"its groups have {theirs} parameters in the file and {ours} here; add any "
-                f"missing group before resume(), or to start it afresh, pass skip=[{self.path!r}]",
+                f"its groups have {theirs} parameters in the file and {ours} here",
+                "add any missing group before resume(), or to start it afresh, pass {skip}",
             )
 
     def _check_parameters(
         self, note: Mapping[str, Any], live: list[list[Any]], restoring: Restoring
     ) -> None:
-        remedy = f"build it as before, or start it afresh with skip=[{self.path!r}]"
+        remedy = "build it as before, or start it afresh with {skip}"
         kind = type(self.obj).__name__
         if note.get("class", kind) != kind:
-            restoring.refuse(self.path, f"it was {note['class']} and is now {kind}; {remedy}")
-        described, file = note.get("parameters", []), restoring.file
-        problem, may_pass = _misfit(described, live)
+            restoring.refuse_with_remedy(
+                self.path, f"it was {note['class']} and is now {kind}", remedy
+            )
+        described, file, selection = note.get("parameters", []), restoring.file, restoring.selection
+        problem, may_pass = _misfit(described, live, selection)
         if problem and not may_pass:
-            restoring.refuse(self.path, f"{problem}; {remedy}")
+            restoring.refuse_with_remedy(self.path, problem, remedy)
         if problem:
             names = restoring.parameter_names()
 
             def check_again() -> None:
-                if lasting := _misfit(described, self._describe(names))[0]:
-                    raise mismatch(file, self.path, f"{lasting}; {remedy}")
+                if lasting := _misfit(described, self._describe(names), selection)[0]:
+                    advice = remedy.format(skip=selection.skip_argument([self.path]))
+                    raise mismatch(file, self.path, f"{lasting}; {advice}")
 
             restoring.changes.append(
                 Change(self.path, check_again, lambda: dict, hard_to_undo=True)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 _ABSENT = object()
@@ -17,6 +17,18 @@ def _as_shown(key: Any) -> str:
     if isinstance(key, tuple):
         return f"({', '.join(map(_as_shown, key))})"
     return str(key).removesuffix(".0") if isinstance(key, float) else str(key)
+
+
+def covering(keys: Collection[str], others: Collection[str]) -> list[str]:
+    """The shortest paths that hold these keys and none of the others."""
+    taken = {each for key in others for each in _prefixes(key)}
+    found = (next((each for each in _prefixes(key) if each not in taken), key) for key in keys)
+    return list(dict.fromkeys(found))
+
+
+def _prefixes(key: str) -> list[str]:
+    parts = key.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
 
 class Selection:
@@ -37,6 +49,16 @@ class Selection:
         return self._only is None or any(
             _is_within(path, pattern) or _is_within(pattern, path) for pattern in self._only
         )
+
+    def skipping(self, paths: Iterable[str]) -> "Selection":
+        return Selection(self._only, [*self._skip, *paths])
+
+    def skip_argument(self, paths: Iterable[str]) -> str:
+        """The `skip=` that a message advises. It is never cut short, and has the caller's paths
+        too, so that it can take the place of the caller's."""
+        listed = dict.fromkeys([*self._skip, *paths])
+        outermost = [each for each in listed if listed.keys().isdisjoint(_prefixes(each)[:-1])]
+        return f"skip={outermost}"
 
     def is_divided(self, path: str) -> bool:
         """Whether a pattern names something inside `path`."""

@@ -172,5 +172,5 @@ class BuiltSettings:
         return [
             "some settings were built differently from last time, and the checkpoint's values "
             f"won: {'; '.join(shown[:_MOST_SHOWN])}{more}. To keep the new values, resume with "
-            f"skip={list(lines)}"
+            f"{restoring.selection.skip_argument(lines)}"
         ]

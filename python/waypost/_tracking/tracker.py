@@ -10,6 +10,7 @@ from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.encode import encoded
 from waypost._codec.safety import Allowed
 from waypost._errors import UsageError, some
+from waypost._tracking.advice import completing_advice
 from waypost._tracking.applying import apply_changes
 from waypost._tracking.attributes import marks_after_resume, marks_of
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_module
@@ -156,29 +157,35 @@ class Tracker:
         names = found + ["rng"] * (with_rng and "rng" in present)
         saved = self._read(loader, names, how, restoring)
 
-        for name in wanted:
-            if name not in present:
-                problem = f"the file has no such entry, only {some(present)}"
-                if not found:
-                    restoring.refuse(name, f"{problem}; for starting weights, use init=")
-                if len(present) > len({*found, "step", "metrics", "rng"} & {*present}):
-                    problem += "; if it is one of those, track it under that name"
-                restoring.refuse_or_warn(name, problem)
         for name in found:
             saved[name] = with_scalars(saved[name], notes.get("scalars", {}).get(name))
-            restoring.add(self._tracked[name], saved[name])
-        last_time = notes.get("built", {})
-        for each in restoring.restored:
-            plan_new_schedule(each, saved, self._built.changed(each, last_time), restoring)
-        plan_lone_restores(self._inventory().everything, restoring)
-        untracked = [name for name in notes.get("tracked", []) if name not in self._tracked]
-        if (left := [name for name in untracked if selection.wants(name)]) and self._tracked:
-            restoring.warnings.append(
-                f"the resume is not exact: {some(left)} was saved, but is not tracked now. "
-                "Track it before resuming, or name it in skip="
-            )
-        rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
-        apply_changes(restoring, rng, self._postpone)
+        absent = [name for name in wanted if name not in present]
+        states = {self._tracked[name]: saved[name] for name in found}
+
+        with completing_advice(restoring, states, absent):
+            for name in absent:
+                problem = f"the file has no such entry, only {some(present)}"
+                renamed = "if it is one of those, track it under that name"
+                if not found:
+                    fresh = "for the starting weights of a new run, use init="
+                    restoring.refuse(name, f"{problem}; {renamed}; {fresh}")
+                if len(present) > len({*found, "step", "metrics", "rng"} & {*present}):
+                    problem += f"; {renamed}"
+                restoring.refuse_or_warn(name, problem)
+            for name in found:
+                restoring.add(self._tracked[name], saved[name])
+            last_time = notes.get("built", {})
+            for each in restoring.restored:
+                plan_new_schedule(each, saved, self._built.changed(each, last_time), restoring)
+            plan_lone_restores(self._inventory().everything, restoring)
+            untracked = [name for name in notes.get("tracked", []) if name not in self._tracked]
+            if (left := [name for name in untracked if selection.wants(name)]) and self._tracked:
+                restoring.warnings.append(
+                    f"the resume is not exact: {some(left)} was saved, but is not tracked now. "
+                    f"Track it before resuming, or pass {selection.skip_argument(left)}"
+                )
+            rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
+            apply_changes(restoring, rng, self._postpone)
         self._unrestored = set(left)
         for each in restoring.restored:
             if (first := self._first_marks.get(each.path)) is not None:
@@ -213,15 +220,19 @@ class Tracker:
         saved = (
             self._read(loader, list(sources), how, restoring) if sources else decode(loader, how)
         )
-        for key, model in sources.items():
-            restoring.add(model, saved[key])
+        states = {model: saved[key] for key, model in sources.items()}
         if not sources and len(models) == 1:
-            restoring.add(models[0], saved)
-        for model in models:
-            if model not in restoring.restored:
-                complain = restoring.refuse_or_warn if sources else restoring.refuse
-                complain(model.path, f"the file has no such entry, only {some(present)}")
-        apply_changes(restoring, {}, self._postpone)
+            states = {models[0]: saved}
+        absent = [model.path for model in models if model not in states]
+        with completing_advice(restoring, states, absent):
+            for model, state in states.items():
+                restoring.add(model, state)
+            for path in absent:
+                problem = f"the file has no such entry, only {some(present)}"
+                if not sources:
+                    restoring.refuse(path, problem)
+                restoring.refuse_or_warn(path, problem)
+            apply_changes(restoring, {}, self._postpone)
         return restoring.warnings
 
     def _read(
@@ -258,9 +269,10 @@ class Tracker:
     @staticmethod
     def _choose_rng(saved: Any, restoring: Restoring) -> dict[str, Any]:
         if not isinstance(saved, Mapping) or "python" not in saved:
+            skip = restoring.selection.skip_argument(["rng"])
             restoring.warnings.append(
                 f"the resume is not exact: {restoring.file} has no state for the random "
-                "generators. Pass skip=['rng'] if that is expected"
+                f"generators. Pass {skip} if that is expected"
             )
             return {}
         selection, current = restoring.selection, global_states()

@@ -1,5 +1,6 @@
 """Finds the stepped tensors, and the optimizers in models, that no checkpoint would hold."""
 
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -73,6 +74,13 @@ def _unsaved(parameters: list[Any], held: list[Any], entries: Mapping[str, Any])
     ]
 
 
+def _call_to_track(path: str) -> str:
+    """The call in Python. Its keyword comes from the path, since "optimizer" may be taken."""
+    keyword = "_".join(re.findall(r"\w+", path))
+    expression = re.sub(r"\.(\d+)(?=\.)", r"[\1]", path)
+    return f"track({keyword}={expression})"
+
+
 class OptimizersInModules:
     """A policy or a GAN may keep its optimizer in an attribute, which its state dict leaves out."""
 
@@ -94,5 +102,5 @@ class OptimizersInModules:
                     path,
                     "untracked",
                     f"a resume would not be exact: the optimizer {path!r} is not in its module's "
-                    f"state_dict. Track it too, as in track(optimizer={path})",
+                    f"state_dict. Track it too, as in {_call_to_track(path)}",
                 )

@@ -28,6 +28,7 @@ from waypost._tracking.inner import stored_optimizers
 from waypost._tracking.modules import all_modules
 from waypost._tracking.optimizer_loading import parameters_of
 from waypost._tracking.optimizers import TrackedOptimizer
+from waypost._tracking.selection import Selection
 from waypost._tracking.stateful import TrackedStateful
 from waypost._trees import KeyPath, dotted, walk
 from waypost.distributed._flat import Captured, flatten, map_entries, marker
@@ -222,9 +223,10 @@ class RankTracker(Tracker):
         left = [name for name in own if name in asked and name not in options.skip]
         notices = super().restore(loader, dataclasses.replace(options, skip=options.skip + own))
         if left:
+            skip = Selection(options.only, options.skip).skip_argument(left)
             notices.append(
                 f"the resume is not exact: the world size was {saved_size} and is now "
-                f"{self._size}, so each rank's own {some(left)} stays as it is. Name it in skip= "
+                f"{self._size}, so each rank's own {some(left)} stays as it is. Pass {skip} "
                 "if that is expected"
             )
         return notices

@@ -9,6 +9,9 @@ from waypost._devices.memory import lacks_memory
 from waypost._errors import some
 from waypost._tracking.base import Restoring
 from waypost._tracking.modules.undoing import has_shape
+from waypost._tracking.selection import covering
+
+_MOST_SINGLE_KEYS = 8  # Beyond this, advice names the modules that hold the keys.
 
 Reshaped = tuple[str, tuple[int, ...], tuple[int, ...]]  # A name, the file's shape, the model's.
 
@@ -70,18 +73,27 @@ class Checks:
             if accepted:
                 restoring.warnings.append(f"the resume of {path!r} is not exact: {problem}")
             else:
-                restoring.refuse_or_warn(path, problem)
+                to_skip = [f"{path}.{each}" for each in self._covering([*missing, *unexpected])]
+                restoring.refuse_or_warn(path, problem, to_skip)
 
     def shapes(self, reshaped: Sequence[Reshaped]) -> None:
         if reshaped:
             (key, before, now), *others = reshaped
             more = f", and {len(others)} more changed shape" if others else ""
-            paths = some(dict.fromkeys(self._path_to_skip(each[0]) for each in reshaped))
-            self._restoring.refuse(
+            keys = [each[0] for each in reshaped]
+            if len(keys) > _MOST_SINGLE_KEYS:
+                keys = self._covering(keys)
+            self._restoring.refuse_with_remedy(
                 self._path,
                 f"{key!r} has shape {before} in the file and {now} here{more}",
-                f"to leave what changed as it is, pass skip=[{paths}]",
+                "to leave what changed as it is, pass {skip}",
+                [self._path_to_skip(each) for each in keys],
             )
+
+    def _covering(self, keys: list[str]) -> list[str]:
+        """The shortest names that hold these keys and no other of the file's or the model's."""
+        others = {*map(str, self._saved), *self._live}.difference(keys)
+        return covering([*map(str, keys)], others)
 
     def _path_to_skip(self, key: str) -> str:
         """If loading has renamed the key, only its module's path covers the file's name too."""
@@ -118,7 +130,9 @@ class Checks:
                 twin, value = first_at.setdefault(place, (key, saved))
                 if value.data_ptr() != saved.data_ptr() and not torch.equal(value, saved):
                     restoring.refuse_or_warn(
-                        path, f"{twin!r} and {key!r} are tied here, but differ in the file"
+                        path,
+                        f"{twin!r} and {key!r} are tied here, but differ in the file",
+                        [f"{path}.{key}"],
                     )
         if converted:
             restoring.warnings.append(

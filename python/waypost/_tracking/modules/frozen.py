@@ -13,6 +13,7 @@ from waypost._errors import some
 from waypost._tracking.base import Capturing, Restoring
 from waypost._tracking.modules.fingerprints import readable, samples, totals
 from waypost._tracking.modules.unlisted import world_size
+from waypost._tracking.selection import covering
 
 
 @dataclass
@@ -128,21 +129,9 @@ def check_base(
         if layout == noted[key][0] and values != noted[key][1]:
             other.append(key)
     if other:
-        paths = some(f"{path}.{each}" for each in _covering(other, loaded))
+        skip = selection.skip_argument(f"{path}.{each}" for each in covering(other, loaded))
         restoring.warnings.append(
             f"the resume of {path!r} is not exact: the frozen {some(other)} is not in the file, "
             "and had other values when that was saved. Load the same frozen weights before "
-            f"track(), or pass skip=[{paths}] if the change is meant"
+            f"track(), or pass {skip} if the change is meant"
         )
-
-
-def _covering(keys: Collection[str], loaded: Collection[str]) -> list[str]:
-    """The shortest paths that hold these keys and no loaded one."""
-    taken = {each for key in loaded for each in _prefixes(key)}
-    found = (next((each for each in _prefixes(key) if each not in taken), key) for key in keys)
-    return list(dict.fromkeys(found))
-
-
-def _prefixes(key: str) -> list[str]:
-    parts = key.split(".")
-    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]

@@ -75,7 +75,8 @@ def plan_generators(path: str, names: Names, restoring: Restoring) -> None:
     if lost:
         restoring.warnings.append(
             f"the resume is not exact: the generator {some(lost)} was saved on other devices or "
-            "another number of ranks, so it stays as it is. Name it in skip= if that is expected"
+            "another number of ranks, so it stays as it is. "
+            f"Pass {restoring.selection.skip_argument(lost)} if that is expected"
         )
 
 

@@ -111,7 +111,8 @@ class Load:
     def plan(self) -> None:
         modules = [module for _, _, module in self.names.modules]
         has_rules = not _is_stock(self._model.load_state_dict) or any(map(_has_own_rules, modules))
-        if self._missing or self._unexpected:
+        # A rehearsal loads nothing. It loses little by ignoring the rules of torch's norm layers.
+        if (self._missing or self._unexpected) and not self._restoring.is_rehearsal:
             has_rules = has_rules or any(map(_upgrades_old_keys, modules))
         if has_rules or not all(is_plain(one) for _, *both in self._pairs for one in both):
             changes = self._restoring.changes

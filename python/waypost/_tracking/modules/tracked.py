@@ -110,6 +110,9 @@ class TrackedModule(Tracked):
         tensors = {id(each): each for key, each in names.tensors().items() if key not in frozen}
         return sum(one.numel() * one.element_size() for one in tensors.values() if has_shape(one))
 
+    def prepares_alone(self) -> bool:
+        return not Names(self.obj).has_fsdp1
+
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         self._plan(saved, restoring)
 

@@ -154,11 +154,12 @@ class Unlisted:
             value = from_json(note["values"][key], live, getattr(owner, "_device", None))
             if _is_metric(owner) and not _fits_metric(owner, name, value):
                 metric = f"{path}.{key}".rpartition(".")[0]
-                restoring.refuse(
+                restoring.refuse_with_remedy(
                     path,
                     f"{key!r} has shape {tuple(value.shape)} in the file and "
                     f"{tuple(live.shape)} here",
-                    f"to start the metric afresh, pass skip=[{metric!r}]",
+                    "to start the metric afresh, pass {skip}",
+                    [metric],
                 )
             has_form = readable(live) is not None and readable(value) is not None
             has_form = has_form and (live.dtype, live.shape) == (value.dtype, value.shape)
@@ -191,8 +192,9 @@ def _find_owners(
                 f"each of {note['ranks']} ranks had its own {some(lost)}, and now there are "
                 f"{world_size()}, so it stays as it is"
             )
+        skip = restoring.selection.skip_argument(lost)
         restoring.warnings.append(
-            f"the resume is not exact: {problem}. Name it in skip= if that is expected"
+            f"the resume is not exact: {problem}. Pass {skip} if that is expected"
         )
     return found
 
