@@ -15,7 +15,7 @@ declare -A system_packages=(
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs timm peft torchmetrics omegaconf datasets pandas dill cloudpickle"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs timm peft torchmetrics omegaconf datasets pandas pyarrow dill cloudpickle"
   [nfs]="torch numpy pytest pytest-timeout"
   [bench]="torch numpy safetensors matplotlib transformers lightning orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"

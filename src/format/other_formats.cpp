@@ -7,6 +7,7 @@
 #include <cctype>
 
 #include "format/msgpack.hpp"
+#include "format/onnx.hpp"
 #include "format/zip/reader.hpp"
 
 namespace waypost {
@@ -41,6 +42,9 @@ constexpr auto kSignatures = std::to_array<Signature>({
      {"an HDF5 file; read it with h5py.File or, if Keras wrote it, with keras.models.load_model or "
       "the model's load_weights",
       true}},
+    {"PAR1", {"a Parquet table; read it with pyarrow.parquet.read_table", true}},
+    {"ARROW1", {"an Arrow or Feather table; read it with pyarrow.feather.read_table", true}},
+    {"MATLAB 5.0", {"a MATLAB file; read it with scipy.io.loadmat", true}},
     {"GGUF", {"a GGUF model; read it with gguf.GGUFReader", true}},
     {"PK\5\6", {"an empty zip file, with no record in it", true}},
 });
@@ -115,6 +119,22 @@ OtherFormat identify_pickle(const Source& source, std::string_view head) {
       "a plain pickle, which torch.save did not write; if you trust it, read it with "
       "pickle.load, or with joblib.load if joblib wrote it",
       true};
+}
+
+OtherFormat identify_json(const Source& source, std::string_view head) {
+  constexpr std::size_t kLongestReply = 1024;
+  const auto has = [&](std::string_view text) { return head.find(text) != head.npos; };
+  if (!has_last_byte(source, '}')) {
+    return {"a JSON file that lacks the end of its record; was a save or copy cut off?"};
+  }
+  if (has("\"metadata\"") && has("\"total_size\"")) {
+    return {"an index of shards that lacks its \"weight_map\" record; was a save or copy cut off?"};
+  }
+  if (head.size() < kLongestReply && (has("\"error\":\"") || has("\"error\": \""))) {
+    return {
+        "an error in JSON, most likely a server's reply in place of a download; fetch it again"};
+  }
+  return {"a JSON file, but no index of shards; read it with json.load", true};
 }
 
 // The names of a zip file's records.
@@ -223,14 +243,14 @@ OtherFormat identify_other_format(const Source& source, std::string_view head) {
     return {"a msgpack file, as Flax writes; read it with flax.serialization.msgpack_restore",
             true};
   }
+  if (is_onnx_model(source)) {
+    return {"an ONNX model; read it with onnx.load", true};
+  }
   if (head.find_first_not_of('\0') == head.npos) {
     return {"a file that starts with zeros in place of a record, as after a crash in mid-write"};
   }
   if (without_leading_space(head).starts_with('{')) {
-    if (!has_last_byte(source, '}')) {
-      return {"a JSON file that lacks the end of its record; was a save or copy cut off?"};
-    }
-    return {"a JSON file, but no index of shards; read it with json.load", true};
+    return identify_json(source, head);
   }
   return {"no torch or safetensors file: its first record is of no known kind"};
 }

@@ -16,13 +16,17 @@ import zipfile
 
 import joblib
 import numpy as np
+import pyarrow
 import pytest
+import scipy.io
 import torch
+from pyarrow import feather, parquet
 
 import waypost
 from support import cli, cli_json, flip, rezip
 
 STATE = {"w": np.arange(6.0), "step": 3}
+TABLE = pyarrow.table({"w": STATE["w"]})
 
 
 def written_by(write):
@@ -72,6 +76,12 @@ LEGACY = written_by(
     lambda file: torch.save({"step": 1}, file, _use_new_zipfile_serialization=False)
 )
 NPZ = written_by(lambda file: np.savez(file, **STATE))
+# What the onnx package writes for a graph of one Relu.
+ONNX = (
+    b'\x08\x0e\x12\x01p:3\n\x0c\n\x01x\x12\x01y"\x04Relu\x12\x01g'
+    b"Z\x0f\n\x01x\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
+    b"b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01B\x02\x10\x1d"
+)
 SB3 = ("data", "pytorch_variables.pth", "policy.pth", "_stable_baselines3_version")
 
 # Each has its bytes, and what the message says.
@@ -98,6 +108,10 @@ FOREIGN = {
     "gzip": (gzip.compress(LEGACY), "gzip data.*gunzip"),
     "tar": (written_by(tar), "tar archive"),
     "json": (b'{"hidden_size": 8}\n', "JSON file.*json.load"),
+    "parquet": (written_by(lambda f: parquet.write_table(TABLE, f)), "Parquet.*read_table"),
+    "feather": (written_by(lambda f: feather.write_feather(TABLE, f)), "Feather.*read_table"),
+    "matlab": (written_by(lambda file: scipy.io.savemat(file, STATE)), "MATLAB.*loadmat"),
+    "onnx": (ONNX, "ONNX.*onnx.load"),
     "gguf": (b"GGUF\3\0\0\0" + bytes(16), "GGUF"),
 }
 
@@ -156,7 +170,7 @@ def test_the_command_that_is_named_unpacks_a_checkpoint(path, compress):
 
 
 @pytest.mark.parametrize(
-    "data", [TORCH, LEGACY, NPZ, flax(9), pickle.dumps({"a": 1})], ids=lambda data: len(data)
+    "data", [TORCH, LEGACY, NPZ, ONNX, flax(9), pickle.dumps({"a": 1})], ids=lambda data: len(data)
 )
 def test_no_file_that_is_cut_off_passes_for_foreign(path, data):
     path.write_bytes(data)
@@ -164,6 +178,20 @@ def test_no_file_that_is_cut_off_passes_for_foreign(path, data):
         os.truncate(path, size)
         report = waypost.verify(path)
         assert not report.ok and not report.foreign, size
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ('{"error":"Invalid username or password."}', "server's reply"),
+        ('{\n "metadata": {\n  "total_size": 1\n }', "index of shards that lacks"),
+        ('{"metadata": {"total_size": 1}, "weight_mbp": {"w": "a"}}', "index of shards that lacks"),
+    ],
+)
+def test_a_failed_download_or_a_broken_index_is_no_foreign_json(path, text, named):
+    path.write_text(text)
+    report = waypost.verify(path)
+    assert not report.foreign and named in report.problems[0]
 
 
 @pytest.mark.parametrize("data", [TORCH, LEGACY], ids=["zip", "legacy"])
