@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "catalog/lineage.hpp"
+#include "value/messages.hpp"
 
 namespace waypost {
 namespace {
@@ -46,10 +47,54 @@ void StagedSave::link_neighbours() {
       continue;
     }
     try {
-      fs_.symlink(Path("..") / name, hidden_.path() / name);
+      fs_.symlink(way_out() / name, hidden_.path() / name);
+      linked_.emplace_back(name);
     } catch (const IoError&) {
       return;  // This file system has no links.
     }
+  }
+}
+
+std::optional<Path> StagedSave::neighbour_of(const Path& link) const {
+  if (type_of(fs_, link) != FileType::Symlink) {
+    return std::nullopt;
+  }
+  const Path target = fs_.read_link(link);
+  return target.parent_path() == way_out() ? std::optional(target.filename()) : std::nullopt;
+}
+
+void StagedSave::take_renamed_links(const Path& relative, Renames& renames) {
+  for (const std::string& name : fs_.list(hidden_.path() / relative)) {
+    const Path inner = relative / name;
+    const Path path = hidden_.path() / inner;
+    const auto neighbour = neighbour_of(path);
+    if (neighbour && !has_its_link(*neighbour) && renames.emplace(*neighbour, inner).second) {
+      fs_.remove(path);
+    } else if (type_of(fs_, neighbour == inner ? catalog_.folder().path / inner : path) ==
+               FileType::Directory) {
+      take_renamed_links(inner, renames);  // Through a link, this leads into a real folder.
+    }
+  }
+}
+
+// In a rotation such as "b" to "c" and "a" to "b", a name must be left before it is taken.
+void StagedSave::rename_neighbours(Renames renames) {
+  const Path& folder = catalog_.folder().path;
+  while (!renames.empty()) {
+    const auto next = std::ranges::find_if(
+        renames, [&](const auto& each) { return !renames.contains(each.second); });
+    if (next == renames.end()) {
+      warn(
+          compose("the save swapped {} with another file, but both keep their names; swap them "
+                  "after the save",
+                  quote_path(folder / renames.begin()->first)));
+      return;
+    }
+    const Path to = folder / next->second;
+    make_directories(fs_, to.parent_path());
+    fs_.rename(folder / next->first, to, Overwrite::Yes);
+    fs_.sync_directory(to.parent_path());
+    renames.erase(next);
   }
 }
 
@@ -66,10 +111,11 @@ void StagedSave::move_out(const Path& relative) {
     return;
   }
   if (type == FileType::Symlink) {
-    const Path target = fs_.read_link(from);
-    if (target == ".." / relative) {
-      return;  // It is the link to a neighbour.
+    const auto neighbour = neighbour_of(from);
+    if (neighbour == relative) {
+      return;
     }
+    const Path target = neighbour ? hidden_.path() / *neighbour : fs_.read_link(from);
     if (target.native().starts_with(hidden_.path().native())) {  // It would lead nowhere.
       fs_.remove(from);
       fs_.symlink(target.lexically_relative(from.parent_path()), from);
@@ -81,6 +127,11 @@ void StagedSave::move_out(const Path& relative) {
 }
 
 void StagedSave::commit() {
+  if (!std::ranges::all_of(linked_, [&](const Path& name) { return has_its_link(name); })) {
+    Renames renames;
+    take_renamed_links({}, renames);
+    rename_neighbours(std::move(renames));
+  }
   std::vector<std::string> members;
   for (const std::string& name : fs_.list(hidden_.path())) {
     if (is_named_after(name, name_) && !name.starts_with('.') &&

@@ -6,7 +6,8 @@ import importlib
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,22 @@ def _state_with(metadata: Any, model: Any) -> Any:
         raise UsageError(f"the metadata and the model both have {some(both)}; rename it")
     contents.update(metadata)
     return contents
+
+
+@contextlib.contextmanager
+def _holding_a_copy(path: Path, earlier: Path) -> Iterator[None]:
+    """Lets a state append to an earlier save of the same name, or keep that as a backup."""
+    if not (earlier.is_file() and os.access(earlier, os.R_OK)):
+        yield
+        return
+    path.touch(0o600)
+    shutil.copyfile(earlier, path)
+    # The copy is dated back, so that a write shows even where times are coarse.
+    os.utime(path, (earlier.stat().st_mtime - 10,) * 2)
+    copied_ns = path.stat().st_mtime_ns
+    yield
+    if path.is_file() and path.stat().st_mtime_ns == copied_ns:
+        path.unlink()  # Nothing was written, and the earlier save is not this epoch's.
 
 
 class _Callback:
@@ -192,7 +209,7 @@ class ModelSaver(_Callback):
                 self._import_old(writer)
                 self._imported = path.parent
             with staged(writer, draft) as hidden_path:
-                self._write(hidden_path, state, metadata)
+                self._write(hidden_path, path, state, metadata)
                 writer.commit()
 
     def _import_old(self, writer: CompatWriter) -> None:
@@ -206,10 +223,11 @@ class ModelSaver(_Callback):
         ]
         writer.import_files([(Draft(x.name, Shape.FILE, x.step, x.metrics), [x.name]) for x in old])
 
-    def _write(self, path: Path, state: Any, metadata: Any) -> None:
+    def _write(self, path: Path, final_path: Path, state: Any, metadata: Any) -> None:
         if self.metadata_only:
             save(metadata, path)
         elif callable(getattr(state, "save", None)):
-            state.save(str(path), metadata)
+            with _holding_a_copy(path, final_path):
+                state.save(str(path), metadata)
         else:
             save(_state_with(metadata, state), path)

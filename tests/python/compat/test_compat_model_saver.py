@@ -164,6 +164,45 @@ def test_all_that_the_state_writes_ends_up_beside_the_file(folder):
     cli("verify", folder)
 
 
+def test_a_state_may_rotate_its_other_files(folder):
+    def rotate(location, metadata):
+        beside = Path(location).parent
+        (beside / "old").mkdir(exist_ok=True)
+        for source, target in (("b", "old/c"), ("a", "b"), ("z", "a")):
+            if (beside / source).exists():
+                (beside / source).replace(beside / target)
+        (beside / "z").write_text(Path(location).name)
+
+    train(ModelSaver(1, folder, "e{}", False), SimpleNamespace(save=rotate), [1, 2, 3, 4, 5])
+    rotated = [(folder / name).read_text() for name in ("z", "a", "b", "old/c")]
+    assert rotated == ["e5", "e4", "e3", "e2"]
+
+
+def test_files_that_a_state_swaps_are_kept_with_a_warning(folder):
+    def swap(location, metadata):
+        for source, target in ("at", "ba", "tb"):
+            Path(location).with_name(source).replace(Path(location).with_name(target))
+
+    saver = ModelSaver(1, folder, "e{}", False)
+    for name in "ab":
+        (folder / name).write_text(name)
+    with pytest.warns(UserWarning, match="both keep their names"):
+        train(saver, SimpleNamespace(save=swap), [1])
+    assert [(folder / name).read_text() for name in "ab"] == ["a", "b"]
+
+
+def test_a_state_finds_the_earlier_save_of_its_name(folder):
+    def back_up_and_append(location, metadata):
+        if os.path.exists(location):
+            Path(f"{location}.bak").write_text(Path(location).read_text())
+        with open(location, "a") as file:
+            file.write("x")
+
+    state = SimpleNamespace(save=back_up_and_append)
+    train(ModelSaver(1, folder, "rows.txt", False), state, [1, 2, 3])
+    assert [(folder / name).read_text() for name in ("rows.txt", "rows.txt.bak")] == ["xxx", "xx"]
+
+
 def test_a_failed_save_leaves_the_earlier_side_files(folder):
     def fail(location, metadata):
         Path(location).with_suffix(".json").write_text("new")

@@ -92,14 +92,13 @@ def test_a_link_passes_on_the_mode_of_the_file_that_it_leads_to(path, tmp_path):
         assert mode_of(tmp_path / name) == mode
 
 
-def test_a_states_own_save_writes_into_a_private_file_and_must_write_there(tmp_path):
+def test_a_states_own_save_finds_a_private_file_which_stays_if_it_writes_nothing(tmp_path):
     path = tmp_path / "1.ckpt"
     WAYS["state.save"](path)
     path.chmod(0o600)
-    modes = []
-    with pytest.raises(FileNotFoundError):
-        by_model_saver(SimpleNamespace(save=lambda to, _: modes.append(mode_of(to))))(path)
-    assert modes == [0o600] and waypost.verify(path).ok
+    modes, inode = [], path.stat().st_ino
+    by_model_saver(SimpleNamespace(save=lambda to, _: modes.append(mode_of(to))))(path)
+    assert modes == [0o600] and path.stat().st_ino == inode and waypost.verify(path).ok
 
 
 @contextlib.contextmanager
