@@ -135,7 +135,7 @@ class Checkpoint:
         damaged = [each for each in self._own(listed) if each.status == EntryStatus.DAMAGED]
         if damaged:
             _log.warning(
-                "%s in %r is not tracked, since some of its files are damaged or replaced",
+                "not tracking %s in %r, since files are missing, damaged or replaced",
                 some(map(suffix_of, damaged)),
                 str(self._catalog.path),
             )

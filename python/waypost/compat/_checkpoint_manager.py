@@ -12,7 +12,7 @@ from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import DamagedError, UsageError, warn
 from waypost._files import load
 from waypost._runs.rules import Best, Rule
-from waypost.compat._arguments import to_score, to_whole
+from waypost.compat._arguments import to_folder, to_score, to_whole
 from waypost.compat._catalog import Catalog, transaction, write
 from waypost.compat._companions import BlackHole
 
@@ -62,7 +62,7 @@ class CheckpointManager:
         self._mode = mode
         self.ckpts: list[dict[str, Any]] = []
         self._catalog = Catalog(
-            to_path(save_dir, "save_dir"),
+            to_folder(save_dir, "save_dir"),
             "scored",
             self._rules(keep),
             Best(1, "score", mode),

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import random
+import sys
 import time
 from typing import Any
 
@@ -89,11 +90,18 @@ def _beside(tensor: Any, value: Any) -> Any:
         return value.detach().cpu().numpy() if is_tensor(value) else value
     import torch
 
-    is_array = is_tensor(value) or getattr(value, "ndim", 0) > 0
-    return torch.as_tensor(value, device=tensor.device) if is_array else value
+    if not is_tensor(value) and getattr(value, "ndim", 0) > 0:
+        value = torch.as_tensor(value.copy())  # torch takes no array with a negative stride.
+    return value.to(tensor.device) if is_tensor(value) else value
 
 
 def _has_zero(value: Any) -> bool:
+    """False where that cannot be known: under `torch.compile` and `torch.vmap`."""
+    if is_tensor(value):
+        torch = sys.modules["torch"]
+        is_compiling = hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+        if is_compiling or torch._C._functorch.is_batchedtensor(value):
+            return False
     zeros = value == 0
     return bool(zeros.any() if hasattr(zeros, "any") else zeros)
 

@@ -11,7 +11,7 @@ from waypost import _core
 from waypost._arguments import PathLike
 from waypost._core import Draft, EntryStatus, FolderCheckpoint, Mode, Shape
 from waypost._errors import MismatchError, UsageError, some, warn
-from waypost._files import load
+from waypost._files import load, verify
 from waypost._runs.rules import Best
 from waypost._tracking.stateful import state_to_save
 from waypost.compat._arguments import to_folder, to_limit, to_score, to_whole
@@ -277,7 +277,10 @@ class TrainCheckpoints:
         if there.pinned:
             return False
         if there.status == EntryStatus.DAMAGED:
-            return True
+            try:  # A sound file of another program has taken the checkpoint's name, and stays.
+                return not verify(self._catalog.path / there.name).foreign
+            except OSError:
+                return False
         if self._afresh or there.status != EntryStatus.CURRENT or "score" not in there.metrics:
             return False
         other = _score_of(there)

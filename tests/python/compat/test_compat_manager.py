@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import waypost
-from support import assert_same, cli, cli_json, damage, names
+from support import assert_same, cli, cli_json, damage, names, needs_torch
 from support.compat import (
     Deadly,
     assert_killed,
@@ -268,3 +268,22 @@ def test_gradients_are_those_of_plain_arithmetic(function, plain):
     x, *stats = inputs = [(torch.rand(s) + 1).requires_grad_() for s in ((4, 3), (3,), (3,), ())]
     results = function(x.clone(), *stats), plain(x, *stats)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in results))
+
+
+@needs_torch("2.3")
+def test_normalizing_works_where_plain_arithmetic_does():
+    def normalize(data, std):
+        return compat.normalize_tensor(data.clone(), [1.0, 1.0], std)
+
+    data, std = torch.full((3, 2), 5.0), torch.full((3, 2), 2.0)
+    assert torch.vmap(normalize)(data, std).tolist() == [[2, 2]] * 3
+    compiled = torch.compile(normalize, fullgraph=True, backend="eager")
+    assert compiled(data, std[0]).tolist() == [[2, 2]] * 3
+    mean = np.arange(3.0)[None, ::-1]
+    assert compat.normalize_tensor(data, mean, [1])[:, 0].tolist() == [3, 4, 5]
+
+
+def test_an_empty_name_is_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    compat.CheckpointManager("").save(torch.nn.Linear(1, 1), None, 0.5, step=1)
+    assert (tmp_path / "ckpt_0.500000_1.pt").exists()

@@ -140,7 +140,11 @@ def test_any_key_of_a_dict_is_a_key():
     storage = SharedStorage(start, None)
     storage.set_info({2.5: "f"}, "ignored")
     storage.add_timestamp_info(1, "g", 3)
-    assert storage.get_info([1, 2.5, 3]) == {1: "a", 2.5: "f"}
+    assert (
+        storage.get_info([np.int64(1), 2.5, 3])
+        == storage.get_info([1, 2.5, 3])
+        == {1: "a", 2.5: "f"}
+    )
     storage.save_checkpoint(file := io.BytesIO())
     again = SharedStorage(torch.load(io.BytesIO(file.getvalue())), None)
     assert again.get_checkpoint() == {**start, 2.5: "f"}

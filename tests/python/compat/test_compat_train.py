@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -151,6 +152,17 @@ def test_nothing_goes_in_favour_of_a_damaged_old_best(folder):
     damage(folder / "2.ckpt")
     with pytest.warns(UserWarning, match="2.ckpt.* is damaged"):
         assert weights(save(TrainCheckpoints(folder, num_ckpts=1), 3, 9)) == 1
+
+
+def test_a_step_that_is_saved_again_replaces_damage_and_no_file_of_another_program(folder):
+    filled(folder, [1, 2, 3])
+    with (folder / "2.ckpt").open("wb") as file:
+        np.savez(file, kept=np.ones(3))
+    (folder / "3.ckpt").write_bytes(b"")
+    checkpoints = TrainCheckpoints(folder)
+    save(checkpoints, 2, 2), save(checkpoints, 3, 3)
+    assert np.load(folder / "2.ckpt")["kept"].sum() == 3
+    assert [weights(folder / name) for name in ("2-2.ckpt", "3.ckpt")] == [2, 3]
 
 
 def test_links_that_were_copied_as_files_become_links_again(folder):
