@@ -48,8 +48,40 @@ class UsageError(Error, ValueError):
 
 def also(ours: type[Exception], theirs: type[BaseException], message: str) -> Exception:
     """An error of our kind that a handler for `theirs`, which torch would raise, catches too."""
-    standard = next(k for k in theirs.__mro__ if k.__module__ in ("builtins", "_pickle"))
+    standard = _standard_base(theirs)
     return ours(message) if issubclass(ours, standard) else _both(ours, standard)(message)
+
+
+def _standard_base(kind: type[BaseException]) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "_pickle"))
+
+
+def in_place_of(cause: Exception, ours: type[Exception], message: str) -> Exception:
+    """Like `also`, for an error that was caught. Handlers find its class and its attributes."""
+    theirs: Any = type(cause)
+    try:
+        error = _both(ours, theirs)(message)
+    except TypeError:  # Not every class can be a base beside ours.
+        error = also(ours, type(cause), message)
+    vars(error).update(vars(cause))
+    if isinstance(cause, ImportError) and isinstance(error, ImportError):
+        error.name, error.msg = cause.name, cause.msg
+    return error
+
+
+def as_runtime_error_too(error: OSError) -> OSError:
+    """`torch.save` raises a `RuntimeError` when it cannot write to a path."""
+    kind: Any = type(error)
+    return _with_runtime_error(kind)(*OSError.__reduce__(error)[1])
+
+
+@functools.cache
+def _with_runtime_error(kind: Any) -> type[OSError]:
+    members = {
+        "__module__": kind.__module__,
+        "__reduce__": lambda error: (kind, OSError.__reduce__(error)[1]),
+    }
+    return type(kind.__name__, (kind, RuntimeError), members)
 
 
 @functools.cache
@@ -58,7 +90,7 @@ def _both(ours: Any, theirs: Any) -> type[Exception]:
         "__module__": ours.__module__,
         "__init__": Exception.__init__,
         "__str__": Exception.__str__,
-        "__reduce__": lambda error: (also, (ours, theirs, str(error))),
+        "__reduce__": lambda error: (also, (ours, _standard_base(theirs), str(error))),
     }
     return type(ours.__name__, (ours, theirs), members)
 

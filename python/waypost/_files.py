@@ -14,7 +14,7 @@ from waypost._arguments import PathLike, check_choice, to_names, to_path
 from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.encode import encoded
 from waypost._codec.safety import allowed_classes, is_safety_forced
-from waypost._errors import DamagedError, UsageError, also, relaying
+from waypost._errors import DamagedError, UsageError, also, as_runtime_error_too, relaying
 from waypost._pending import Pending, to_pending
 from waypost._streams import check_binary, read_next_file, write_all
 from waypost._urls import Url, is_url
@@ -58,6 +58,11 @@ def _class_in(pickle_module: Any, name: str) -> type:
     return found
 
 
+def _is_storage(obj: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(obj, torch.TypedStorage | torch.UntypedStorage)
+
+
 @relaying
 def save(
     obj: Any,
@@ -78,9 +83,17 @@ def save(
     if not hasattr(f, "write"):
         path = to_path(f, "the file to save to")
         with encoded(obj, pickler=pickler) as snapshot:
-            _core.save(snapshot, path)
+            try:
+                _core.save(snapshot, path)
+            except OSError as error:
+                raise as_runtime_error_too(error) from None
         return
     check_binary(f)
+    if not _use_new_zipfile_serialization and _is_storage(obj):
+        # Pickling a tensor makes this call where `torch.save` was replaced by this function, and
+        # unpickling it reads only the legacy format.
+        sys.modules["torch"].serialization._legacy_save(obj, f, pickle_module, pickle_protocol)
+        return
     with encoded(obj, pickler=pickler) as snapshot:
         _core.save_through(snapshot, lambda data: write_all(f, data))
     if hasattr(f, "flush"):
@@ -133,9 +146,9 @@ def _ending_as_in_torch(is_empty: Callable[[], bool]) -> Iterator[None]:
 def open_loader(f: Any, verify: bool = True, keys: list[str] | None = None) -> _core.Loader:
     loader = _open(f, verify, keys)
     default_order = getattr(
-        sys.modules.get("torch.serialization"), "get_default_load_endianness", str
+        sys.modules.get("torch.serialization"), "get_default_load_endianness", None
     )
-    if getattr(default_order(), "name", None) == "BIG":
+    if default_order and getattr(default_order(), "name", None) == "BIG":
         loader.assume_big_endian()
     return loader
 
@@ -170,7 +183,7 @@ def load(
         allow: More classes and functions, or their full names, that may be built.
         unknown: Whether any other class raises `UnsafeError` or comes back as an `Opaque`.
         framework: What tensors become. "auto" is torch if it is installed.
-        pickle_load_args: These go to the `Unpickler`, as in `torch.load`.
+        pickle_load_args: These go to the `Unpickler`. `encoding` and `errors` have no effect.
     """
     unpickler = _class_in(pickle_module, "Unpickler")
     if unpickler is pickle.Unpickler and (unknown_names := pickle_load_args.keys() - _PICKLE_ARGS):

@@ -11,6 +11,7 @@
 #include "format/shards.hpp"
 #include "format/torch/legacy_reader.hpp"
 #include "format/torch/reader.hpp"
+#include "format/torch/stream.hpp"
 #include "io/parallel_copy.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"
@@ -18,6 +19,24 @@
 
 namespace waypost {
 namespace {
+
+// Several saves to one open file leave several zip files in it. Such a file loads as the first of
+// them, as it does when it is open, and `verify` checks them all.
+Index index_torch_zips(const std::shared_ptr<const Source>& source, bool check) {
+  try {
+    return index_torch_zip(source, check);
+  } catch (const DamagedError&) {
+    const auto files = split_into_zip_files(source);
+    if (files.empty()) {
+      throw;
+    }
+    Index index = index_torch_zip(files.front(), check);
+    for (const auto& later : std::span(files).subspan(1)) {
+      index.absorb(index_torch_zip(later, check));
+    }
+    return index;
+  }
+}
 
 // Shards are looked for in `folder`, if there is an `fs`.
 Index index_source(const std::shared_ptr<const Source>& source, bool check, FileSystem* fs,
@@ -29,7 +48,7 @@ Index index_source(const std::shared_ptr<const Source>& source, bool check, File
   const auto index_shard = [&](const Path& name) {
     return index_source(open_source(*fs, folder / name), check, nullptr, {});
   };
-  Index index = format == Format::TorchZip      ? index_torch_zip(source, check)
+  Index index = format == Format::TorchZip      ? index_torch_zips(source, check)
                 : format == Format::TorchLegacy ? index_torch_legacy(source)
                 : format == Format::Safetensors ? index_safetensors(source, check)
                                                 : index_shards(*source, index_shard);

@@ -44,6 +44,25 @@ class MemorySource final : public Source {
   std::span<const std::byte> bytes_;
 };
 
+class SliceSource final : public Source {
+ public:
+  SliceSource(std::shared_ptr<const Source> whole, std::uint64_t offset, std::uint64_t size_bytes)
+      : whole_(std::move(whole)), offset_(offset), size_(size_bytes) {}
+
+  std::uint64_t size() const override { return size_; }
+
+  void read(std::uint64_t offset, std::span<std::byte> into, Cache /*cache*/) const override {
+    if (offset < size_) {
+      whole_->read(offset_ + offset, into.first(std::min(into.size(), size_ - offset)), Cache::Use);
+    }
+  }
+
+ private:
+  std::shared_ptr<const Source> whole_;
+  std::uint64_t offset_;
+  std::uint64_t size_;
+};
+
 }  // namespace
 
 std::string Source::read_string(std::uint64_t offset, std::uint64_t size_bytes) const {
@@ -65,6 +84,11 @@ std::shared_ptr<Source> open_source(FileSystem& fs, const Path& path) {
 
 std::shared_ptr<Source> file_source(std::unique_ptr<File> file) {
   return std::make_shared<FileSource>(std::move(file));
+}
+
+std::shared_ptr<Source> slice_source(std::shared_ptr<const Source> whole, std::uint64_t offset,
+                                     std::uint64_t size_bytes) {
+  return std::make_shared<SliceSource>(std::move(whole), offset, size_bytes);
 }
 
 std::shared_ptr<Source> memory_source(std::span<const std::byte> bytes) {

@@ -33,6 +33,10 @@ std::shared_ptr<Source> open_source(FileSystem& fs, const Path& path);
 // `file` is known to be a regular file.
 std::shared_ptr<Source> file_source(std::unique_ptr<File> file);
 
+// The range must lie within `whole`. It is always read through the cache, and cannot be mapped.
+std::shared_ptr<Source> slice_source(std::shared_ptr<const Source> whole, std::uint64_t offset,
+                                     std::uint64_t size_bytes);
+
 // The caller keeps `bytes` alive.
 std::shared_ptr<Source> memory_source(std::span<const std::byte> bytes);
 

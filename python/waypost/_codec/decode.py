@@ -18,7 +18,7 @@ from waypost import _core, _slots
 from waypost._codec.arrays import ArrayMaker
 from waypost._codec.collector import collector_paused
 from waypost._codec.safety import Allowed
-from waypost._errors import Error, UnsafeError, also
+from waypost._errors import Error, UnsafeError, in_place_of
 
 if TYPE_CHECKING:
     _Base = pickle.Unpickler
@@ -97,7 +97,7 @@ class _Unpickler(_Base):
                 f"the file needs {full_name!r}, which cannot be imported here ({error}); install "
                 "it, or load with unknown='opaque' in place of allowing it"
             )
-            raise also(Error, type(error), message) from error
+            raise in_place_of(error, Error, message) from error
 
 
 @functools.cache
@@ -147,5 +147,5 @@ def decode(loader: _core.Loader, how: Decoding) -> Any:
         raise
     except Exception as error:
         message = f"cannot rebuild the objects in {loader.name}: {error!r}"
-        raise also(Error, type(error), message) from error
+        raise in_place_of(error, Error, message) from error
     return value

@@ -2,6 +2,9 @@
 
 A row of the table is `(place, dtype, shape, strides, role, requires_grad)`. The place is a host
 address, or for a device `(storage number, offset, storage size, device)`.
+
+A NumPy or JAX value is stored in one form in a plain container, and in another inside an object.
+The pickler cannot see which holds it, so it writes both with `_slots.either`, and the core picks.
 """
 
 import contextlib
@@ -20,7 +23,7 @@ from waypost._codec.dtypes import numpy_code, torch_codes
 from waypost._codec.safety import allowed_classes
 from waypost._devices.memory import is_freed, lacks_memory
 from waypost._devices.staging import DeviceTensors, unpin_released
-from waypost._errors import UsageError, also, warn
+from waypost._errors import UsageError, in_place_of, warn
 from waypost._opaque import Opaque
 from waypost._slots import Role
 from waypost._trees import KeyPath, dotted, walk
@@ -67,11 +70,13 @@ class _Pickler(_Base):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=4)
-        self._has_met_object = False
+        self.has_met_object = False  # Until then, only plain containers were entered.
         self._small_array_bytes = 0
         self.rows: list[tuple[Any, ...]] = []
         self.devices = DeviceTensors()
-        self.alive: list[object] = []
+        # What owns the memory of each row. For a tensor on the host that is its storage, since an
+        # object's `__getstate__` may give the tensor another.
+        self.alive: list[Any] = []
         # A framework that is not imported has made none of the values.
         self._torch: Any = sys.modules.get("torch")
         self._numpy: Any = sys.modules.get("numpy")
@@ -94,7 +99,7 @@ class _Pickler(_Base):
             if lacks_memory(obj):
                 raise _NoMemory
             rows = self.rows
-            self.alive.append(obj)
+            self.alive.append(obj.untyped_storage())
             rows.append((obj.data_ptr(), code, obj.shape, obj.stride(), role, obj.requires_grad))
             return _slots.tensor, (len(rows) - 1,)
         if isinstance(obj, Opaque):
@@ -116,9 +121,19 @@ class _Pickler(_Base):
                 array = numpy.asarray(obj)
                 return _slots.either, (array, sys.modules["jax"].numpy.asarray, (array.view(),))
         if type(obj) not in (OrderedDict, FunctionType, type):
-            self._has_met_object = True
+            self.has_met_object = True
         inherited = getattr(super(), "reducer_override", None)
         return inherited(obj) if inherited else NotImplemented
+
+    def has_lost_memory(self) -> bool:
+        """Whether an object's own code has resized a storage that a row already points into."""
+        if not self.has_met_object or self._torch is None:
+            return False
+        return any(
+            not 0 <= place - owner.data_ptr() < owner.nbytes()
+            for owner, (place, _, shape, *_) in zip(self.alive, self.rows, strict=True)
+            if isinstance(owner, self._torch.UntypedStorage) and type(place) is int and all(shape)
+        )
 
     def _slot(self, owner: object, row: tuple[Any, ...]) -> Any:
         self.alive.append(owner)
@@ -131,16 +146,16 @@ class _Pickler(_Base):
         code = self._codes.get(tensor.dtype)
         unusual = tensor.layout is not self._strided or tensor.is_quantized or tensor.is_nested
         if code is None or unusual or tensor.is_meta or tensor.__dict__:
-            self._has_met_object = True
+            self.has_met_object = True
             return NotImplemented  # torch reduces it to dense tensors, which come back here.
         requires_grad = tensor.requires_grad
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         if tensor.is_cpu:
-            place, strides = tensor.data_ptr(), tensor.stride()
+            owner, place, strides = tensor.untyped_storage(), tensor.data_ptr(), tensor.stride()
         else:
-            place, strides = self.devices.add(tensor)
-        return self._slot(tensor, (place, code, tensor.shape, strides, role, requires_grad))
+            owner, (place, strides) = tensor, self.devices.add(tensor)
+        return self._slot(owner, (place, code, tensor.shape, strides, role, requires_grad))
 
     def _reduce_storage(self, storage: Any) -> Any:
         torch = self._torch
@@ -152,7 +167,7 @@ class _Pickler(_Base):
             raise _NoMemory
         place = data.data_ptr() if data.is_cpu else self.devices.add(data)[0]
         count = data.numel() // torch._utils._element_size(dtype)
-        slot = self._slot(data, (place, self._codes[dtype], (count,), (1,), Role.STORAGE, False))
+        slot = self._slot(untyped, (place, self._codes[dtype], (count,), (1,), Role.STORAGE, False))
         return slot if typed else (_slots.untyped, (_Reduced(slot),))
 
     def _reduce_array(self, array: Any) -> Any:
@@ -160,12 +175,18 @@ class _Pickler(_Base):
         if code is None:
             return array.__reduce_ex__(4)
         dense, width = array, array.itemsize
-        if not array.dtype.isnative or any(s < 0 or s % width for s in array.strides):
+        # The elements of a broadcast share memory, and loaded arrays can be written to.
+        may_overlap = self.has_met_object and not (array.flags.writeable or array.flags.forc)
+        if (
+            may_overlap
+            or not array.dtype.isnative
+            or any(s < 0 or s % width for s in array.strides)
+        ):
             dense = array.astype(array.dtype.newbyteorder("="), order="C")
         strides = tuple(stride // width for stride in dense.strides)
         address = dense.__array_interface__["data"][0]
         slot = self._slot(dense, (address, code, dense.shape, strides, Role.NUMPY, False))
-        if self._has_met_object and self._takes_as_small(array):
+        if self.has_met_object and self._takes_as_small(array):
             return _slots.either, (_Reduced(slot), *array.__reduce__())
         return slot
 
@@ -234,6 +255,11 @@ def _encode(value: Any, pickler_class: type[_Pickler]) -> tuple[_core.Snapshot, 
     pickler = pickler_class(file)
     try:
         pickler.dump(value)
+        if pickler.has_lost_memory():
+            raise UsageError(
+                "cannot save the value: an object in it resized a tensor's storage while it was "
+                "pickled. Take that out of its __getstate__ or __reduce__, or save plain data"
+            )
     except _NoMemory:
         where = _unpicklable_part(value, pickler_class) or "the value"
         raise UsageError(
@@ -245,7 +271,7 @@ def _encode(value: Any, pickler_class: type[_Pickler]) -> tuple[_core.Snapshot, 
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         where = _unpicklable_part(value, pickler_class) or "the value"
         message = f"cannot save {where!r}: {error}. Leave it out, or save plain data in its place"
-        raise also(TypeError, type(error), message) from error
+        raise in_place_of(error, TypeError, message) from error
     return _core.Snapshot(file.getvalue(), pickler.rows, pickler.devices.feed), pickler.alive
 
 

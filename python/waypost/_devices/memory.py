@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# These dtypes pack their values, although `element_size` gives a byte for each.
+_VALUES_PER_BYTE = {"torch.quint4x2": 2, "torch.quint2x4": 4}
+
 
 def lacks_memory(tensor: Any) -> bool:
     """FSDP and offloading free or shrink a storage, and leave the shape. A read would then crash.
@@ -16,7 +19,7 @@ def lacks_memory(tensor: Any) -> bool:
     needed_bytes = (tensor.storage_offset() + count) * tensor.element_size()
     held_bytes = tensor.untyped_storage().nbytes()
     if held_bytes < needed_bytes:
-        return not (tensor.is_quantized and held_bytes)  # It may pack several values into a byte.
+        return bool(held_bytes * _VALUES_PER_BYTE.get(str(tensor.dtype), 1) < needed_bytes)
     return not tensor.data_ptr()
 
 

@@ -10,7 +10,8 @@
 namespace waypost {
 namespace {
 
-// Host tensors are compared by address, and the others by their offset in a storage.
+// Host tensors are compared by address, and the others by their offset in a storage. Tensors in
+// different spaces never overlap.
 struct Reach {
   const Tensor* tensor;
   std::size_t index;
@@ -85,7 +86,8 @@ void order_by_first_use(StorageLayout& layout) {
 
 }  // namespace
 
-StorageLayout lay_out(std::span<const Tensor* const> tensors) {
+StorageLayout lay_out(std::span<const Tensor* const> tensors,
+                      const std::unordered_set<const Tensor*>& unshared) {
   StorageLayout layout;
   layout.records.reserve(tensors.size());
   layout.placements.resize(tensors.size());
@@ -101,6 +103,9 @@ StorageLayout lay_out(std::span<const Tensor* const> tensors) {
       layout.records.push_back(whole_storage(tensor.storage, DType::UInt8));
     } else {
       reaches.push_back(reach_of(tensor, i));
+      if (unshared.contains(&tensor)) {
+        reaches.back().space = reinterpret_cast<std::uintptr_t>(&tensor);
+      }
     }
   }
   std::sort(reaches.begin(), reaches.end(), [](const Reach& a, const Reach& b) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "waypost/value.hpp"
@@ -22,7 +23,9 @@ struct StorageLayout {
 
 // Tensors of one dtype whose memory overlaps share a record, and so stay aliased, provided that
 // the stretch which they cover is no larger than their sizes together. Otherwise each distinct
-// view is repacked, so that a small view never brings a large storage along.
-StorageLayout lay_out(std::span<const Tensor* const> tensors);
+// view is repacked, so that a small view never brings a large storage along. A tensor that is in
+// `unshared` has a record to itself.
+StorageLayout lay_out(std::span<const Tensor* const> tensors,
+                      const std::unordered_set<const Tensor*>& unshared);
 
 }  // namespace waypost

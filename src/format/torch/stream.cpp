@@ -50,10 +50,14 @@ std::optional<std::uint64_t> find_zip_end(const Source& stream, std::uint64_t fr
   return std::nullopt;
 }
 
+// The end record of the stream's last zip file lies at or after this offset.
+std::uint64_t start_of_tail(const Source& stream) {
+  return stream.size() - std::min<std::uint64_t>(stream.size(), kEndBytes + kTrailerBytes);
+}
+
 std::uint64_t zip_size(const Source& stream) {
   // Most streams hold one file, and a look at the end spares reading it twice.
-  const std::uint64_t tail = std::min<std::uint64_t>(stream.size(), kEndBytes + kTrailerBytes);
-  const auto whole = find_zip_end(stream, stream.size() - tail);
+  const auto whole = find_zip_end(stream, start_of_tail(stream));
   return whole ? *whole : find_zip_end(stream, 0).value_or(stream.size());
 }
 
@@ -68,6 +72,24 @@ std::uint64_t first_file_size(const Source& stream) {
   } catch (const Error&) {
     return stream.size();  // Loading it says what is wrong.
   }
+}
+
+std::vector<std::shared_ptr<const Source>> split_into_zip_files(
+    const std::shared_ptr<const Source>& stream) {
+  // A file that was cut off has no end record, and is not worth reading through.
+  if (stream->read_string(start_of_tail(*stream), stream->size()).find(kEndMark) ==
+      std::string::npos) {
+    return {};
+  }
+  std::vector<std::shared_ptr<const Source>> files;
+  for (std::uint64_t offset = 0; offset < stream->size(); offset += files.back()->size()) {
+    const auto rest = slice_source(stream, offset, stream->size() - offset);
+    if (rest->read_string(0, 4) != "PK\3\4") {
+      return {};
+    }
+    files.push_back(slice_source(stream, offset, std::min(zip_size(*rest), rest->size())));
+  }
+  return files.size() > 1 ? files : decltype(files)();
 }
 
 }  // namespace waypost

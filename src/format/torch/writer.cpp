@@ -1,6 +1,7 @@
 #include "format/torch/writer.hpp"
 
 #include <algorithm>
+#include <iterator>
 
 #include "format/pickle/ownership.hpp"
 #include "format/pickle/writer.hpp"
@@ -36,14 +37,26 @@ std::vector<const Tensor*> collect_tensors(const Value& root) {
 
 bool is_array(const Tensor* tensor) { return tensor->role == Tensor::Role::NumPy; }
 
+// These load as they would from a pickle: as arrays, each with memory of its own. Two DataFrames
+// may share memory until one is written to, which only pandas knows.
+std::unordered_set<const Tensor*> arrays_of_objects(const Value& root,
+                                                    std::span<const Tensor* const> tensors) {
+  std::unordered_set<const Tensor*> arrays;
+  if (std::ranges::any_of(tensors, is_array)) {
+    const auto owned = owned_by_objects(root);
+    std::ranges::copy_if(tensors, std::inserter(arrays, arrays.end()), [&](const Tensor* each) {
+      return is_array(each) && owned.contains(each);
+    });
+  }
+  return arrays;
+}
+
 class TorchPickler final : public PickleWriter {
  public:
-  TorchPickler(const Value& root, std::span<const Tensor* const> tensors,
-               const StorageLayout& layout, std::span<const std::string> keys)
-      : layout_(layout), keys_(keys) {
-    if (std::ranges::any_of(tensors, is_array)) {
-      owned_ = owned_by_objects(root);
-    }
+  TorchPickler(std::span<const Tensor* const> tensors,
+               const std::unordered_set<const Tensor*>& arrays, const StorageLayout& layout,
+               std::span<const std::string> keys)
+      : layout_(layout), keys_(keys), arrays_(arrays) {
     placements_.reserve(tensors.size());
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       placements_.emplace(tensors[i], &layout.placements[i]);
@@ -58,7 +71,7 @@ class TorchPickler final : public PickleWriter {
       parameter(tensor);
     } else if (!tensor.subclass.is_none() || !tensor.attributes.is_none()) {
       subclass(tensor);
-    } else if (is_array(&tensor) && owned_.contains(&tensor)) {
+    } else if (arrays_.contains(&tensor)) {
       array(tensor);
     } else {
       plain(tensor, tensor.requires_grad);
@@ -207,15 +220,16 @@ class TorchPickler final : public PickleWriter {
 
   const StorageLayout& layout_;
   std::span<const std::string> keys_;
+  const std::unordered_set<const Tensor*>& arrays_;  // Those that belong to objects.
   std::unordered_map<const Tensor*, const Placement*> placements_;
-  std::unordered_set<const void*> owned_;
 };
 
 }  // namespace
 
 Plan plan_torch_file(const Document& document, std::string record) {
   const std::vector<const Tensor*> tensors = collect_tensors(document.root);
-  StorageLayout layout = lay_out(tensors);
+  const auto arrays = arrays_of_objects(document.root, tensors);
+  StorageLayout layout = lay_out(tensors, arrays);
   std::vector<std::string> keys(layout.records.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const std::size_t index = layout.placements[i].record;
@@ -229,7 +243,7 @@ Plan plan_torch_file(const Document& document, std::string record) {
   inputs.push_back({std::string(kRecordEntry), tensor_of_bytes(std::move(record))});
   inputs.push_back(
       {"data.pkl",
-       tensor_of_bytes(TorchPickler(document.root, tensors, layout, keys).write(document.root))});
+       tensor_of_bytes(TorchPickler(tensors, arrays, layout, keys).write(document.root))});
   inputs.push_back({"byteorder", tensor_of_bytes("little")});
   inputs.push_back({"version", tensor_of_bytes("3\n")});
   if (!document.notes.empty()) {

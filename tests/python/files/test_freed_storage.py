@@ -1,5 +1,7 @@
 """A tensor whose memory is gone is refused by its key, and is never read or written."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 
@@ -31,11 +33,13 @@ WITHOUT_MEMORY = {
     "conjugated": lambda: shrunk(0, lambda flat: flat.view(torch.complex64)[9:].conj()),
     "parameter": lambda: shrunk(0, lambda flat: with_attribute(torch.nn.Parameter(flat[9:]))),
     "subclass": lambda: shrunk(8, lambda flat: flat.as_subclass(Marked)),
+    "quantized": lambda: shrunk(9, lambda flat: torch.quantize_per_tensor(flat, 1, 0, torch.qint8)),
     "all zeros": lambda: torch._efficientzerotensor(5),
     "meta storage": lambda: torch.ones(5, device="meta").untyped_storage(),
 }
 
 
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
 @pytest.mark.parametrize("name", WITHOUT_MEMORY)
 def test_every_way_to_save_refuses_by_key(name, path, folder):
     state = {"fine": torch.ones(2), "layer": {"weight": WITHOUT_MEMORY[name]()}}
@@ -55,6 +59,31 @@ def test_every_way_to_save_refuses_by_key(name, path, folder):
 def test_a_view_that_still_fits_is_saved(path):
     waypost.save([shrunk(16, lambda flat: flat[1:4]), shrunk(0, lambda flat: flat[5:5])], path)
     assert [each.tolist() for each in waypost.load(path)] == [[1, 1, 1], []]
+
+
+class RunsWhenPickled:
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        self.action()
+        return OrderedDict, ()
+
+
+@pytest.mark.parametrize("view", [lambda flat: flat, lambda flat: flat.view(torch.complex64)])
+def test_a_tensor_that_gets_other_memory_during_the_save_is_saved_as_it_was_met(path, view):
+    tensor = view(torch.ones(1 << 24))
+    waypost.save([tensor, RunsWhenPickled(lambda: setattr(tensor, "data", tensor * 2))], path)
+    assert torch.equal(waypost.load(path)[0], view(torch.ones(1 << 24)))
+
+
+@pytest.mark.parametrize("size_bytes", [0, 16, 1 << 27])
+def test_a_storage_that_is_resized_during_the_save_is_refused(path, size_bytes):
+    tensor = torch.ones(1 << 24)
+    resizing = RunsWhenPickled(lambda: tensor.untyped_storage().resize_(size_bytes))
+    with pytest.raises(waypost.UsageError, match="resized a tensor's storage"):
+        waypost.save([tensor, resizing], path)
+    assert not path.exists()
 
 
 def test_a_tensor_that_has_no_storage_at_all_is_refused_by_key(path):

@@ -84,6 +84,17 @@ def test_each_kind_of_value_keeps_its_type_inside_an_object(round_trip, value):
         assert_same(found, value)
 
 
+@pytest.mark.parametrize("rows", [3, 5000])
+def test_arrays_inside_objects_load_with_memory_of_their_own(round_trip, rows):
+    full = pytest.importorskip("pandas").DataFrame(np.ones((rows, 2)))
+    repeated = argparse.Namespace(zeros=np.broadcast_to(np.zeros(3), (rows, 3)))
+    full, part, renamed, repeated = round_trip(
+        [full, full.iloc[:-1], full.add_prefix("x"), repeated]
+    )
+    part.iloc[0, 0] = renamed.iloc[1, 0] = repeated.zeros[0, 0] = -1
+    assert full.to_numpy().min() == 1 and part.iloc[1, 0] == 1 and repeated.zeros.sum() == -1
+
+
 def test_what_an_object_shares_with_a_plain_container_keeps_its_type(round_trip):
     score, weights = np.float32(1), np.ones(3)
     loaded = round_trip([score, weights, argparse.Namespace(score=score, weights=weights)])

@@ -2,12 +2,14 @@
 
 import datetime
 import enum
+import errno
 import gzip
 import inspect
 import io
 import os
 import pickle
 import struct
+import sys
 import types
 import zipfile
 import zoneinfo
@@ -147,6 +149,46 @@ def test_a_handler_for_the_error_of_torch_save_catches_ours(value, path):
     assert isinstance(ours.value, TypeError)
 
 
+def test_a_path_that_cannot_be_written_raises_the_error_of_torch_too(tmp_path):
+    for save in (torch.save, waypost.save):
+        with pytest.raises(RuntimeError) as caught:
+            save(1, tmp_path)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, IsADirectoryError)
+        assert (error.errno, str(error.filename)) == (errno.EISDIR, str(tmp_path))
+
+
+class TooOldError(Exception):
+    def __init__(self, version):
+        self.version = version
+
+
+class Outdated:
+    def __reduce__(self):
+        return Outdated, (), 1
+
+    def __setstate__(self, version):
+        raise TooOldError(version)
+
+
+@pytest.mark.parametrize("load", [torch.load, waypost.load])
+def test_a_handler_finds_the_class_and_the_attributes_of_the_cause(load, monkeypatch):
+    with pytest.raises(TooOldError) as caught:
+        load(saved(Outdated(), torch.save), weights_only=False)
+    assert caught.value.version == 1
+    file = saved(zoneinfo.ZoneInfo, torch.save)
+    monkeypatch.setitem(sys.modules, "zoneinfo", None)
+    with pytest.raises(ModuleNotFoundError) as caught:
+        load(file, weights_only=False)
+    assert caught.value.name == "zoneinfo"
+
+
+def test_tensors_can_be_pickled_where_the_functions_of_torch_are_replaced(monkeypatch):
+    monkeypatch.setattr(torch, "save", waypost.save)
+    monkeypatch.setattr(torch, "load", waypost.load)
+    assert_same(pickle.loads(pickle.dumps(torch.arange(3.0))), torch.arange(3.0))
+
+
 def test_only_an_empty_file_passes_for_the_end_of_a_stream(path):
     path.touch()
     with pytest.raises(EOFError):
@@ -200,6 +242,20 @@ def test_several_objects_in_one_stream_load_in_turn(path, opener):
             assert_same(waypost.load(file), value)
         with pytest.raises(EOFError):
             waypost.load(file)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_file_of_several_objects_loads_as_the_first_and_is_verified_whole(path, mmap):
+    with path.open("wb") as file:
+        for number in (1, 2, 3):
+            waypost.save(torch.full((9000,), number), file)
+    assert_same(waypost.load(path, mmap=mmap), torch.full((9000,), 1))
+    assert waypost.verify(path).ok
+    sound = path.read_bytes()
+    for broken in (sound[:-1], sound + b"x", sound[:-9000] + b"x" + sound[-8999:]):
+        path.write_bytes(broken)
+        report = waypost.verify(path)
+        assert not report.ok and not report.foreign
 
 
 @pytest.mark.parametrize("save", [waypost.save, torch.save])
