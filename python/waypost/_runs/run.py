@@ -194,7 +194,8 @@ class Run(RunView):
 
     def _restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         changes = self._info.config_changes(loader)
-        return ([changes] if changes else []) + self._tracker.restore(loader, options)
+        notices = self._tracker.restore(loader, options) + self._tracker.left_out_for_init(options)
+        return ([changes] if changes else []) + notices
 
     def _resume_options(
         self,
@@ -210,6 +211,7 @@ class Run(RunView):
             to_names(skip, "skip"),
             strict,
             allowed_classes(allow),
+            has_init=start is not None,
         )
         self._tracker.check_options(options)
         return start, options

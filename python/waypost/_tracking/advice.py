@@ -15,6 +15,11 @@ from typing import Any
 from waypost._errors import MismatchError
 from waypost._tracking.base import Restoring, Tracked, mismatch
 
+INIT_ALONE = (
+    "so that a restart restores everything, call a plain resume() first, and pass init and what "
+    "goes with it in a second call, if that returns None"
+)
+
 
 @contextlib.contextmanager
 def completing_advice(
@@ -32,6 +37,7 @@ def completing_advice(
             offers_lenience = "{lenient}" in refusal.remedy
             lenient = _rehearse(restoring, states, [], strict=False) if offers_lenience else []
             advice = refusal.advice(restoring.selection, skips, lenient)
+            advice += f"; {INIT_ALONE}" if restoring.weights_only else ""
             error.args = mismatch(restoring.file, refusal.path, f"{refusal.problem}; {advice}").args
         raise
 

@@ -120,7 +120,7 @@ def adapt(path: str, obj: Any) -> Tracked:
     if is_stateful(obj) and not isinstance(obj, type):  # A proxy forwards the two methods.
         return track_stateful(path, obj)
     raise TypeError(
-        f"cannot track {path!r}: a {type(obj).__name__} cannot be restored in place. Give it "
+        f"cannot track {path!r}: this {type(obj).__name__} cannot be restored in place. Give it "
         f"state_dict and load_state_dict, or pass it as save(step, state={{{path!r}: ...}}) and "
         "read it back with resume().load()"
     )

@@ -10,7 +10,7 @@ from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.encode import encoded
 from waypost._codec.safety import Allowed
 from waypost._errors import UsageError, some
-from waypost._tracking.advice import completing_advice
+from waypost._tracking.advice import INIT_ALONE, completing_advice
 from waypost._tracking.applying import apply_changes
 from waypost._tracking.attributes import marks_after_resume, marks_of
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_module
@@ -30,6 +30,7 @@ class ResumeOptions:
     skip: list[str]
     strict: bool
     allowed: Allowed
+    has_init: bool = False
 
 
 def _is_same(one: Tracked, other: Tracked) -> bool:
@@ -147,6 +148,18 @@ class Tracker:
         ]
         return [f"skip= names {some(names)}, which is not tracked"] if names else []
 
+    def left_out_for_init(self, options: ResumeOptions) -> list[str]:
+        """Warnings for a restart whose `only` or `skip` was probably meant for `init` alone."""
+        if not options.has_init:
+            return []
+        models = [name for name, each in self._tracked.items() if is_module(each.obj)]
+        only = Selection(options.only, [])
+        left = [each for each in options.skip if each.partition(".")[0] in models]
+        left += [name for name in self._tracked if not only.wants(name)]
+        left += [name for name in models if only.is_divided(name)]
+        problem = f"only= and skip= apply to the run's checkpoint too, and leave out {some(left)}"
+        return [f"the resume is not exact: {problem}; {INIT_ALONE}"] if left else []
+
     def restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         """Restores all that is selected, or raises and changes nothing. Returns warnings."""
         restoring, how, notes = self._begin(loader, options)
@@ -211,7 +224,9 @@ class Tracker:
         models = [each for each in wanted if is_module(each.obj)]
         models = models or [each for each in wanted if options.only is not None]
         if not models:
-            raise UsageError("init= gives a tracked model its weights; track one, or use only=")
+            raise UsageError(
+                f"init= gives a tracked model its weights; track one, or use only=; {INIT_ALONE}"
+            )
         present = loader.keys()
         sources = {each.path: each for each in models if each.path in present}
         if not sources and len(models) == 1:

@@ -25,7 +25,7 @@ from waypost.distributed._flat import Captured, Scattered, join_scattered, scatt
 from waypost.distributed._layouts import block_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-LOCAL_ADVICE = "pass what belongs to one rank to track_local"
+LOCAL_ADVICE = "pass the whole object, with any optimizer of it, to track_local in place of track"
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,8 @@ class Diagnosis {
     if (!passed.empty() && (!tracked_differs || from_first_.agree_in(passed))) {
       causes_.push_back(
           compose("{} is passed to save() as state, which resume() does not restore. Read it back "
-                  "from the checkpoint that resume() returns, or track it. If the job does that "
+                  "from the checkpoint that resume() returns, or keep it in a tracked dict. If the "
+                  "job does that "
                   "already, the value is computed from something else that is not tracked.",
                   owners_text(passed)));
     }
@@ -355,7 +356,8 @@ class Diagnosis {
     causes_.push_back(compose(
         "The difference is only in {}, and all tracked state is the same. The metric comes from "
         "something that is not tracked: an average of the weights (EMA), a running mean, a "
-        "counter, a best value so far, or the model itself. Pass that to run.track().",
+        "counter, a best value so far, or the model itself. Pass an object to run.track(), and "
+        "keep a number in a tracked dict.",
         owners_text(divergence_.changes)));
   }
 

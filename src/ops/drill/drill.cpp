@@ -224,7 +224,14 @@ class Drill {
       return false;
     }
     explain_restarted_end(start, output, *restarted_after_, missing->step, findings_);
-    if (start.opened().contains(missing->run)) {
+    if (!start.opened().contains(missing->run)) {
+      return false;
+    }
+    if (start.end() == Start::End::Failed && start.resume_of(missing->run) == nullptr) {
+      findings_.causes.emplace_back(
+          "The job failed before it called resume(). If it has no such call, add run.resume() "
+          "after run.track().");
+    } else {
       blame_resume(start, missing->run);
     }
     return false;

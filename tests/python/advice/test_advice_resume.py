@@ -167,6 +167,24 @@ def test_starting_weights_for_no_model_load_with_only(folder, path):
     assert objects["table"].tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("options", [None, {"only": ["model.body"]}], ids=["skip", "only"])
+def test_what_is_left_out_of_the_starting_weights_comes_back_at_a_restart(folder, path, options):
+    torch.save(network(classes=9).state_dict(), path)
+    first, second = ({"model": network(), "counts": [start]} for start in (1, 2))
+    refusal = error_of(MismatchError, "plain resume.. first", resumed, folder, first, init=path)
+    options = options or arguments_in(refusal)
+    for objects in (first, second):
+        with Run(folder) as run:
+            run.track(objects)
+            if not run.resume():
+                run.resume(init=path, **options)
+                run.save(1)
+    assert_same(second["model"].state_dict(), first["model"].state_dict())
+    assert second["counts"] == [1]
+    with pytest.warns(UserWarning, match="not exact.*leave out.*'model.*plain resume.. first"):
+        resumed(folder, second, init=path, **options)
+
+
 def test_a_renamed_object_resumes_under_the_name_that_the_file_has(folder):
     saved(folder, counts=[1], other=[2])
     objects = {"counts": [], "renamed": []}

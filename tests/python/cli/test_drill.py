@@ -318,6 +318,18 @@ def test_a_job_that_fails_or_never_saves_cannot_be_judged(tmp_path, code, summar
     assert summary in report["summary"] and cause in " ".join(report["causes"])
 
 
+def test_a_job_that_fails_before_its_resume_is_not_told_that_it_lacks_one(tmp_path):
+    code = """
+        run = waypost.Run("run")
+        run.track(state=state)
+        (run.path / "samples").mkdir()
+        run.resume()
+        train(run)
+    """
+    causes = drill(tmp_path, script(code), "not exact", saves=2)["causes"]
+    assert "FileExistsError" in causes[0] and "did not call" not in " ".join(causes)
+
+
 def test_a_failure_after_a_restart_shows_the_warnings_and_the_output_as_text(tmp_path):
     code = r"""
         import warnings
