@@ -46,7 +46,7 @@ class UsageError(Error, ValueError):
     """An argument is wrong, or the call is not valid now. It is a `ValueError` too."""
 
 
-def also(ours: type[Exception], theirs: type[BaseException], message: str) -> Exception:
+def also(ours: Any, theirs: type[BaseException], message: str) -> Exception:
     """An error of our kind that a handler for `theirs`, which torch would raise, catches too."""
     standard = _standard_base(theirs)
     return ours(message) if issubclass(ours, standard) else _both(ours, standard)(message)
@@ -56,7 +56,7 @@ def _standard_base(kind: type[BaseException]) -> Any:
     return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "_pickle"))
 
 
-def in_place_of(cause: Exception, ours: type[Exception], message: str) -> Exception:
+def in_place_of(cause: Exception, ours: Any, message: str) -> Exception:
     """Like `also`, for an error that was caught. Handlers find its class and its attributes."""
     theirs: Any = type(cause)
     try:
