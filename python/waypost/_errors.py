@@ -69,6 +69,11 @@ def in_place_of(cause: Exception, ours: Any, message: str) -> Exception:
     return error
 
 
+def own_kind(error: Exception) -> type[Exception]:
+    """The error's class, without the base that `also` or `in_place_of` has added."""
+    return getattr(type(error), "_own_kind", type(error))
+
+
 def as_runtime_error_too(error: OSError) -> OSError:
     """`torch.save` raises a `RuntimeError` when it cannot write to a path."""
     kind: Any = type(error)
@@ -88,6 +93,7 @@ def _with_runtime_error(kind: Any) -> type[OSError]:
 def _both(ours: Any, theirs: Any) -> type[Exception]:
     members = {
         "__module__": ours.__module__,
+        "_own_kind": ours,
         "__init__": Exception.__init__,
         "__str__": Exception.__str__,
         "__reduce__": lambda error: (also, (ours, _standard_base(theirs), str(error))),

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from waypost._errors import DamagedError, Error, UsageError, some, warn
+from waypost._errors import DamagedError, Error, UsageError, own_kind, some, warn
 from waypost.distributed._board import StoreBoard
 
 _GRACE_S = 2.0  # A message that is already on its way gets this long.
@@ -39,8 +39,8 @@ def _portable(error: Exception, prefix: str = "") -> Exception:
     if isinstance(error, OSError) and error.errno is not None:
         prefix = "" if "rank " in str(error.strerror) else prefix
         return OSError(error.errno, f"{prefix}{error.strerror}", error.filename)
-    if type(error) in _PORTABLE:
-        return type(error)(f"{prefix}{error}")
+    if own_kind(error) in _PORTABLE:
+        return own_kind(error)(f"{prefix}{error}")
     return Error(f"{prefix}{error!r}")
 
 
@@ -156,7 +156,7 @@ class Ranks:
         if answer.is_final:
             self.end_reason = f"the ranks are no longer in step, as {answer.error}"
         is_alike = own is not None and type(_portable(own)) is type(answer.error)
-        if own is not None and is_alike and (answer.rank is None or type(own) not in _PORTABLE):
+        if own is not None and is_alike and (answer.rank is None or own_kind(own) not in _PORTABLE):
             self.agreed_error = own
             raise own
         prefix = "" if answer.rank is None else f"on rank {answer.rank}, "
