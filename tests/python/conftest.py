@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import warnings
 
@@ -19,6 +20,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # These files take longest. They start first, so that no worker is left with one at the end.

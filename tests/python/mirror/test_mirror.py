@@ -16,6 +16,7 @@ import pytest
 import waypost
 from support import cli_json, flip, names, run_python, steps
 from waypost import Best, Every, Last, _core
+from waypost._codec.encode import encoded
 from waypost._mirror import Mirror, bucket, calls, disks
 
 pytestmark = pytest.mark.filterwarnings("ignore:the mirror .* is falling behind")
@@ -244,8 +245,8 @@ def commit(folder, step, shape):
     )
     writer.begin(_core.Draft(file(step), _core.Shape.DIRECTORY, step, {}), False)
     for member in ("rank-0", "rank-1"):
-        writer.scratch_path_of(member).write_bytes(b"\7" * 5000)
-        writer.adopt(member)
+        with encoded(np.full(5000, 7, np.uint8)) as snapshot:
+            writer.write(member, snapshot, "")
     writer.commit()
     writer.release()
 
