@@ -130,6 +130,10 @@ Checkpoint RunView::report(const Selector& checkpoint, const Metrics& metrics) c
         inventory.journal().append(lock, event);
         inventory.journal().sync(lock);
         inventory.refresh();
+        if (const Folder& folder = inventory.folder(); folder.mount().is_shared) {
+          // A save whose rename was not answered may have a name that nobody has synced.
+          folder.fs.sync_directory(folder.path);
+        }
         Retirer(inventory).move_links(lock);
         for (const auto& [name, value] : metrics) {
           chosen.metrics[name] = value;
