@@ -81,6 +81,7 @@ class _Pickler(_Base):
         self._torch: Any = sys.modules.get("torch")
         self._numpy: Any = sys.modules.get("numpy")
         self._roles: dict[type, int] = {}
+        self._scalar_types: set[type] = set()  # Those of NumPy's that were met, and have two forms.
         if self._torch is not None:
             self._codes = torch_codes()
             self._real_codes = _real_codes()
@@ -96,12 +97,15 @@ class _Pickler(_Base):
             usual = code is not None and obj.is_cpu and obj.layout is self._strided
             if not usual or obj.is_nested or obj.is_neg() or obj.__dict__:
                 return self._reduce_tensor(obj, role)
-            if lacks_memory(obj):
+            rows, storage, address = self.rows, obj.untyped_storage(), obj.data_ptr()
+            is_whole = address and storage.nbytes() == obj.nbytes and not obj.storage_offset()
+            if not (is_whole and obj.is_contiguous()) and lacks_memory(obj):
                 raise _NoMemory
-            rows = self.rows
-            self.alive.append(obj.untyped_storage())
-            rows.append((obj.data_ptr(), code, obj.shape, obj.stride(), role, obj.requires_grad))
+            self.alive.append(storage)
+            rows.append((address, code, obj.shape, obj.stride(), role, obj.requires_grad))
             return _slots.tensor, (len(rows) - 1,)
+        if type(obj) in self._scalar_types:
+            return _slots.either, (obj.item(), *obj.__reduce__())
         if isinstance(obj, Opaque):
             return _reduce_opaque(obj)
         if isinstance(obj, _slots.StandIn):
@@ -116,7 +120,8 @@ class _Pickler(_Base):
             if type(obj) in (numpy.ndarray, numpy.memmap):
                 return self._reduce_array(numpy.asarray(obj))
             if isinstance(obj, numpy.generic) and _has_plain_form(obj):
-                return _slots.either, (obj.item(), *obj.__reduce__())
+                self._scalar_types.add(type(obj))
+                return self.reducer_override(obj)
             if _is_jax_array(obj):
                 array = numpy.asarray(obj)
                 return _slots.either, (array, sys.modules["jax"].numpy.asarray, (array.view(),))
