@@ -243,15 +243,16 @@ void Journal::sync(const MetadataLock& lock) {
 }
 
 // After a failed sync the last line can still be read, so checkpoints may be retired on its word.
-// But no later sync would write it, unless it is written again.
+// But no later sync would write it, unless it is written again. A line that an earlier sync has
+// made durable is left alone, or the next could be appended while it is unsynced.
 void Journal::sync_contents(File& file) {
   const auto write_again = [&] {
-    if (may_append()) {
+    if (may_append() && read_.synced_bytes < read_.settled_bytes) {
       write_all(file, read_.settled_bytes - read_.last_line.size(), bytes_of(read_.last_line),
                 Cache::Use);
     }
   };
-  if (is_shared() && read_.synced_bytes < read_.settled_bytes) {
+  if (is_shared()) {
     write_again();  // The sync that failed may have been that of a process that may not write.
   }
   try {
@@ -312,6 +313,9 @@ void Journal::replace(const MetadataLock& lock, std::string text, const std::str
   forget();
   refresh();
   own_end_.emplace(text.size(), read_.last_line);
+  if (read_.settled_bytes == text.size()) {
+    read_.synced_bytes = text.size();
+  }
 }
 
 }  // namespace waypost
