@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from harness import sync_file
 from workload import Workload
@@ -20,10 +21,25 @@ def torch_save_and_sync(state: Any, path: Path) -> None:
     sync_file(path)
 
 
-def start_dcp(state: Any, folder: Path) -> Wait:
+def dcp_stager(background: bool) -> DefaultStager:
+    """One that is kept between saves reuses its memory, which makes DCP the fastest peer."""
+    # Pinning and non-blocking copies need a GPU, and shared memory only serves a writer process.
+    options = StagingOptions(
+        use_pinned_memory=False,
+        use_shared_memory=False,
+        use_async_staging=background,
+        use_non_blocking_copy=False,
+    )
+    return DefaultStager(options)
+
+
+def start_dcp(state: Any, folder: Path, stager: DefaultStager | None = None) -> Wait:
     dcp: Any = torch.distributed.checkpoint
     warnings.filterwarnings("ignore", "torch.distributed is")
-    wait: Wait = dcp.async_save(state, checkpoint_id=folder, no_dist=True).result
+    alone = not torch.distributed.is_initialized()
+    started = dcp.async_save(state, checkpoint_id=folder, async_stager=stager, no_dist=alone)
+    # With a stager that copies in the background, the result holds two futures.
+    wait: Wait = getattr(started, "upload_completion", started).result
     return wait
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from torch.distributed.checkpoint.staging import DefaultStager
 
 import waypost
 from harness import (
@@ -26,7 +27,7 @@ from harness import (
     timed,
     within,
 )
-from peers import Wait, start_dcp, start_lightning, start_orbax, torch_save_and_sync
+from peers import Wait, dcp_stager, start_dcp, start_lightning, start_orbax, torch_save_and_sync
 from workload import Workload
 
 _CHUNK = 8 << 20
@@ -48,6 +49,11 @@ def stall(setting: Setting) -> list[Row]:
     overlapping = waypost.Run(setting.folder / "overlap", keep=[waypost.Last(1)], overlap=True)
     overlapping.track(work.tracked())
 
+    kept, background = dcp_stager(background=False), dcp_stager(background=True)
+
+    def dcp(stager: DefaultStager | None) -> Callable[[], float]:
+        return lambda: _stall(lambda: start_dcp(work.state(), target, stager), target)
+
     def first(after_due: bool) -> float:
         with waypost.Run(target) as fresh:
             fresh.track(work.tracked())
@@ -67,7 +73,9 @@ def stall(setting: Setting) -> list[Row]:
             "first, after due": lambda: first(True),
             "first, without due": lambda: first(False),
             "torch.save": then_remove(target, lambda: torch.save(work.state(), target)),
-            "DCP async_save": lambda: _stall(lambda: start_dcp(work.state(), target), target),
+            "DCP, defaults": dcp(None),
+            "DCP, kept stager": dcp(kept),
+            "DCP, background stager": dcp(background),
         },
         setting.rounds,
     )
@@ -78,19 +86,26 @@ def stall(setting: Setting) -> list[Row]:
         "Waypost": times["run.save"],
         "Orbax, asynchronous": times["Orbax"],
         "Lightning, asynchronous": times["Lightning"],
-        "DCP async_save": times["DCP async_save"],
+        **{name: seconds for name, seconds in times.items() if name.startswith("DCP")},
         "torch.save": times["torch.save"],
     }
     measure, ours = "`run.save` blocks", times["run.save"]
     return [
         dataclasses.replace(
-            faster(measure, ours, "`torch.save`", times["torch.save"], 10),
+            faster(measure, ours, "DCP with a kept stager", times["DCP, kept stager"], 1.8),
             chart=Chart("Training waits for a save of 1.49 GB", chart),
         ),
-        faster(measure, ours, "DCP's `async_save`", times["DCP async_save"], 8),
+        faster(measure, ours, "DCP with its defaults", times["DCP, defaults"], 8),
+        faster(measure, ours, "`torch.save`", times["torch.save"], 10),
         faster(measure, ours, "Orbax's `AsyncCheckpointer`", times["Orbax"], None),
         faster(measure, ours, "Lightning's `AsyncCheckpointIO`", times["Lightning"], None),
-        faster("With `overlap=True`", times["overlap"], "`torch.save`", times["torch.save"], 100),
+        *(
+            faster("With `overlap=True`", times["overlap"], peer, times[name], target)
+            for peer, name, target in (
+                ("DCP with a kept stager in the background", "DCP, background stager", 2),
+                ("`torch.save`", "torch.save", 100),
+            )
+        ),
         Row("First save blocks, in a loop that calls `due`", ms(times["first, after due"])),
         Row("First save blocks, without `due`", ms(times["first, without due"])),
     ]

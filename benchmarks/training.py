@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import waypost
-from harness import Row, Setting, faster, medians, then_remove, timed
-from peers import Wait, start_dcp, torch_save_and_sync
+from harness import Row, Setting, faster, medians, ms, then_remove, timed
+from peers import Wait, dcp_stager, start_dcp, torch_save_and_sync
 
 
 def cost(setting: Setting) -> list[Row]:
@@ -26,6 +26,8 @@ def cost(setting: Setting) -> list[Row]:
     }
     for run in runs.values():
         run.track(model=model, optimizer=optimizer)
+
+    stager = dcp_stager(background=False)
 
     def state() -> dict[str, Any]:
         return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
@@ -54,18 +56,27 @@ def cost(setting: Setting) -> list[Row]:
             "run.save": loop(lambda: runs[False].save(next(steps)).wait),
             "overlap": loop(lambda: runs[True].save(next(steps)).wait),
             "torch": loop(lambda: torch_save_and_sync(state(), target)),
-            "DCP": loop(lambda: start_dcp(state(), target)),
+            "DCP, defaults": loop(lambda: start_dcp(state(), target)),
+            "DCP, kept stager": loop(lambda: start_dcp(state(), target, stager)),
         },
         setting.rounds,
     )
     for run in runs.values():
         run.close()
     lost = {name: seconds - times["no save"] for name, seconds in times.items()}
+
+    def compare(measure: str, ours: float, peer: str, theirs: float, target: float) -> Row:
+        # A difference this small is noise, and may be negative, so a ratio would mean nothing.
+        if min(ours, theirs) < times["no save"] / 20:
+            return Row(measure, f"{ms(ours)} against {ms(theirs)} for {peer}: within the noise")
+        return faster(measure, ours, peer, theirs, target)
+
     return [
-        faster(f"Training time lost to {ours}", lost[name], peer, lost[theirs], target)
+        compare(f"Training time lost to {ours}", lost[name], peer, lost[theirs], target)
         for name, ours in (("run.save", "`run.save`"), ("overlap", "it with `overlap=True`"))
         for theirs, peer, target in (
+            ("DCP, kept stager", "DCP with a kept stager", 1),
+            ("DCP, defaults", "DCP with its defaults", 1),
             ("torch", "`torch.save` + fsync", 4),
-            ("DCP", "DCP's `async_save`", 1),
         )
     ]

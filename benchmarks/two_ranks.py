@@ -16,12 +16,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from harness import Row, Setting, faster, medians, remove, timed
+from peers import dcp_stager, start_dcp
 from waypost import Last
 from waypost.distributed import Run
 from workload import make_model
 
 RANKS = 2
-PEERS = ("run.save", "DCP async_save", "run.save, durable", "DCP save")
+PEERS = ("run.save", "DCP, kept stager", "DCP, defaults", "run.save, durable", "DCP save")
 TCPStore: Any = vars(dist)["TCPStore"]  # Which torch's types do not export.
 Make = Callable[[], nn.Module]
 
@@ -50,6 +51,7 @@ def _serve(rank: int, folder: Path, make: Make, sharded: bool, orders: Connectio
     tracked, steps, target = _make_state(make, sharded), itertools.count(1), folder / "peer"
     run = Run(folder / "run", keep=[Last(1)])
     run.track(tracked)
+    stager = dcp_stager(background=False)
 
     def state() -> dict[str, Any]:
         return {name: each.state_dict() for name, each in tracked.items()}
@@ -57,7 +59,8 @@ def _serve(rank: int, folder: Path, make: Make, sharded: bool, orders: Connectio
     waits: list[Callable[[], object]] = []
     work: list[Callable[[], object]] = [
         lambda: waits.append(run.save(next(steps)).wait),
-        lambda: waits.append(dcp.async_save(state(), checkpoint_id=target).result),
+        lambda: waits.append(start_dcp(state(), target, stager)),
+        lambda: waits.append(start_dcp(state(), target)),
         lambda: run.save(next(steps)).wait(),
         lambda: dcp.save(state(), checkpoint_id=target),
     ]
@@ -111,10 +114,11 @@ def distributed(setting: Setting, make: Make = make_model) -> list[Row]:
     for kind, sharded in (("replicated", False), ("FSDP2", True)):
         print(f" {kind}")
         times = _measure(setting, make, sharded)
-        stall, their_stall, durable, their_durable = (times[name] for name in PEERS)
+        stall, kept_stall, default_stall, durable, their_durable = (times[name] for name in PEERS)
         where = f"{RANKS} ranks, {kind}"
         rows += [
-            faster(f"`run.save` blocks, {where}", stall, "DCP's `async_save`", their_stall, 5),
+            faster(f"`run.save` blocks, {where}", stall, "DCP with a kept stager", kept_stall, 1),
+            faster(f"`run.save` blocks, {where}", stall, "DCP with its defaults", default_stall, 5),
             faster(f"Until durable, {where}", durable, "DCP's `save`", their_durable, 1.5),
         ]
     return rows
