@@ -10,25 +10,6 @@
 namespace waypost {
 namespace {
 
-class SliceSource final : public Source {
- public:
-  SliceSource(std::shared_ptr<const Source> whole, std::uint64_t offset, std::uint64_t size)
-      : whole_(std::move(whole)), offset_(offset), size_(size) {}
-
-  std::uint64_t size() const override { return size_; }
-
-  void read(std::uint64_t offset, std::span<std::byte> into, Cache /*cache*/) const override {
-    if (offset < size_) {
-      whole_->read(offset_ + offset, into.first(std::min(into.size(), size_ - offset)), Cache::Use);
-    }
-  }
-
- private:
-  std::shared_ptr<const Source> whole_;
-  std::uint64_t offset_;
-  std::uint64_t size_;
-};
-
 // An item has checksums for its own bytes. These blobs check the zip headers around the item.
 void add_frames(const Blob& record, std::vector<Blob>& blobs) {
   blobs.push_back({record.name, record.source, record.offset, 0, 0, 0});
@@ -86,7 +67,7 @@ DcpItems::Item DcpItems::open_item(const Member& member, const DcpChunk& chunk) 
   if (chunk.offset > size || chunk.length > size - chunk.offset) {
     throw DamagedError("the file is cut short");
   }
-  const auto slice = std::make_shared<SliceSource>(member.source, chunk.offset, chunk.length);
+  const auto slice = slice_source(member.source, chunk.offset, chunk.length);
   Item item{chunk.length, index_torch_zip(slice, check_)};
   for (Blob& blob : item.index.blobs) {
     blob.source = member.source;
