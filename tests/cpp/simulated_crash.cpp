@@ -38,14 +38,6 @@ void SimulatedDisk::change(Change made) {
   Node& node = edit(made.inode);
   apply(made, node.bytes, node.names);
   node.modified_ns = static_cast<std::int64_t>(++version_);
-  // Writing the same bytes again changes no page of the cache. The disk writes a page once at a
-  // time, so a crash cannot tear both writes, each at a place of its own.
-  const auto last = std::find_if(unsynced_.rbegin(), unsynced_.rend(),
-                                 [&](const auto& each) { return each->inode == made.inode; });
-  if (last != unsynced_.rend() && !made.bytes.empty() && (*last)->offset == made.offset &&
-      (*last)->bytes == made.bytes) {
-    unsynced_.erase(std::next(last).base());
-  }
   unsynced_.push_back(std::make_shared<const Change>(std::move(made)));
 }
 
