@@ -25,10 +25,10 @@ def added(value: Any, delta: Any) -> Any:
 
 def _to_store_key(key: Any) -> str:
     """A store takes only strings, and reserves one, so any other key is pickled."""
-    if isinstance(key, numbers.Integral) and type(key).__module__ == "numpy":
-        key = int(key)  # As in a dict, it is the same key as the number.
     if isinstance(key, str) and key != _SERIES_KEY and not key.startswith((_PICKLED, _SERIES)):
         return str.__str__(key)
+    if isinstance(key, numbers.Integral) and type(key).__module__ == "numpy":
+        key = int(key)  # As in a dict, it is the same key as the number.
     hash(key)  # What cannot be a dict's key is a TypeError.
     pickled = io.BytesIO()
     pickler = pickle.Pickler(pickled)

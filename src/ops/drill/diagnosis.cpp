@@ -138,8 +138,8 @@ class Diagnosis {
       causes_.push_back(
           compose("{} is passed to save() as state, which resume() does not restore. Read it back "
                   "from the checkpoint that resume() returns, or keep it in a tracked dict. If the "
-                  "job does that "
-                  "already, the value is computed from something else that is not tracked.",
+                  "job does that already, the value is computed from something else that is not "
+                  "tracked.",
                   owners_text(passed)));
     }
   }
