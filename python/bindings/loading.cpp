@@ -1,5 +1,6 @@
 #include "loading.hpp"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 
 #include "format/pickle/writer.hpp"
@@ -67,7 +68,9 @@ nb::tuple Loader::plan(const std::optional<AllowedNames>& allowed, bool opaque) 
       without_gil([&] { return to_vetted_slots(root, allowed, opaque, reader_->name()); });
   nb::list allocations;
   nb::list slots;
+  slots_ = slotted.table;
   storages_.clear();
+  progress_ = std::make_shared<BlobPartReader>();
   for (std::size_t slot = 0; slot < slotted.table.size(); ++slot) {
     const Tensor& tensor = *slotted.table[slot];
     const std::size_t number = slotted.storage_numbers[slot];
@@ -96,20 +99,59 @@ nb::list Loader::map() const {
   return mapped;
 }
 
+nb::list Loader::paths() const {
+  std::unordered_map<const Tensor*, std::string> texts;
+  walk(average_ ? average_->root() : reader_->root(), [&](const Value& node, const KeyPath& path) {
+    if (const auto* tensor = node.get_if<Tensor>()) {
+      texts.emplace(tensor, path_text(path));
+    }
+  });
+  nb::list paths;
+  for (const Tensor* slot : slots_) {
+    paths.append(to_text(texts[slot]));
+  }
+  return paths;
+}
+
+std::vector<std::uint64_t> Loader::sizes() const {
+  std::vector<std::uint64_t> sizes(storages_.size());
+  std::ranges::transform(storages_, sizes.begin(), &Storage::size_bytes);
+  return sizes;
+}
+
 void Loader::read_into(const std::vector<std::uintptr_t>& addresses,
-                       std::optional<bool> is_shared) {
-  const ReadSharing sharing(is_shared);
+                       const std::vector<std::size_t>& later, std::optional<bool> is_shared) {
   std::vector<Destination> destinations;
   destinations.reserve(storages_.size());
   for (std::size_t i = 0; i < storages_.size(); ++i) {
     destinations.push_back({storages_[i], to_pointer(addresses.at(i))});
   }
-  try {
+  for (const std::size_t number : later) {
+    destinations.at(number).is_for_later = true;
+  }
+  noting_damage(is_shared, [&] {
     if (average_) {
       average_->lazy_tensors().read_into(destinations);
     } else {
       reader_->read_into(destinations);
     }
+  });
+}
+
+void Loader::read_parts(const std::vector<std::array<std::uint64_t, 4>>& rows,
+                        std::optional<bool> is_shared) {
+  std::vector<StoragePart> parts;
+  parts.reserve(rows.size());
+  for (const auto& [number, from, address, size_bytes] : rows) {
+    parts.push_back({storages_.at(number), from, {to_pointer(address), size_bytes}});
+  }
+  noting_damage(is_shared, [&] { reader_->read_parts(parts, *progress_); });
+}
+
+void Loader::noting_damage(std::optional<bool> is_shared, const std::function<void()>& read) {
+  const ReadSharing sharing(is_shared);
+  try {
+    read();
   } catch (const DamagedFile&) {
     damage_ = std::current_exception();
     throw;
@@ -168,7 +210,20 @@ void bind_loading(nb::module_& module) {
       .def("assume_big_endian", [](Loader& loader) { loader.reader().assume_big_endian(); })
       .def("plan", &Loader::plan, "allowed"_a.none(), "opaque"_a)
       .def("map", &Loader::map)
-      .def("read_into", &Loader::read_into, "addresses"_a, "is_shared"_a.none(), WithoutGil());
+      .def("paths", &Loader::paths)
+      .def("sizes", &Loader::sizes)
+      .def("stored_bytes",
+           [](Loader& loader) {
+             std::uint64_t size_bytes = 0;
+             for (const auto& storage : storages_in(loader.reader().root())) {
+               size_bytes += storage->size_bytes;
+             }
+             return size_bytes;
+           })
+      .def("read_into", &Loader::read_into, "addresses"_a, "later"_a, "is_shared"_a.none(),
+           WithoutGil())
+      .def_prop_ro("reads_parts", &Loader::reads_parts)
+      .def("read_parts", &Loader::read_parts, "rows"_a, "is_shared"_a.none(), WithoutGil());
 
   module.def("first_file_size", [](nb::handle read_at, std::uint64_t size_bytes) {
     return first_file_size(CallbackSource(read_at, size_bytes));

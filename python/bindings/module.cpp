@@ -6,6 +6,8 @@
 #include <exception>
 
 #include "common.hpp"
+#include "io/memory.hpp"
+#include "io/memory_claim.hpp"
 #include "io/parallel_copy.hpp"
 #include "value/dtype_table.hpp"
 
@@ -22,6 +24,12 @@ void bind_memory(nb::module_& module) {
   static std::array<PyType_Slot, 2> slots = {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)}, {0, nullptr}}};
   nb::class_<Memory>(module, "Memory", nb::type_slots(slots.data()))
+      .def_static("allocate",
+                  [](std::uint64_t size_bytes) {
+                    const auto buffer = std::make_shared<Buffer>(size_bytes);
+                    return Memory{buffer, buffer->bytes()};
+                  })
+      .def("share", [](const Memory& memory) { return memory; })
       .def_prop_ro("address",
                    [](const Memory& memory) {
                      return reinterpret_cast<std::uintptr_t>(memory.bytes.data());
@@ -29,6 +37,10 @@ void bind_memory(nb::module_& module) {
       .def_prop_ro("size", [](const Memory& memory) { return memory.bytes.size(); })
       .def_prop_ro("is_last_reference",
                    [](const Memory& memory) { return memory.owner.use_count() == 1; });
+  nb::class_<MemoryClaim>(module, "MemoryClaim").def("release", [](MemoryClaim& claim) {
+    claim.locks.clear();
+  });
+  module.def("claim_memory", claim_memory, "size_bytes"_a, "limit_bytes"_a.none());
   module.def(
       "copy_memory",
       [](const std::vector<std::array<std::uintptr_t, 3>>& rows) {

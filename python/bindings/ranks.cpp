@@ -110,15 +110,19 @@ void bind_ranks(nb::module_& module) {
            [](Rank& rank, std::int64_t step, const Metrics& metrics, bool pin) {
              return bytes_from(without_gil([&] { return rank.begin(step, metrics, pin); }));
            })
-      .def("save",
-           [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
-              const RunInfo& info, bool wait, bool ranks_differ) {
-             const std::string_view text(ticket.c_str(), ticket.size());
-             const auto& parts = snapshot.root().at("").as<Tuple>().items;
-             const Unlocked unlocked;
-             return rank.save(text, {parts.at(0), parts.at(1), notes, info.stored()}, &snapshot,
-                              wait, ranks_differ);
-           })
+      .def(
+          "save",
+          [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
+             const RunInfo& info, bool wait, bool ranks_differ,
+             const std::optional<Overlapped>& overlapped) {
+            const std::string_view text(ticket.c_str(), ticket.size());
+            const auto& parts = snapshot.root().at("").as<Tuple>().items;
+            const Unlocked unlocked;
+            return rank.save(text, {parts.at(0), parts.at(1), notes, info.stored()}, &snapshot,
+                             wait, ranks_differ, overlapped ? overlapped->copy : nullptr);
+          },
+          "ticket"_a, "snapshot"_a, "notes"_a, "info"_a, "wait"_a, "ranks_differ"_a,
+          "late"_a = nb::none())
       .def("abandon", &Rank::abandon, WithoutGil())
       .def("stop", &Rank::stop)
       .def("export_position", &Rank::export_position, WithoutGil())

@@ -31,17 +31,14 @@ std::optional<Checkpoint> resume(Engine& engine, const Selector& source, nb::han
     const nb::object loader = nb::cast(destroyed_without_gil(Loader(std::move(reader))));
     try {
       restore(loader);
-    } catch (const nb::python_error&) {
-      nb::cast<const Loader&>(loader).rethrow_damage();
+    } catch (const nb::python_error& error) {
+      if (error.matches(nb::module_::import_("waypost._errors").attr("DamagedError"))) {
+        nb::cast<const Loader&>(loader).rethrow_damage();
+      }
       throw;
     }
   });
 }
-
-// The writer's thread may be the last to hold the copy, so Python must not be what owns it.
-struct Overlapped {
-  std::shared_ptr<LateCopy> copy;
-};
 
 void bind_late_copy(nb::module_& module) {
   module.attr("LEAST_LATE_BYTES") = LateCopy::kLeastBytes;
@@ -129,7 +126,13 @@ void bind_runs(nb::module_& module) {
             engine.avoid_names({names.begin(), names.end()});
           },
           WithoutGil())
-      .def("expect_state", &Engine::expect_state, WithoutGil())
+      .def(
+          "expect_state",
+          [](Engine& engine, std::uint64_t size_bytes) {
+            const auto staging = engine.expect_state(size_bytes);
+            return staging ? std::optional(Memory{staging, staging->bytes()}) : std::nullopt;
+          },
+          WithoutGil())
       .def(
           "wait",
           [](Engine& engine, std::optional<double> timeout_s) {

@@ -37,8 +37,8 @@ class CallbackSink final : public Sink {
 
 }  // namespace
 
-Snapshot::Snapshot(const nb::bytes& pickle, const nb::list& rows, nb::object feed)
-    : feed_(std::move(feed)) {
+Snapshot::Snapshot(const nb::bytes& pickle, const nb::list& rows, nb::object devices)
+    : devices_(std::move(devices)) {
   std::vector<Value> table;
   table.reserve(rows.size());
   for (const nb::handle row : rows) {
@@ -74,22 +74,49 @@ Tensor Snapshot::to_tensor(const nb::tuple& row) {
   return tensor;
 }
 
-void Snapshot::feed(const std::shared_ptr<Buffer>& buffer, std::span<const FeedRequest> requests) {
-  const nb::gil_scoped_acquire gil;
+nb::list Snapshot::request_rows(const Buffer& buffer, std::span<const FeedRequest> requests) const {
   nb::list rows;
   for (const FeedRequest& request : requests) {
     const Tensor& source = request.part->source;
     rows.append(nb::make_tuple(remote_numbers_.at(source.storage.get()), item_size(source.dtype),
                                source.shape, source.strides, source.offset, request.from,
-                               request.into.data() - buffer->bytes().data(), request.into.size()));
+                               request.into.data() - buffer.bytes().data(), request.into.size()));
   }
-  feed_(Memory{buffer, buffer->bytes()}, rows);
+  return rows;
+}
+
+void Snapshot::feed(const std::shared_ptr<Buffer>& buffer, std::span<const FeedRequest> requests) {
+  const nb::gil_scoped_acquire gil;
+  devices_.attr("feed")(Memory{buffer, buffer->bytes()}, request_rows(*buffer, requests));
+}
+
+void Snapshot::start_feeding(const std::shared_ptr<Buffer>& buffer,
+                             std::span<const FeedRequest> requests,
+                             const std::shared_ptr<Arrival>& arrival) {
+  const nb::gil_scoped_acquire gil;
+  devices_.attr("start_feeding")(Memory{buffer, buffer->bytes()}, request_rows(*buffer, requests),
+                                 arrival);
+}
+
+std::shared_ptr<Buffer> Snapshot::ring(std::uint64_t size_bytes) {
+  const nb::gil_scoped_acquire gil;
+  return std::static_pointer_cast<Buffer>(
+      nb::cast<Memory>(devices_.attr("ring")(size_bytes)).owner);
+}
+
+std::string Snapshot::describe_breach(
+    const std::set<std::pair<std::size_t, std::uint64_t>>& changed) const {
+  return waypost::describe_breach(root_, [&](const Tensor& tensor) {
+    const auto number = remote_numbers_.find(tensor.storage.get());
+    const auto offset = static_cast<std::uint64_t>(tensor.offset) * item_size(tensor.dtype);
+    return number != remote_numbers_.end() && changed.contains({number->second, offset});
+  });
 }
 
 void bind_saving(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot")
       .def(nb::init<const nb::bytes&, const nb::list&, nb::object>(), "pickle"_a, "rows"_a,
-           "feed"_a)
+           "devices"_a)
       .def("suspects",
            [](const Snapshot& snapshot, const AllowedNames& allowed) {
              nb::list suspects;
@@ -100,6 +127,14 @@ void bind_saving(nb::module_& module) {
            })
       .def("way_to_allow",
            [](const Snapshot& snapshot) { return to_text(way_to_allow(snapshot.root())); });
+  nb::class_<Arrival>(module, "Arrival")
+      .def("advance", &Arrival::advance)
+      .def("finish", &Arrival::finish)
+      .def("fail", &Arrival::fail<Error>)
+      .def("fail_by_name", [](Arrival& arrival, const Snapshot& snapshot,
+                              const std::set<std::pair<std::size_t, std::uint64_t>>& changed) {
+        arrival.fail<UsageError>(snapshot.describe_breach(changed));
+      });
   bind_pending<Path>(module, "PendingFile");
 
   module.def(

@@ -20,6 +20,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from waypost import _core
 from waypost._arguments import PathLike, to_path
+from waypost._devices.pinning import unpin_released
 from waypost._errors import relaying
 from waypost._files import load, save, save_async
 
@@ -93,6 +94,7 @@ class CheckpointIO(_Interface):
         """Waits for every save, and frees the staging memory."""
         trainer = _caller(pl.Trainer, "_teardown")
         _core.release_file_staging()
+        unpin_released()
         # Only rank 0 saves, and the others may load what it saved as soon as `fit` returns.
         if trainer and trainer.state.fn == TrainerFn.FITTING and not trainer.interrupted:
             trainer.strategy.barrier("waypost.teardown")

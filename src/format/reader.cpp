@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "format/blob_parts.hpp"
 #include "format/dcp/reader.hpp"
 #include "format/detect.hpp"
 #include "format/pickle/numpy.hpp"
@@ -131,11 +132,12 @@ void Reader::select(std::span<const std::string> keys) {
 }
 
 void Reader::read_into(std::span<const Destination> destinations) const {
-  std::unordered_map<const Storage*, std::byte*> wanted;
+  std::unordered_map<const Storage*, const Destination*> wanted;
   wanted.reserve(destinations.size());
   std::vector<Copy> copies;
-  for (const auto& [storage, into] : destinations) {
-    wanted.emplace(storage, into);
+  for (const Destination& destination : destinations) {
+    const auto& [storage, into, is_for_later] = destination;
+    wanted.emplace(storage, &destination);
     if (into != nullptr && storage->data != nullptr && into != storage->data) {
       copies.push_back({{into, storage->size_bytes}, storage->data});  // No blob holds it.
     }
@@ -144,15 +146,48 @@ void Reader::read_into(std::span<const Destination> destinations) const {
   std::vector<BlobRead> reads;
   for (const Blob& blob : index_.blobs) {
     const auto found = wanted.find(blob.storage.get());
-    std::byte* into = found == wanted.end() ? nullptr : found->second;
-    const bool checked = check_ == Check::WholeFile ||
-                         (check_ == Check::WhatIsRead && (found != wanted.end() || !blob.storage));
-    if (into != nullptr || (checked && blob.crc)) {
+    const bool is_wanted = found != wanted.end();
+    if (is_wanted && found->second->is_for_later) {
+      continue;
+    }
+    std::byte* into = is_wanted ? found->second->into : nullptr;
+    const bool checked =
+        check_ == Check::WholeFile || (check_ == Check::WhatIsRead && (is_wanted || !blob.storage));
+    // Reading a joined blob is what checks the blobs that it is made of.
+    if (into != nullptr || (checked && (blob.crc || (blob.joined && is_wanted)))) {
       reads.push_back({&blob, into});
     }
   }
+  require_sound([&] { return read_blobs(reads, check_ != Check::Nothing); });
+}
+
+void Reader::read_parts(std::span<const StoragePart> parts, BlobPartReader& progress) const {
+  std::unordered_map<const Storage*, const Blob*> blobs;
+  for (const StoragePart& part : parts) {
+    blobs.emplace(part.storage, nullptr);
+  }
+  for (const Blob& blob : index_.blobs) {
+    if (const auto found = blobs.find(blob.storage.get()); found != blobs.end()) {
+      found->second = &blob;
+    }
+  }
+  std::vector<Copy> copies;
+  std::vector<BlobPart> reads;
+  for (const auto& [storage, from, into] : parts) {
+    if (const Blob* blob = blobs.at(storage)) {
+      reads.push_back({blob, from, into});
+    } else if (storage->data != nullptr) {
+      copies.push_back({into, storage->data + from});
+    }
+  }
+  parallel_copy(copies);
+  require_sound([&] { return progress.read(reads, check_ != Check::Nothing); });
+}
+
+// `read` returns the blobs that failed their checks.
+void Reader::require_sound(const std::function<std::vector<const Blob*>()>& read) const {
   naming_the_file(name_, [&] {
-    const auto damaged = read_blobs(reads, check_ != Check::Nothing);
+    const auto damaged = read();
     if (!damaged.empty()) {
       const std::size_t more = damaged.size() - 1;
       fail<DamagedError>("{}{}", describe(std::span(damaged).first(1)).front(),

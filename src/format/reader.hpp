@@ -22,8 +22,17 @@ inline Check check_if(bool verify) { return verify ? Check::WhatIsRead : Check::
 
 struct Destination {
   const Storage* storage;
-  std::byte* into;  // Room for the whole storage, or null to check it only.
+  std::byte* into;            // Room for the whole storage, or null to check it only.
+  bool is_for_later = false;  // It is not even checked, since `read_parts` will read it.
 };
+
+struct StoragePart {
+  const Storage* storage;
+  std::uint64_t from;
+  std::span<std::byte> into;
+};
+
+class BlobPartReader;
 
 // Gives memory of its own to each storage under `root` that has none, and has `read` fill it.
 void load_storages(const Value& root,
@@ -86,6 +95,10 @@ class Reader {
   // On failure the contents of the destinations are unspecified.
   void read_into(std::span<const Destination> destinations) const;
 
+  // The parts of one storage come in order and without gaps, over any number of calls with the same
+  // `progress`. Damage to a storage shows only when its last part is read.
+  void read_parts(std::span<const StoragePart> parts, BlobPartReader& progress) const;
+
   // Returns the start of each storage in a private mapping of the file, or null if it must be read.
   std::vector<std::shared_ptr<std::byte>> map(std::span<const Storage* const> storages) const;
 
@@ -99,6 +112,7 @@ class Reader {
 
  private:
   std::vector<std::string> describe(std::span<const Blob* const> damaged) const;
+  void require_sound(const std::function<std::vector<const Blob*>()>& read) const;
 
   std::string name_;
   Check check_;

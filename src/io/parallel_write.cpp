@@ -38,21 +38,19 @@ void for_each_share(const Plan& plan, std::uint64_t offset, std::span<std::byte>
   }
 }
 
-void feed_window(const Plan& plan, std::uint64_t offset, std::span<std::byte> window,
-                 const std::shared_ptr<Buffer>& buffer, Feeder* feeder) {
+// `feeder` is there if the result is not empty.
+std::vector<FeedRequest> requests_in(const Plan& plan, std::uint64_t offset,
+                                     std::span<std::byte> window, const Feeder* feeder) {
   std::vector<FeedRequest> requests;
   for_each_share(plan, offset, window, [&](const Part& part, std::uint64_t from, auto into) {
     if (is_fed(part)) {
       requests.push_back({&part, from, into});
     }
   });
-  if (requests.empty()) {
-    return;
-  }
-  if (feeder == nullptr) {
+  if (!requests.empty() && feeder == nullptr) {
     throw UsageError("a tensor has no data; give its storage an address in host memory");
   }
-  feeder->feed(buffer, requests);
+  return requests;
 }
 
 // Takes chunks through copy, checksum, framing and write, several at once. A part's checksum runs
@@ -236,25 +234,44 @@ void copy_host_parts(const Plan& plan, std::span<std::byte> file) {
 
 }  // namespace
 
-void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder) {
+void fill(Plan& plan, const std::shared_ptr<Buffer>& staging, Feeder* feeder,
+          const std::shared_ptr<Arrival>& arrival) {
   const auto file = staging->bytes().first(plan.size);
-  feed_window(plan, 0, file, staging, feeder);
+  try {
+    if (const auto requests = requests_in(plan, 0, file, feeder); requests.empty()) {
+      arrival->finish();
+    } else {
+      feeder->start_feeding(staging, requests, arrival);
+    }
+  } catch (...) {
+    arrival->fail<Error>("its copy did not start");
+    throw;
+  }
   copy_host_parts(plan, file);
   for (Part& part : plan.parts) {
     part.source = Tensor();
   }
 }
 
-void write_staged(Plan& plan, const Buffer& staging, Sink& sink) {
-  Pipeline(plan, sink, staging.bytes(), false).run([](auto /*offset*/, auto /*window*/) {});
+void write_staged(Plan& plan, const Buffer& staging, Arrival& arrival, Sink& sink) {
+  Pipeline(plan, sink, staging.bytes(), false).run([&](std::uint64_t offset, auto window) {
+    arrival.await(offset + window.size());
+  });
+  arrival.await_end();
 }
 
 void stream(Plan& plan, Sink& sink, Feeder* feeder) {
   const std::size_t slots = sink.is_concurrent() ? disk_threads() + 1 : 1;
-  const auto ring = std::make_shared<Buffer>(std::min(plan.size, slots * kChunkBytes));
+  const std::uint64_t ring_bytes = std::min(plan.size, slots * kChunkBytes);
+  const auto ring = feeder != nullptr && std::ranges::any_of(plan.parts, is_fed)
+                        ? feeder->ring(ring_bytes)
+                        : std::make_shared<Buffer>(ring_bytes);
   expect_work(plan.size);
-  Pipeline(plan, sink, ring->bytes(), true).run([&](std::uint64_t offset, auto window) {
-    feed_window(plan, offset, window, ring, feeder);
+  Pipeline pipeline(plan, sink, ring->bytes().first(ring_bytes), true);
+  pipeline.run([&](std::uint64_t offset, auto window) {
+    if (const auto requests = requests_in(plan, offset, window, feeder); !requests.empty()) {
+      feeder->feed(ring, requests);
+    }
     finish_work(window.size());
   });
   if (feeder != nullptr) {

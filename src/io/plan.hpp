@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "io/arrival.hpp"
 #include "io/memory.hpp"
 #include "waypost/value.hpp"
 
@@ -57,6 +58,20 @@ class Feeder {
   // `buffer`, and is complete on return.
   virtual void feed(const std::shared_ptr<Buffer>& buffer,
                     std::span<const FeedRequest> requests) = 0;
+
+  // Like `feed`, but the copies may go on after the call, and tell `arrival` how far they are.
+  // If this throws, none is under way.
+  virtual void start_feeding(const std::shared_ptr<Buffer>& buffer,
+                             std::span<const FeedRequest> requests,
+                             const std::shared_ptr<Arrival>& arrival) {
+    feed(buffer, requests);
+    arrival->finish();
+  }
+
+  // Memory of at least this size for a blocking save to pass through. A device keeps one pinned.
+  virtual std::shared_ptr<Buffer> ring(std::uint64_t size_bytes) {
+    return std::make_shared<Buffer>(size_bytes);
+  }
 
   // Called by a blocking save once all is written. Throwing here still abandons the file.
   virtual void finish() {}

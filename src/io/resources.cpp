@@ -4,13 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <limits>
 #include <optional>
 #include <string>
 #include <vector>
-
-#include "waypost/errors.hpp"
 
 namespace waypost {
 namespace {
@@ -83,21 +82,24 @@ std::size_t usable_cpus() {
   return std::max<std::size_t>(std::min(static_cast<std::size_t>(count), quota), 1);
 }
 
-std::uint64_t available_memory_bytes() {
-  const auto kibibytes = labelled_number("/proc/meminfo", "MemAvailable:");
-  std::uint64_t available =
-      kibibytes ? *kibibytes * 1024 : std::numeric_limits<std::uint64_t>::max();
+std::vector<MemoryLimit> memory_limits() {
+  std::vector<MemoryLimit> limits;
+  if (const auto kibibytes = labelled_number("/proc/meminfo", "MemAvailable:")) {
+    limits.push_back({"/proc/meminfo", *kibibytes * 1024});
+  }
   for (const Path& group : control_groups("memory")) {
-    // The page cache counts towards the limit but gives way, so only anonymous memory is "used".
-    for (const auto& [limit_file, used_label] :
-         {std::pair{"memory.max", "anon"}, std::pair{"memory.limit_in_bytes", "total_rss"}}) {
+    // The page cache counts towards the limit but gives way. Anonymous and shared memory do not.
+    for (const auto& [limit_file, anonymous, shared] :
+         {std::array{"memory.max", "anon", "shmem"},
+          std::array{"memory.limit_in_bytes", "total_rss", "total_shmem"}}) {
       for (const std::uint64_t limit : numbers_in(group / limit_file)) {
-        const std::uint64_t used = labelled_number(group / "memory.stat", used_label).value_or(0);
-        available = std::min(available, limit - std::min(limit, used));
+        const std::uint64_t used = labelled_number(group / "memory.stat", anonymous).value_or(0) +
+                                   labelled_number(group / "memory.stat", shared).value_or(0);
+        limits.push_back({group / limit_file, limit - std::min(limit, used)});
       }
     }
   }
-  return available;
+  return limits;
 }
 
 }  // namespace waypost

@@ -4,28 +4,15 @@
 #include <new>
 
 #include "io/file_system.hpp"
-#include "io/resources.hpp"
+#include "io/memory_claim.hpp"
 #include "io/threads.hpp"
 
 namespace waypost {
-namespace {
-
-// Small snapshots may queue up to this much, so that a slow sync does not hold up the next save.
-constexpr std::uint64_t kAlwaysAllowedBytes = 8U << 20U;
-
-}  // namespace
 
 // The slack lets a state grow a little without a new buffer. Untouched, it takes no memory.
 std::uint64_t StagingPool::capacity_for(std::uint64_t size_bytes) const {
   const std::uint64_t roomy = round_up(size_bytes + size_bytes / 16, kBlockBytes);
   return std::min(roomy, limit_bytes_.value_or(roomy));
-}
-
-bool StagingPool::can_ever_hold(std::uint64_t size_bytes) const {
-  if (limit_bytes_) {
-    return size_bytes <= *limit_bytes_;
-  }
-  return size_bytes <= kAlwaysAllowedBytes || size_bytes <= available_memory_bytes() / 2;
 }
 
 std::shared_ptr<Buffer> StagingPool::lease(std::uint64_t size_bytes) {
@@ -49,11 +36,12 @@ std::shared_ptr<Buffer> StagingPool::lease(std::uint64_t size_bytes) {
     idle_.erase(found);
   } else {
     idle_.clear();  // All too small.
-    if (!can_ever_hold(size_bytes)) {
+    auto claim = claim_memory(size_bytes, limit_bytes_);
+    if (!claim) {
       return nullptr;
     }
     try {
-      buffer = std::make_shared<Buffer>(capacity);
+      buffer = {new Buffer(capacity), [claim = std::move(claim)](Buffer* freed) { delete freed; }};
     } catch (const std::bad_alloc&) {
       return nullptr;
     }
@@ -69,16 +57,16 @@ void StagingPool::give_back(const std::shared_ptr<Buffer>& buffer) {
   returned_.notify_all();
 }
 
-void StagingPool::prefault(std::uint64_t size_bytes) {
+std::shared_ptr<Buffer> StagingPool::prefault(std::uint64_t size_bytes) {
   {
     const std::lock_guard lock(mutex_);
     if (leased_bytes_ > 0 || !idle_.empty() || size_bytes <= kAlwaysAllowedBytes) {
-      return;
+      return nullptr;
     }
   }
-  const auto buffer = lease(size_bytes);
+  auto buffer = lease(size_bytes);
   if (!buffer) {
-    return;
+    return nullptr;
   }
   give_back(buffer);
   prefaulter_ = start_thread([this, buffer, size_bytes] {
@@ -86,6 +74,7 @@ void StagingPool::prefault(std::uint64_t size_bytes) {
       buffer->bytes()[at] = std::byte{0};
     }
   });
+  return buffer;
 }
 
 void StagingPool::stop_prefaulting() {

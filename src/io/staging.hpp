@@ -16,7 +16,7 @@ namespace waypost {
 // Reuses its buffers, and bounds their total size. One thread leases; any may give back.
 class StagingPool {
  public:
-  // Without a limit, there is room for one snapshot, if it takes at most half of free memory.
+  // Without a limit, there is room for one snapshot, if io/memory_claim.hpp allows it.
   explicit StagingPool(std::optional<std::uint64_t> limit_bytes) : limit_bytes_(limit_bytes) {}
   StagingPool(const StagingPool&) = delete;
   StagingPool& operator=(const StagingPool&) = delete;
@@ -27,14 +27,14 @@ class StagingPool {
   void give_back(const std::shared_ptr<Buffer>& buffer);
 
   // Takes the first buffer's page faults in the background, so that the first save need not.
-  void prefault(std::uint64_t size_bytes);
+  // Returns that buffer, for a device to pin, or null if there is nothing to prepare.
+  std::shared_ptr<Buffer> prefault(std::uint64_t size_bytes);
 
   // Frees the buffers. None may be on lease.
   void clear();
 
  private:
   std::uint64_t capacity_for(std::uint64_t size_bytes) const;
-  bool can_ever_hold(std::uint64_t size_bytes) const;
   void stop_prefaulting();
 
   const std::optional<std::uint64_t> limit_bytes_;

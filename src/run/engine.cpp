@@ -290,9 +290,9 @@ bool Engine::is_best(const Metrics& metrics) {
   });
 }
 
-void Engine::expect_state(std::uint64_t size_bytes) {
+std::shared_ptr<Buffer> Engine::expect_state(std::uint64_t size_bytes) {
   const auto lock = enter();
-  writer_.prefault(size_bytes);
+  return writer_.prefault(size_bytes);
 }
 
 void Engine::wait(std::optional<Seconds> timeout) {

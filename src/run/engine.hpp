@@ -46,8 +46,8 @@ class Engine {
   bool stopping() const { return schedule_.stopping(); }
   std::int64_t step() const { return step_; }
   bool is_best(const Metrics& metrics);
-  // Gets staging memory ready for a state of about this size.
-  void expect_state(std::uint64_t size_bytes);
+  // Gets staging memory ready for a state of about this size. Returns it, or null.
+  std::shared_ptr<Buffer> expect_state(std::uint64_t size_bytes);
 
   // Later saves get a suffix in place of these names, which are taken elsewhere.
   void avoid_names(std::set<std::string> names);

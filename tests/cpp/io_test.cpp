@@ -5,6 +5,7 @@
 #include "io/crc32.hpp"
 #include "io/durable.hpp"
 #include "io/memory.hpp"
+#include "io/memory_claim.hpp"
 #include "io/staging.hpp"
 #include "io/threads.hpp"
 #include "support.hpp"
@@ -32,6 +33,40 @@ TEST(Crc32, EqualsZlibsAtAnyLengthAlignmentAndSplit) {
     ASSERT_EQ(crc32(tail, crc32(head)), expected);
     ASSERT_EQ(join_crc32(crc32(head), crc32(tail), tail.size()), expected);
   }
+}
+
+using MemoryBudget = FolderTest;
+
+// Each claim opens the files anew, so claims of one process meet as those of several do.
+TEST_F(MemoryBudget, AllClaimsTogetherGetHalfOfWhatEachLimitLeavesFree) {
+  overwrite(root_ / "machine", "");
+  overwrite(root_ / "job", "");
+  const std::vector<MemoryLimit> in_job = {{root_ / "machine", 1000}, {root_ / "job", 400}};
+  const auto outside = std::span(in_job).first(1);
+  std::vector<std::shared_ptr<MemoryClaim>> ranks(8);
+  std::ranges::generate(ranks, [&] { return claim_within(60, in_job); });
+  EXPECT_EQ(std::ranges::count(ranks, nullptr), 5);
+
+  EXPECT_FALSE(claim_within(321, outside));
+  EXPECT_TRUE(claim_within(320, outside));
+  ranks[1].reset();
+  EXPECT_FALSE(claim_within(61, in_job));
+  EXPECT_TRUE(claim_within(60, in_job));
+}
+
+TEST_F(MemoryBudget, TheKernelsOwnFilesHoldClaims) {
+  std::vector<MemoryLimit> limits = memory_limits();
+  ASSERT_FALSE(limits.empty());
+  constexpr std::uint64_t kVast = 1ULL << 50U;  // Other processes' claims are nothing beside it.
+  for (MemoryLimit& limit : limits) {
+    limit.free_bytes = 3 * kVast;
+    const auto claim = claim_within(kVast, {&limit, 1});
+    EXPECT_TRUE(claim) << limit.file;
+    EXPECT_FALSE(claim_within(kVast, {&limit, 1})) << limit.file;
+  }
+  EXPECT_FALSE(claim_memory(kVast, std::nullopt));
+  EXPECT_TRUE(claim_memory(kVast, kVast));
+  EXPECT_FALSE(claim_memory(1, 0));
 }
 
 using ReplaceFile = FolderTest;

@@ -3,11 +3,12 @@
 A base is the array that owns one storage's memory. A slot's value is a base, or a view of one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost import _core, _slots
 from waypost._codec.dtypes import numpy_dtype
+from waypost._devices.uploads import ReadParts
 from waypost._errors import Error
 from waypost._opaque import Opaque
 from waypost._slots import View, inert_call, stand_in
@@ -20,15 +21,30 @@ class ArrayMaker:
         self._bases: list[Any] = []
 
     def allocate(
-        self, allocations: list[Any], mapped: Sequence[_core.Memory | None] | None
+        self,
+        allocations: list[Any],
+        mapped: Sequence[_core.Memory | None] | None,
+        homes: Mapping[int, Any],
     ) -> list[int]:
-        """Returns where to read each storage to, or 0 if it is in place already."""
+        """Returns where to read each storage to, or 0 if it is not to be read there and then."""
         addresses = []
         for number, (code, shape, _, _) in enumerate(allocations):
-            base, address = self._allocate_array(code, shape, mapped[number] if mapped else None)
+            if number in homes:
+                base, address = homes[number], 0
+            else:
+                base, address = self._allocate_array(
+                    code, shape, mapped[number] if mapped else None
+                )
             self._bases.append(base)
             addresses.append(address)
         return addresses
+
+    def left_for_later(self) -> list[int]:
+        """The numbers of the storages that `read_later` reads, since they do not stay here."""
+        return []
+
+    def read_later(self, read_parts: ReadParts) -> None:
+        return
 
     def finish(self, slots: list[Any]) -> list[Any]:
         bases = self._bases

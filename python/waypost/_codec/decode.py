@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any
 from waypost import _core, _slots
 from waypost._codec.arrays import ArrayMaker
 from waypost._codec.collector import collector_paused
+from waypost._codec.homes import Homes
 from waypost._codec.safety import Allowed
+from waypost._devices import uploads
 from waypost._errors import Error, UnsafeError, in_place_of
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Decoding:
     unpickler: type = pickle.Unpickler  # That of the caller's `pickle_module`.
     unpickler_options: dict[str, Any] = field(default_factory=dict)
     is_shared: bool | None = None  # Whether other processes here read the same, if that is known.
+    homes: Homes | None = None
     # `decode` notes here, by id, the device that each tensor was saved from, unless it is the CPU.
     origins: dict[int, str] = field(default_factory=dict)
 
@@ -121,18 +124,38 @@ def _is_shared(how: Decoding) -> bool | None:
     return None
 
 
-@collector_paused()
-def decode(loader: _core.Loader, how: Decoding) -> Any:
-    allowed = None if how.allowed is None else set(how.allowed)
-    data, allocations, slots = loader.plan(allowed, how.opaque)
+def _read_tensors(
+    loader: _core.Loader, allocations: list[Any], slots: list[Any], how: Decoding
+) -> tuple[list[Any], ArrayMaker]:
+    """Returns a value for each slot."""
+    is_shared = _is_shared(how)
+
+    def read_parts(rows: list[tuple[int, int, int, int]]) -> None:
+        loader.read_parts(rows, is_shared)
+
     maker = ArrayMaker()
     if how.use_torch and not all(is_numpy for _, _, is_numpy, _ in allocations):
         from waypost._codec.tensors import TensorMaker
 
-        maker = TensorMaker(how.map_location)
-    addresses = maker.allocate(allocations, loader.map() if how.mmap else None)
-    loader.read_into(addresses, _is_shared(how))
-    table = maker.finish(slots)
+        maker = TensorMaker(how.map_location, slots if loader.reads_parts else None)
+    homes, unread = {}, {}
+    if how.homes is not None:
+        homes = how.homes.assign(allocations, slots, loader.paths(), loader.sizes())
+        unread = homes if how.homes.are_read else {}
+        slots = [each[0] if type(each) is tuple and each[0] in homes else each for each in slots]
+    addresses = maker.allocate(allocations, loader.map() if how.mmap else None, homes)
+    loader.read_into(addresses, [*unread, *maker.left_for_later()], is_shared)
+    if unread:
+        uploads.read_into(unread, read_parts)
+    maker.read_later(read_parts)
+    return maker.finish(slots), maker
+
+
+@collector_paused()
+def decode(loader: _core.Loader, how: Decoding) -> Any:
+    allowed = None if how.allowed is None else set(how.allowed)
+    data, allocations, slots = loader.plan(allowed, how.opaque)
+    table, maker = _read_tensors(loader, allocations, slots, how)
     if any(device for _, _, _, device in allocations):
         for slot, made in zip(slots, table, strict=True):
             if device := allocations[slot if isinstance(slot, int) else slot[0]][3]:

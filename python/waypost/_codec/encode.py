@@ -22,7 +22,7 @@ from waypost._codec.collector import collector_paused
 from waypost._codec.dtypes import numpy_code, torch_codes
 from waypost._codec.safety import allowed_classes
 from waypost._devices.memory import is_freed, lacks_memory
-from waypost._devices.staging import DeviceTensors, unpin_released
+from waypost._devices.staging import DeviceTensors
 from waypost._errors import UsageError, in_place_of, warn
 from waypost._opaque import Opaque
 from waypost._slots import Role
@@ -68,12 +68,12 @@ def _real_codes() -> dict[Any, int]:
 class _Pickler(_Base):
     """`_pickler_class` puts this on top of the stock `Pickler`, or of the caller's."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, devices: DeviceTensors) -> None:
         super().__init__(file, protocol=4)
         self.has_met_object = False  # Until then, only plain containers were entered.
         self._small_array_bytes = 0
         self.rows: list[tuple[Any, ...]] = []
-        self.devices = DeviceTensors()
+        self.devices = devices
         # What owns the memory of each row. For a tensor on the host that is its storage, since an
         # object's `__getstate__` may give the tensor another.
         self.alive: list[Any] = []
@@ -235,7 +235,7 @@ def _unpicklable_part(tree: Any, pickler_class: type[_Pickler]) -> str:
     for path, value, _ in walk(tree, enter=lambda container, _: container is failing[-1]):
         if len(path) > len(found):
             try:
-                pickler_class(io.BytesIO()).dump(value)
+                pickler_class(io.BytesIO(), DeviceTensors()).dump(value)
             except Exception:
                 found = path
                 failing.append(value)
@@ -254,10 +254,12 @@ def _warn_of_unsafe_classes(snapshot: _core.Snapshot) -> None:
         )
 
 
-def _encode(value: Any, pickler_class: type[_Pickler]) -> tuple[_core.Snapshot, list[object]]:
+def _encode(
+    value: Any, pickler_class: type[_Pickler], devices: DeviceTensors
+) -> tuple[_core.Snapshot, list[object]]:
     """Returns the snapshot, and the objects that own the memory that it points into."""
     file = io.BytesIO()
-    pickler = pickler_class(file)
+    pickler = pickler_class(file, devices)
     try:
         pickler.dump(value)
         if pickler.has_lost_memory():
@@ -277,19 +279,24 @@ def _encode(value: Any, pickler_class: type[_Pickler]) -> tuple[_core.Snapshot, 
         where = _unpicklable_part(value, pickler_class) or "the value"
         message = f"cannot save {where!r}: {error}. Leave it out, or save plain data in its place"
         raise in_place_of(error, TypeError, message) from error
-    return _core.Snapshot(file.getvalue(), pickler.rows, pickler.devices.feed), pickler.alive
+    return _core.Snapshot(file.getvalue(), pickler.rows, devices), pickler.alive
 
 
 @contextlib.contextmanager
 def encoded(
-    value: Any, *, vet: bool = True, pickler: type = pickle.Pickler
+    value: Any,
+    *,
+    vet: bool = True,
+    pickler: type = pickle.Pickler,
+    devices: DeviceTensors | None = None,
 ) -> Iterator[_core.Snapshot]:
     """Gives a snapshot that points into the tensors, and so is valid only inside the block."""
+    devices = devices or DeviceTensors()
     with collector_paused():
-        snapshot, _owners = _encode(value, _pickler_class(pickler))
+        snapshot, _owners = _encode(value, _pickler_class(pickler), devices)
     if vet:
         _warn_of_unsafe_classes(snapshot)
     try:
         yield snapshot
     finally:
-        unpin_released()
+        devices.close()

@@ -9,11 +9,15 @@ import torch
 from waypost import _core
 from waypost._codec.arrays import ArrayMaker
 from waypost._codec.dtypes import torch_dtype
+from waypost._devices import uploads
 from waypost._devices.placement import usable_device
+from waypost._devices.seam import STREAMED_TYPES
 from waypost._errors import UsageError, also, warn
 from waypost._slots import Role, View
 
 _CPU = torch.device("cpu")
+_VIEWLESS_TYPES = ("lazy", "xla")  # These have no storages, so views are taken on the host.
+_BATCH_BYTES = 32 << 20  # Storages that pass through the host are read about this much at a time.
 _torch: Any = torch  # The functions by which torch rebuilds tensors have no annotations.
 
 
@@ -39,54 +43,96 @@ def check_map_location(map_location: Any) -> None:
 class TensorMaker(ArrayMaker):
     """Tensors that were saved as NumPy arrays stay arrays."""
 
-    def __init__(self, map_location: Any) -> None:
+    def __init__(self, map_location: Any, slots: list[Any] | None = None) -> None:
+        """Without `slots`, all storages are read to the host before any is moved."""
         super().__init__()
         self._map_location = map_location.decode() if type(map_location) is bytes else map_location
-        self._tags: list[str | None] = []
+        self._slots = slots
         self._devices: dict[str | None, torch.device] = {}
+        # These three are by storage number. The first has the tags of those that may have to move.
+        self._unplaced: dict[int, str | None] = {}
+        self._to_upload: dict[int, Any] = {}
+        self._in_batches: dict[int, Any] = {}  # A meta tensor stands for each.
 
     def allocate(
-        self, allocations: list[Any], mapped: Sequence[_core.Memory | None] | None
+        self,
+        allocations: list[Any],
+        mapped: Sequence[_core.Memory | None] | None,
+        homes: Mapping[int, Any],
     ) -> list[int]:
         addresses = []
-        empty = torch.empty
-        meta = str(self._map_location) == "meta"
+        empty, target = torch.empty, str(self._map_location)
+        may_move = target != "cpu" and (target != "None" or any(each[3] for each in allocations))
+        viewed = {each[0] for each in self._slots or () if type(each) is tuple} if may_move else ()
         for number, (code, shape, is_numpy, tag) in enumerate(allocations):
-            memory = mapped[number] if mapped else None
-            if is_numpy:
+            memory, address = mapped[number] if mapped else None, 0
+            if number in homes:
+                base = homes[number] if is_numpy else homes[number].detach()
+            elif is_numpy:
                 base, address = self._allocate_array(code, shape, memory)
-            elif meta:
-                base, address = empty(shape, dtype=torch_dtype(code), device="meta"), 0
+            elif target == "meta":
+                base = empty(shape, dtype=torch_dtype(code), device="meta")
             elif memory is not None:
-                base, address = torch.frombuffer(memory, dtype=torch_dtype(code)).view(shape), 0
+                base = torch.frombuffer(memory, dtype=torch_dtype(code)).view(shape)
+                self._unplaced |= {number: tag} if may_move else {}
+            elif may_move:
+                base = self._allocate_to_move(number, code, shape, tag, number in viewed)
+                address = base.data_ptr() if base.is_cpu else 0
             else:
                 base = empty(shape, dtype=torch_dtype(code), device=_CPU)
                 address = base.data_ptr()
             self._bases.append(base)
-            self._tags.append(tag)
             addresses.append(address)
         return addresses
 
+    def _allocate_to_move(
+        self, number: int, code: int, shape: tuple[int, ...], tag: str | None, is_viewed: bool
+    ) -> Any:
+        device = None if callable(self._map_location) else self._device_for(tag)
+        needs_views_first = is_viewed and device is not None and device.type in _VIEWLESS_TYPES
+        is_later = self._slots is not None and device != _CPU and all(shape)
+        if is_later and device is not None and device.type in STREAMED_TYPES:
+            self._to_upload[number] = torch.empty(shape, dtype=torch_dtype(code), device=device)
+            return self._to_upload[number]
+        self._unplaced[number] = tag
+        if is_later and not needs_views_first:
+            self._in_batches[number] = torch.empty(shape, dtype=torch_dtype(code), device="meta")
+            return self._in_batches[number]
+        return torch.empty(shape, dtype=torch_dtype(code), device=_CPU)
+
+    def left_for_later(self) -> list[int]:
+        return [*self._to_upload, *self._in_batches]
+
+    def read_later(self, read_parts: uploads.ReadParts) -> None:
+        if self._to_upload:
+            uploads.read_into(self._to_upload, read_parts)
+        batch: dict[int, Any] = {}
+        size_bytes = 0
+        for count, (number, form) in enumerate(self._in_batches.items(), 1):
+            batch[number] = torch.empty(form.shape, dtype=form.dtype, device=_CPU)
+            size_bytes += form.nbytes
+            if size_bytes >= _BATCH_BYTES or count == len(self._in_batches):
+                uploads.read_into(batch, read_parts)
+                for each in list(batch):
+                    self._bases[each] = self._placed(batch.pop(each), self._unplaced.pop(each))
+                size_bytes = 0
+
+    def _placed(self, base: Any, tag: str | None) -> Any:
+        if callable(self._map_location):
+            storage = self._map_location(base.untyped_storage(), tag or "cpu")
+            if storage is not None:
+                storage = getattr(storage, "_untyped_storage", storage)
+                moved = torch.empty(0, dtype=base.dtype, device=storage.device)
+                return moved.set_(storage, 0, base.shape, base.stride())
+        return base.to(self._device_for(tag))
+
     def finish(self, slots: list[Any]) -> list[Any]:
-        if self._map_location is None and not any(self._tags):
-            return super().finish(slots)
         viewless: dict[int, torch.device] = {}
-        for number, base in enumerate(self._bases):
-            if not isinstance(base, torch.Tensor) or base.is_meta:
-                continue
-            tag = self._tags[number]
-            if callable(self._map_location):
-                storage = self._map_location(base.untyped_storage(), tag or "cpu")
-                if storage is not None:
-                    storage = getattr(storage, "_untyped_storage", storage)
-                    moved = torch.empty(0, dtype=base.dtype, device=storage.device)
-                    self._bases[number] = moved.set_(storage, 0, base.shape, base.stride())
-                    continue
-            device = self._device_for(tag)
-            if device.type in ("lazy", "xla"):  # These have no storages, so views come first.
-                viewless[number] = device
-            elif device != _CPU:
-                self._bases[number] = base.to(device)
+        for number, tag in self._unplaced.items():
+            if not callable(self._map_location) and self._device_for(tag).type in _VIEWLESS_TYPES:
+                viewless[number] = self._device_for(tag)
+            else:
+                self._bases[number] = self._placed(self._bases[number], tag)
         table = super().finish(slots)
         for index, slot in enumerate(slots if viewless else ()):
             target = viewless.get(slot if type(slot) is int else slot[0])

@@ -1,138 +1,117 @@
-"""Copies tensors that are not in host memory to staging.
+"""The tensors of one save that are not in host memory. The core asks this for their bytes.
 
-Staging is the core's host memory in which a save waits to be written. Pinning it lets CUDA copy
-to it directly.
+A request is `(storage number, item size, shape, strides, offset, start, at, size)`. The first five
+describe a view, and `size` of its row-major bytes from `start` are to go to `at` in a buffer.
 """
 
 import contextlib
-import functools
-import os
+import math
 from typing import Any
 
 from waypost import _core
-from waypost._errors import warn
-
-# This reference keeps pinned staging mapped until it is unpinned.
-_pinned: dict[int, _core.Memory] = {}
-_inherited: list[_core.Memory] = []
-_pinning_works = True
-
-
-def _forget_in_child() -> None:
-    _inherited.extend(_pinned.values())  # The child has no such mapping to free.
-    _pinned.clear()
+from waypost._devices.copies import Copies, byte_view, wait_for
+from waypost._devices.downloads import Download, Piece, copy_plainly
+from waypost._devices.late_downloads import WORD_BYTES, Agreement, LateDownload, trial
+from waypost._devices.pinning import borrowed_ring, unpin_released
+from waypost._devices.seam import has_streams
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+def _is_row_major(shape: list[int], strides: list[int]) -> bool:
+    axes = enumerate(zip(shape, strides, strict=True))
+    return all(size == 1 or stride == math.prod(shape[at + 1 :]) for at, (size, stride) in axes)
 
 
 class DeviceTensors:
-    """The device tensors of one save."""
-
     def __init__(self) -> None:
-        self._sources: list[Any] = []
-        self._cuda_numbers: dict[tuple[int, int], int] = {}
-        self._last: tuple[Any, Any] = (None, None)
+        self.agreement: Agreement | None = None  # Set only during a save with `overlap=True`.
+        self._storages: dict[int, Any] = {}  # By number, for devices with streams.
+        self._numbers: dict[tuple[Any, int], int] = {}  # By device and address.
+        self._tensors: dict[int, Any] = {}  # By number, for other devices.
+        self._fetched: tuple[int, Any] = (-1, None)  # The bytes of the last of those.
+        self._until_closed = contextlib.ExitStack()
 
     def add(self, tensor: Any) -> tuple[tuple[int, int, int, str], tuple[int, ...]]:
         """Returns the place and the strides for the tensor's row."""
         import torch
 
-        number = len(self._sources)
-        if not tensor.is_cuda:
-            # Other devices may have no addresses, so each tensor counts as a storage of its own.
-            # They are tagged as CPU tensors, which any torch can load.
-            self._sources.append(tensor)
+        number = len(self._storages) + len(self._tensors)
+        if not has_streams(tensor):
+            # Each such tensor counts as a storage of its own. They are tagged as CPU tensors, which
+            # any torch can load.
+            self._tensors[number] = tensor
             size = tensor.numel() * tensor.element_size()
             return (number, 0, size, "cpu"), torch.empty(tensor.shape, device="meta").stride()
-        storage = tensor.untyped_storage()
-        key = (tensor.device.index, storage.data_ptr())
-        if self._cuda_numbers.setdefault(key, number) == number:
-            self._sources.append(tensor)
-        place = (self._cuda_numbers[key], tensor.storage_offset(), storage.nbytes())
-        return (*place, str(tensor.device)), tensor.stride()
+        storage, device = tensor.untyped_storage(), tensor.device
+        number = self._numbers.setdefault((device, storage.data_ptr()), number)
+        self._storages[number] = storage
+        return (number, tensor.storage_offset(), storage.nbytes(), str(device)), tensor.stride()
 
-    def feed(self, staging: _core.Memory, requests: list[Any]) -> None:
-        """Copies the parts that the core asks for. The core calls this on the saving thread."""
-        import torch
+    def ring(self, size_bytes: int) -> _core.Memory:
+        return self._until_closed.enter_context(borrowed_ring(size_bytes))
 
-        target = torch.frombuffer(staging, dtype=torch.uint8)
-        streams: dict[Any, Any] = {}
-        with torch.no_grad(), contextlib.ExitStack() as finish:
-            for number, width, shape, strides, offset, start, at, size in requests:
-                source = self._sources[number]
-                scope: Any = contextlib.nullcontext()
-                if source.is_cuda:
-                    if source.device not in streams:
-                        with torch.cuda.device(source.device):  # Otherwise device 0 gets a context.
-                            _pin(staging)
-                        streams[source.device] = _side_stream(source.device)
-                        # The copies follow the work that is queued, and end before this returns.
-                        streams[source.device].wait_stream(torch.cuda.current_stream(source.device))
-                        finish.callback(streams[source.device].synchronize)
-                    scope = torch.cuda.stream(streams[source.device])
-                with scope:
-                    data = self._bytes_of(number, width, shape, strides, offset)
-                    target[at : at + size].copy_(
-                        data[start : start + size], non_blocking=source.is_cuda
-                    )
+    def feed(self, memory: _core.Memory, requests: list[Any]) -> None:
+        """Returns once the copies are complete."""
+        if pieces := self._copy_or_defer(memory, requests):
+            with Copies(memory) as copies:
+                for _, piece in pieces:
+                    copies.download(*piece)
+                wait_for(copies.mark())
 
-    def _bytes_of(
-        self, number: int, width: int, shape: list[int], strides: list[int], offset: int
-    ) -> Any:
-        """A view's row-major bytes. The last are cached, as the core asks for them in parts."""
-        import torch
+    def start_feeding(
+        self, memory: _core.Memory, requests: list[Any], arrival: _core.Arrival
+    ) -> None:
+        """The copies may go on until `close` returns, and late ones for longer."""
+        if not (pieces := self._copy_or_defer(memory, requests)):
+            arrival.finish()
+            return
+        late = {key: piece for key, piece in pieces if self._may_be_late(piece)}
+        if self.agreement is not None and late:
+            others = [piece for key, piece in pieces if late.get(key) is not piece]
+            LateDownload(memory, arrival, self.agreement, late).start(others)
+        else:
+            download = Download(memory, arrival)
+            download.start([piece for _, piece in pieces])
+            self._until_closed.callback(download.wait)
 
-        key = (number, width, shape, strides, offset)
-        if self._last[0] != key:
-            self._last = (None, None)
-            source = self._sources[number]
-            if source.is_cuda:
-                view = torch.empty(0, dtype=torch.uint8, device=source.device).set_(
-                    source.untyped_storage(),
-                    offset * width,
-                    (*shape, width),
-                    (*(stride * width for stride in strides), 1),
-                )
-                data = view.contiguous().view(-1)
+    def _may_be_late(self, piece: Piece) -> bool:
+        if self.agreement is None or piece.view.ndim > 1:
+            return False
+        place = piece.view.data_ptr(), piece.size_bytes
+        in_words = not any(each % WORD_BYTES for each in (*place, piece.at))
+        return in_words and place in self.agreement.tensors
+
+    def _copy_or_defer(
+        self, memory: _core.Memory, requests: list[Any]
+    ) -> list[tuple[tuple[int, int], Piece]]:
+        """Returns the pieces that are for side streams, with their storages' numbers and their
+        offsets there. The others are copied at once."""
+        deferred = []
+        for number, width, shape, strides, offset, start, at, size in requests:
+            if number in self._tensors:
+                copy_plainly([Piece(self._fetch(number), start, size, at)], memory)
+                continue
+            if _is_row_major(shape, strides):
+                axes = [math.prod(shape) * width], [1]
             else:
-                data = source.detach().cpu().contiguous().view(-1).view(torch.uint8)
-            self._last = (key, data)
-        return self._last[1]
+                axes = [*shape, width], [*(stride * width for stride in strides), 1]
+            piece = Piece(byte_view(self._storages[number], offset * width, *axes), start, size, at)
+            if trial.passed is False:
+                copy_plainly([piece], memory)
+            else:
+                deferred.append(((number, offset * width), piece))
+        return deferred
 
+    def _fetch(self, number: int) -> Any:
+        """The last tensor is kept, since a blocking save asks for it in parts."""
+        import torch
 
-@functools.cache
-def _side_stream(device: Any) -> Any:
-    import torch
+        if self._fetched[0] != number:
+            self._fetched = (-1, None)
+            on_host = self._tensors[number].detach().cpu().contiguous()
+            self._fetched = number, on_host.view(-1).view(torch.uint8)
+        return self._fetched[1]
 
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-def _cuda_runtime() -> Any:
-    import torch
-
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
-
-
-def _pin(staging: _core.Memory) -> None:
-    global _pinning_works
-    if staging.address in _pinned or not _pinning_works:
-        return
-    portable = 1  # This flag pins for every device, and not only the current one.
-    if int(_cuda_runtime().cudaHostRegister(staging.address, staging.size, portable)) == 0:
-        _pinned[staging.address] = staging
-        return
-    import torch
-
-    _pinning_works = False
-    with contextlib.suppress(RuntimeError):  # CUDA reports the failure again at the next launch.
-        torch.zeros(1, device="cuda").add_(1)
-    warn("CUDA could not pin the staging memory, so saves will hold training up for longer")
-
-
-def unpin_released() -> None:
-    """Frees the pinned staging that the core no longer uses."""
-    for address, staging in list(_pinned.items()):
-        if staging.is_last_reference:
-            _cuda_runtime().cudaHostUnregister(address)
-            del _pinned[address]
+    def close(self) -> None:
+        self.agreement, self._fetched = None, (-1, None)
+        self._until_closed.close()
+        unpin_released()

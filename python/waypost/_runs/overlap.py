@@ -1,5 +1,7 @@
 """`overlap=True`: copies an optimizer's tensors after `save` has returned.
 
+`_devices/late_downloads.py` does that for tensors on a device, and this file for those on the host.
+
 Such a copy is a late copy. A Python thread makes it, since only Python can read a tensor's
 version, which is torch's count of writes to it. The next `optimizer.step()` waits for the copy,
 but the copy waits for nothing, so the save goes through even if training never steps again.
@@ -14,9 +16,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from waypost import _core
+from waypost._devices import downloads
+from waypost._devices.late_downloads import Agreement, trial
+from waypost._devices.memory import local_part
+from waypost._devices.seam import has_streams
+from waypost._devices.staging import DeviceTensors
 from waypost._tracking import Tracker
 
 _T = TypeVar("_T")
+_Late = tuple[Any, Any]  # A tensor, and the part of it that this process holds.
 _copies: set["_Copy"] = set()  # These are the incomplete copies of every run.
 _overlaps: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
 _hook: Any = None
@@ -29,11 +37,13 @@ class _Copy:
     """The tensors that one save copies late."""
 
     def __init__(
-        self, tensors: list[Any], snapshot: _core.Snapshot, changed_between_steps: set[int]
+        self, tensors: list[_Late], snapshot: _core.Snapshot, changed_between_steps: set[int]
     ) -> None:
-        # A detached tensor shares the version, and keeps the storage if `.data` is rebound.
-        self._held = [(each.detach(), each.data_ptr(), each._version) for each in tensors]
-        self.native = _core.LateCopy([(start, each.nbytes) for each, start, _ in self._held])
+        # A detached tensor keeps the storage if `.data` is rebound.
+        self._held = [
+            (part.detach(), part.data_ptr(), owner, owner._version) for owner, part in tensors
+        ]
+        self.native = _core.LateCopy([(start, part.nbytes) for part, start, *_ in self._held])
         self._snapshot = snapshot
         self._changed_between_steps = changed_between_steps
         self._lock = threading.RLock()  # A signal handler may save in the middle of `complete`.
@@ -67,8 +77,8 @@ class _Copy:
                 self.native.run()
             changed = [
                 start
-                for each, start, version in self._held
-                if each._version != version or each.data_ptr() != start
+                for part, start, owner, version in self._held
+                if owner._version != version or part.data_ptr() != start
             ]
             self._changed_between_steps.update(self.native.finish(changed, self._snapshot))
             _copies.discard(self)
@@ -81,34 +91,46 @@ def _complete_copies() -> None:
         copy.complete()
 
 
+def _forget_versions() -> None:
+    for overlap in list(_overlaps):
+        overlap.versions = []
+
+
 def finish_copies() -> None:
     """On return, the tensors of every run may be changed."""
     _complete_copies()
-    for overlap in list(_overlaps):
-        overlap.versions = []
+    for download in list(downloads.unfinished):
+        download.wait()
+    _forget_versions()
+    trial.warn_if_failed()
 
 
 def _before_step(*_: object) -> None:
     for overlap in list(_overlaps):
         overlap.changed_between_steps.update(
-            each.data_ptr() for each, version in overlap.versions if each._version != version
+            local_part(each).data_ptr()
+            for each, version in overlap.versions
+            if each._version != version
         )
-    finish_copies()
+    for download in list(downloads.unfinished):
+        download.before_step()
+    _complete_copies()
+    _forget_versions()
 
 
-def _late_candidates(tensors: list[Any]) -> list[Any]:
+def _late_candidates(tensors: list[Any]) -> list[_Late]:
     """The tensors that are worth copying late, and that no other process can change."""
     torch = sys.modules["torch"]
     plain, strided = (torch.Tensor, torch.nn.Parameter), torch.strided
     least = _core.LEAST_LATE_BYTES
     return [
-        each
+        (each, part)
         for each in tensors
-        if type(each) in plain
-        and each.layout is strided
-        and each.nbytes >= least
-        and each.is_cpu
-        and not (each.is_nested or each.is_inference() or each.is_shared())
+        if type(part := each if type(each) in plain else local_part(each)) in plain
+        and part.layout is strided
+        and part.nbytes >= least
+        and not (part.is_nested or part.is_inference())
+        and (not part.is_shared() if part.is_cpu else has_streams(part))
     ]
 
 
@@ -133,17 +155,18 @@ class Overlap:
             self._find_late_tensors()
         self.versions = [(each, each._version) for each in self._parameters or ()]
 
-    def _find_late_tensors(self) -> list[Any]:
+    def _find_late_tensors(self) -> list[_Late]:
         parameters, state, renormed = self._tracker.stepped_tensors()
-        self._parameters = _late_candidates(parameters) if parameters else []
+        late = _late_candidates(parameters) if parameters else []
+        self._parameters = [each for each, _ in late]
         if not parameters:
             return []
         self._hook_steps()
         eager = self.changed_between_steps.union(
-            each.data_ptr() for each in _late_candidates(renormed)
+            part.data_ptr() for _, part in _late_candidates(renormed)
         )
-        late = self._parameters + _late_candidates(state)
-        return [each for each in late if each.data_ptr() not in eager] if eager else late
+        late += _late_candidates(state)
+        return [each for each in late if each[1].data_ptr() not in eager] if eager else late
 
     def _hook_steps(self) -> None:
         """Installs one global hook, which precedes any optimizer's own and covers all of them."""
@@ -155,10 +178,20 @@ class Overlap:
             uncompiled = sys.modules["torch"].compiler.disable(_before_step)
             _hook = register_optimizer_step_pre_hook(uncompiled)
 
-    def save(self, snapshot: _core.Snapshot, save: Callable[[_core.LateCopy | None], _T]) -> _T:
-        if not (tensors := self._find_late_tensors()):
+    def save(
+        self,
+        snapshot: _core.Snapshot,
+        devices: DeviceTensors,
+        save: Callable[[_core.LateCopy | None], _T],
+    ) -> _T:
+        late = self._find_late_tensors()
+        on_host = [each for each in late if each[1].is_cpu]
+        if len(on_host) < len(late):
+            offered = {(one.data_ptr(), one.nbytes): owner for owner, one in late if not one.is_cpu}
+            devices.agreement = Agreement(offered, snapshot, self.changed_between_steps)
+        if not on_host:
             return save(None)
-        return _Copy(tensors, snapshot, self.changed_between_steps).make_for(save)
+        return _Copy(on_host, snapshot, self.changed_between_steps).make_for(save)
 
     def close(self) -> None:
         global _hook

@@ -25,7 +25,9 @@ from waypost._arguments import (
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._codec.encode import encoded
 from waypost._codec.safety import allowed_classes
-from waypost._devices.staging import unpin_released
+from waypost._devices.pinning import pin_ahead, unpin_released
+from waypost._devices.seam import device_named
+from waypost._devices.staging import DeviceTensors
 from waypost._errors import UsageError, relaying, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
@@ -51,7 +53,8 @@ class Run(RunView):
         overlap: Copies the tracked optimizers' parameters and state after `save` has returned.
             Until `wait`, only `optimizer.step()` may then change them.
         max_staging_bytes: Bounds the memory for background saves. By default there is room for
-            one copy of the state. A larger state is written while `save` waits.
+            one copy of the state. A larger state is written while `save` waits, and `resume`
+            streams it into the live objects.
         mirror: An fsspec URL. Commits are uploaded there in the background, and `resume` fetches
             what the folder lacks.
         config: A dict, dataclass, `Namespace` or OmegaConf config. A copy goes into each
@@ -111,6 +114,7 @@ class Run(RunView):
         self._tracker = Tracker()
         self._overlap = Overlap(self, self._tracker) if overlap else None
         self._staging_prepared = False
+        self._max_staging_bytes = max_staging_bytes
 
     @property
     def step(self) -> int:
@@ -162,7 +166,8 @@ class Run(RunView):
         """Restores the tracked objects and the random generators. Returns None in a new run.
 
         Passes over damaged checkpoints with a warning, and raises `DamagedError` if none is
-        sound. Any failure leaves the objects as they were.
+        sound. A failure leaves the objects as they were, unless it says that they are mixed; that
+        can happen only if there was no room for a copy of the state.
 
         Args:
             source: "latest", "best", a step, a `Checkpoint` or a path.
@@ -212,6 +217,7 @@ class Run(RunView):
             strict,
             allowed_classes(allow),
             has_init=start is not None,
+            max_staging_bytes=self._max_staging_bytes,
         )
         self._tracker.check_options(options)
         return start, options
@@ -223,7 +229,10 @@ class Run(RunView):
         self._tracker.check_restored()
         if not self._staging_prepared:  # By the first step, optimizers have made their state.
             self._staging_prepared = True
-            self._engine.expect_state(self._tracker.size_bytes())
+            size_bytes = self._tracker.size_bytes()
+            staging = self._engine.expect_state(size_bytes)
+            if staging is not None and (devices := self._tracker.devices()):
+                pin_ahead(staging, size_bytes, device_named(devices[0]))
         if self._overlap is not None:
             self._overlap.watch()
         return due
@@ -251,8 +260,9 @@ class Run(RunView):
         step, numbers = self._check_save(step, metrics, state)
         entries, notes = self._tracker.capture(state or {})
         self._avoid_mirrored_names()
+        devices = DeviceTensors()
         with self._exclusive():
-            with encoded(entries) as snapshot:
+            with encoded(entries, devices=devices) as snapshot:
                 save = functools.partial(
                     self._engine.save,
                     step,
@@ -263,11 +273,20 @@ class Run(RunView):
                     bool(pin),
                     bool(wait),
                 )
-                native = (
-                    save() if wait or self._overlap is None else self._overlap.save(snapshot, save)
-                )
+                native = self._submit(save, snapshot, devices, wait)
             self._update_mirror(native.done)
         return to_pending(native, from_native)
+
+    def _submit(
+        self,
+        save: Callable[[_core.LateCopy | None], _core.PendingCheckpoint],
+        snapshot: _core.Snapshot,
+        devices: DeviceTensors,
+        wait: bool,
+    ) -> _core.PendingCheckpoint:
+        if wait or self._overlap is None:
+            return save(None)
+        return self._overlap.save(snapshot, devices, save)
 
     def _check_save(
         self, step: int, metrics: Mapping[str, Any] | None, state: Mapping[str, Any] | None

@@ -70,10 +70,12 @@ class RunView:
         """The worst that is still kept, by the first `Best` rule; None without one."""
         return _optional(self._view.worst())
 
+    @relaying
     def pin(self, checkpoint: Selector) -> Checkpoint:
         """Keeps a checkpoint for good. Takes what `resume` does; safe beside a live writer."""
         return from_native(self._view.pin(to_selector(checkpoint)))
 
+    @relaying
     def unpin(self, checkpoint: Selector) -> Checkpoint:
         """Hands a checkpoint back to the keep rules, which apply at the next save or prune."""
         return from_native(self._view.unpin(to_selector(checkpoint)))

@@ -33,12 +33,15 @@ def apply_changes(
     The global generators end in the states of `rng`, and show no draw that a loader made. With
     None they are neither read nor set, which is quicker, and safe beside threads that draw.
     An interruption that comes too late to undo the changes is raised once all are made, or is given
-    to `postpone`.
+    to `postpone`. A rehearsal only makes the last checks.
     """
     if unmatched := sorted(restoring.selection.unmatched):
         raise UsageError(f"only= or skip= names {some(unmatched)}, which matches nothing")
-    generators: Callable[[], dict[str, Any]] = dict if rng is None else global_states
     confirm = restoring.confirm or (lambda: None)
+    if restoring.is_rehearsal:
+        confirm()
+        return
+    generators: Callable[[], dict[str, Any]] = dict if rng is None else global_states
     final = deque(change.apply for change in restoring.changes if change.back_up is None)
     # These steps must be taken whatever happens: at first the undos, and later the final changes.
     owed: deque[Undo] = deque([partial(set_global_states, generators())])

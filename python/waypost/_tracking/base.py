@@ -129,7 +129,7 @@ class Restoring:
     weights_only: bool = False  # The file gives a new run its starting weights, and no progress.
     confirm: Callable[[], object] | None = None  # It raises if another rank cannot go on.
     refusal: Refusal | None = None  # What stopped the resume, if anything did.
-    is_rehearsal: bool = False  # The plan only serves to complete advice, and is never applied.
+    is_rehearsal: bool = False  # The plan is only made to see whether it passes.
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     restored: list["Tracked"] = field(default_factory=list)
@@ -137,6 +137,7 @@ class Restoring:
     tracked_ids: Callable[[], Collection[int]] = set  # Those of all the tracked objects.
     stepped_ids: Callable[[], Collection[int]] = set  # Those of their optimizers' parameters.
     parameters_by_name: Callable[[], Mapping[str, Any]] = dict
+    filled_memory: Callable[[], Collection[object]] = set  # As in `Inventory`.
 
     def add(self, tracked: "Tracked", saved: Any) -> None:
         tracked.prepare(saved, self)
@@ -208,6 +209,14 @@ class Tracked(abc.ABC):
     def prepares_alone(self) -> bool:
         """Whether `prepare` is sure to make no call that other ranks must make too."""
         return False
+
+    def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
+        """The tensors and arrays, by path, that a streamed resume may read the file into."""
+        return {}
+
+    def devices_of_new_state(self) -> Mapping[str, Any]:
+        """The paths of dicts that loading will create, if their tensors belong on a device."""
+        return {}
 
     def children(self) -> list["Tracked"]:
         return []

@@ -16,11 +16,11 @@ from collections.abc import Hashable, Mapping, MutableMapping
 from typing import Any
 
 from waypost._errors import some
-from waypost._tracking.arrays import TrackedArray, is_array
+from waypost._tracking.arrays import TrackedArray, can_fill, is_array, is_view
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_stateful, is_tensor
+from waypost._tracking.in_place import on_devices
 from waypost._tracking.registry import track_object, track_stateful
-from waypost._tracking.stateful import on_devices
-from waypost._trees import SCALARS, is_built_in, walk
+from waypost._trees import SCALARS, dotted, is_built_in, walk
 
 # Objects are looked for only so far inside containers, since a replay memory can be huge.
 _MOST_ITEMS = 1024
@@ -204,8 +204,7 @@ class _Container(Tracked):
             inner = TrackedFields(path, current)
         elif is_array(current):
             array = TrackedArray(path, current)
-            is_view = (current._base if is_tensor(current) else current.base) is not None
-            writable = not is_view and (is_tensor(current) or current.flags.writeable)
+            writable = not is_view(current) and (is_tensor(current) or current.flags.writeable)
             inner = array if restoring.source or (writable and array.fits(saved)) else None
         elif is_sequence and type(saved) is type(current):
             is_plain = type(current) in (list, deque, set)
@@ -223,6 +222,17 @@ class TrackedFields(_Container):
 
     def _contents(self) -> dict[Any, Any]:
         return fields_of(self.obj)
+
+    def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
+        def is_dict(container: Any, _: Any) -> bool:
+            return isinstance(container, dict)
+
+        return {
+            dotted((self.path, *keys)): value
+            for keys, value, _ in walk(self._contents(), enter=is_dict)
+            if self.level + len(keys) <= _MOST_LEVELS
+            if is_array(value) and not is_view(value) and can_fill(value)
+        }
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         before = self._contents()
@@ -269,6 +279,14 @@ class TrackedItems(_Container):
 
     def _holders(self) -> dict[Any, Tracked]:
         return super()._holders() if len(self.obj) <= _MOST_ITEMS else {}
+
+    def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
+        items = self._contents().items() if len(self.obj) <= _MOST_ITEMS else ()
+        return {
+            f"{self.path}.{index}": item
+            for index, item in items
+            if _is_stepped(item, restoring) and can_fill(item)
+        }
 
     def capture(self, capturing: Capturing) -> Any:
         return list(super().capture(capturing).values() if self._holders() else self.obj)

@@ -4,9 +4,10 @@ import importlib
 import importlib.util
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from waypost._devices.seam import STREAMED_TYPES
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_a
 
 
@@ -48,10 +49,14 @@ class TrackedGenerator(Tracked):
         restoring.plan_assignment(self.path, self._set, saved, self._get)
 
 
+def _device_kinds() -> list[str]:
+    return [*sorted(STREAMED_TYPES), "xpu"]
+
+
 def _device_states(torch: Any) -> dict[str, Any]:
     """The states of the devices in use. Asking another device would initialize it."""
     states = {}
-    for kind in ("cuda", "xpu"):
+    for kind in _device_kinds():
         backend = getattr(torch, kind, None)
         if backend is not None and backend.is_initialized():
             states[kind] = backend.get_rng_state_all()
@@ -67,6 +72,25 @@ def global_states() -> dict[str, Any]:
     if (torch := sys.modules.get("torch")) is not None:
         states["torch"] = torch.get_rng_state()
         states.update(_device_states(torch))
+    return states
+
+
+def devices_in_use(holding_tensors: Callable[[], list[Any]]) -> dict[str, list[int]]:
+    """The indexes of the job's devices, by kind: those that hold tensors, or else the current."""
+    backends = {kind: getattr(sys.modules.get("torch"), kind, None) for kind in STREAMED_TYPES}
+    started = {kind: each for kind, each in backends.items() if each and each.is_initialized()}
+    devices = holding_tensors() if started else []
+    return {
+        kind: [each.index for each in devices if each.type == kind] or [backend.current_device()]
+        for kind, backend in started.items()
+    }
+
+
+def renumbered(saved: list[Any], current: list[Any], moves: Mapping[int, int]) -> list[Any]:
+    """The devices' saved states, each at the index that its device has now."""
+    states = [*saved[: len(current)], *current[len(saved) :]]
+    for before, now in moves.items():
+        states[now] = saved[before]
     return states
 
 
@@ -87,7 +111,7 @@ def _set_global_state(kind: str, state: Any) -> bool:
         module.random.set_state(state)
     elif kind in ("torch", "xla"):
         module.set_rng_state(state)
-    elif kind in ("cuda", "xpu") and hasattr(module, kind):
+    elif kind in _device_kinds() and hasattr(module, kind):
         backend = getattr(module, kind)
         if backend.device_count() > 0:
             backend.init()  # Otherwise a queued `manual_seed` would be applied after this.

@@ -3,7 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from waypost._tracking.base import Tracked, is_module, is_optimizer
+from waypost._devices.memory import memory_of
+from waypost._devices.seam import has_streams
+from waypost._tracking.arrays import TrackedArray
+from waypost._tracking.base import Restoring, Tracked, is_module, is_optimizer, is_tensor
+from waypost._tracking.containers import TrackedFields
 from waypost._tracking.inner import optimizers_within
 from waypost._tracking.optimizer_loading import parameters_of
 from waypost._tracking.stateful import TrackedStateful
@@ -31,6 +35,7 @@ class Inventory:
         self._ids = {id(each.obj) for each in self.everything}
         self._names: dict[int, str] | None = None
         self._stepped: set[int] | None = None
+        self._filled: set[object] | None = None
 
     def tracked_ids(self) -> Collection[int]:
         return self._ids
@@ -56,3 +61,19 @@ class Inventory:
                 for parameter in parameters_of(optimizer)
             }
         return self._stepped
+
+    def filled_memory(self) -> Collection[object]:
+        """The memory of the modules and the tracked arrays, which a resume fills in any case."""
+        if self._filled is None:
+            arrays = [tensor for each in self.modules for tensor in each.tensors()]
+            for each in self.everything:
+                if isinstance(each, TrackedArray | TrackedFields):
+                    arrays += each.fillable_arrays(Restoring("")).values()
+            self._filled = set(map(memory_of, arrays))
+        return self._filled
+
+    def devices(self) -> list[Any]:
+        """The devices with streams that hold the tracked tensors, in order of first use."""
+        tensors = [tensor for each in self.modules for tensor in each.tensors()]
+        tensors += [each.obj for each in self.everything if is_tensor(each.obj)]
+        return list(dict.fromkeys(each.device for each in tensors if has_streams(each)))

@@ -96,8 +96,8 @@ class TrackedLoader(Tracked):
             warn(
                 f"{self.path!r} will not resume exactly in mid-epoch, since torch's "
                 f"{type(sampler).__name__} does not remember its order. Track "
-                "waypost.Batches(loader) in its place, or use shuffle=True, or a sampler with "
-                "state_dict and load_state_dict"
+                "waypost.Batches(loader) in its place, or use shuffle=True, or a sampler whose "
+                "state_dict and load_state_dict keep its order and its position"
             )
 
     def capture(self, capturing: Capturing) -> Any:

@@ -1,7 +1,8 @@
-"""Undoes two habits of torch's `Optimizer.load_state_dict`, whichever wrapper calls it.
+"""Undoes three habits of torch's `Optimizer.load_state_dict`, whichever wrapper calls it.
 
 It casts all state to its parameter's dtype, which rounds float32 moments and ruins integers and
-strings. And it replaces `state` and `param_groups`, which cuts off the wrappers that share them.
+strings. It replaces `state` and `param_groups`, which cuts off the wrappers that share them. And it
+replaces a rate that is a tensor, although a captured CUDA graph goes on reading the old one.
 """
 
 import contextlib
@@ -17,6 +18,11 @@ _HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_po
 
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def has_hooks(optimizer: Any) -> bool:
+    """Whether code other than torch's sees the state that is being loaded."""
+    return any(vars(optimizer).get(name) for name in _HOOKS)
 
 
 def _survives_loading(value: Any, parameter: Any) -> bool:
@@ -71,6 +77,26 @@ def _refill(target: Any, source: Any) -> None:
         target.update(items)
 
 
+def _keep_tensors(old: Mapping[str, Any], new: dict[str, Any], filled: set[int]) -> None:
+    """Groups may share one tensor. `filled` has the ids of those that an earlier group has set."""
+    import torch
+
+    for key, live in old.items():
+        value = new.get(key)
+        if not is_tensor(live) or value is live or live.is_inference():
+            continue
+        if not is_tensor(value):
+            continue
+        is_same_form = value.shape == live.shape and value.dtype == live.dtype
+        if is_same_form and id(live) not in filled:
+            filled.add(id(live))
+            live.detach().copy_(value)
+            new[key] = live
+        else:
+            is_equal = is_same_form and torch.equal(live.cpu(), value.cpu())
+            new[key] = live if is_equal else value.to(live.device)
+
+
 class _Tables:
     """The very objects in which one optimizer has its state and groups."""
 
@@ -78,13 +104,16 @@ class _Tables:
         self._optimizer = optimizer
         self._state, self._list = optimizer.state, optimizer.param_groups
         self._groups = list(self._list)
+        self._settings = [dict(group) for group in self._groups]
 
     def take_back(self) -> dict[int, tuple[Any, Any]]:
         """Moves what was loaded into them. Returns each new object and the old one, by id."""
         state, groups = self._optimizer.state, self._optimizer.param_groups
         _refill(self._state, state)
         if len(groups) == len(self._groups):
-            for old, new in zip(self._groups, groups, strict=True):
+            filled: set[int] = set()
+            for old, new, before in zip(self._groups, groups, self._settings, strict=True):
+                _keep_tensors(before, new, filled)
                 _refill(old, new)
             self._list[:] = self._groups
         else:
@@ -119,7 +148,7 @@ def loading_in_place(owner: Any, optimizers: list[Any], keep_dtypes: bool) -> It
 
 
 def back_up_tables(optimizers: list[Any]) -> Undo:
-    """Loading changes no tensor in place, so the references are all that must be kept."""
+    """Keeps the references, and the values of the groups' tensors, which loading overwrites."""
     owners = list(filter(_own_tables, optimizers))
     lists = [(each.param_groups, list(each.param_groups)) for each in owners]
     dicts = [
@@ -130,8 +159,17 @@ def back_up_tables(optimizers: list[Any]) -> Undo:
     # An interruption can keep `_uncast` from removing its hooks.
     hooks = [vars(each)[name] for each in optimizers for name in _HOOKS if name in vars(each)]
     dicts += [(table, dict(table)) for table in hooks]
+    settings = [
+        (value, value.detach().to("cpu", copy=True))
+        for each in owners
+        for group in each.param_groups
+        for value in group.values()
+        if is_tensor(value) and not value.is_inference()
+    ]
 
     def undo() -> None:
+        for tensor, values in settings:
+            tensor.detach().copy_(values)
         for groups, before in lists:
             groups[:] = before
         for table, contents in dicts:

@@ -1,13 +1,14 @@
 """torch optimizers. Their state loads by position, so the parameters are recorded and compared."""
 
-import copy
+import functools
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from waypost._devices.seam import has_streams
 from waypost._tracking.attributes import groups_when_tracked, note_counters, plan_counters
 from waypost._tracking.base import (
     Capturing,
@@ -18,6 +19,14 @@ from waypost._tracking.base import (
     is_omegaconf,
     mismatch,
 )
+from waypost._tracking.in_place import (
+    Loading,
+    fill,
+    on_devices,
+    own_arrays,
+    pair_up,
+    with_live_tensors,
+)
 from waypost._tracking.inner import (
     capture_inner,
     held_by,
@@ -26,9 +35,14 @@ from waypost._tracking.inner import (
     split_inner,
 )
 from waypost._tracking.modules import visible_name
-from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
+from waypost._tracking.optimizer_loading import (
+    back_up_tables,
+    has_hooks,
+    loading_in_place,
+    parameters_of,
+)
 from waypost._tracking.selection import Selection
-from waypost._trees import SCALARS, dotted, is_built_in, replaced, walk
+from waypost._trees import SCALARS, KeyPath, dotted, is_built_in, replaced, walk
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -98,6 +112,10 @@ class TrackedOptimizer(Tracked):
         steps = (getattr(type(each), "step", None) for each in (self.obj, inner))
         return any(_runs_hooks(step) for step in steps)
 
+    def may_be_captured(self) -> bool:
+        """A step that a CUDA graph replays runs no hooks."""
+        return any(group.get("capturable") for group in self.obj.param_groups)
+
     def has_scheduler(self) -> bool:
         """torch's schedulers, except `ReduceLROnPlateau`, set one of these attributes on `step`."""
         step = getattr(self.obj, "step", None)
@@ -139,11 +157,47 @@ class TrackedOptimizer(Tracked):
     def prepares_alone(self) -> bool:
         return type(self) is TrackedOptimizer and not held_by(self.obj)
 
+    def _is_stock(self) -> bool:
+        return type(self.obj).load_state_dict is torch.optim.Optimizer.load_state_dict
+
+    def _moments(self, current: Any, restoring: Restoring) -> dict[KeyPath, Any]:
+        own = own_arrays(self.obj, current, restoring.filled_memory())
+        return {keys: each for keys, each in own.items() if "param_groups" not in keys}
+
+    def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
+        moments = self._moments(self.obj.state_dict(), restoring) if self.state_values() else {}
+        return {dotted((self.path, *keys)): each for keys, each in moments.items()}
+
+    def devices_of_new_state(self) -> Mapping[str, Any]:
+        if not self._is_stock():  # It may keep its state elsewhere, as an offloading one does.
+            return {}
+        return {
+            f"{self.path}.state.{number}": each.device
+            for number, each in enumerate(self.parameters())
+            if has_streams(each) and not self.obj.state.get(each)
+        }
+
+    def _plan_stock_load(self, saved: Any, restoring: Restoring) -> Callable[[], object]:
+        """torch's own loading reads no values, so the moments can be filled when all else is done,
+        and need no backup."""
+        current = self.obj.state_dict() if self.obj.state else {}
+        pairs = pair_up(self._moments(current, restoring), saved) if current else {}
+
+        def load() -> None:
+            self.obj.load_state_dict(with_live_tensors(saved, pairs))
+            held = {id(value) for _, value, _ in walk(self.obj.state)} if pairs else set()
+            if any(id(live) not in held for live, _ in pairs.values()):  # It has converted some.
+                pairs.clear()
+                self.obj.load_state_dict(saved)
+
+        restoring.changes.append(Change(self.path, functools.partial(fill, pairs), None))
+        return load
+
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         saved = restoring.expect_mapping(self.path, saved)
-        stock = type(self.obj).load_state_dict is torch.optim.Optimizer.load_state_dict
-        is_divided = restoring.selection.is_divided(self.path)
-        current = self.obj.state_dict() if is_divided or held_by(self.obj) else {}
+        stock, is_divided = self._is_stock(), restoring.selection.is_divided(self.path)
+        has_own_code = not stock or has_hooks(self.obj)
+        current = self.obj.state_dict() if has_own_code or is_divided or held_by(self.obj) else {}
         saved, inner_parts = split_inner(self, saved, current, restoring)
         if is_divided:
             saved = self._merge(current, saved, restoring)
@@ -156,21 +210,27 @@ class TrackedOptimizer(Tracked):
         same_dtypes = [each[2] for each in note.get("parameters", [])] == [each[2] for each in live]
         optimizers = optimizers_within(self.obj)
         kept = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
+        saved = self._with_new_settings_on_devices(saved, restoring)
+        loading = Loading(self.obj, current if has_own_code else {}, restoring, moves_others=False)
+        if has_own_code:
+            load = functools.partial(loading.load, self.obj.load_state_dict, saved)
+        else:
+            load = self._plan_stock_load(saved, restoring)
 
         def apply() -> None:
             for parameters in added:
                 self.obj.add_param_group({"params": parameters})
             with loading_in_place(self.obj, optimizers, same_dtypes):
-                self.obj.load_state_dict(saved)
+                load()
 
         def back_up() -> Undo:
             undo_tables, attributes = back_up_tables(optimizers), dict(vars(self.obj))
-            state = None if stock else copy.deepcopy(self.obj.state_dict(), kept)
+            state = loading.back_up(saved, kept) if not stock or loading.own else None
 
             def undo() -> None:
                 if state is not None:
                     with loading_in_place(self.obj, optimizers, keep_dtypes=True):
-                        self.obj.load_state_dict(state)
+                        loading.load(self.obj.load_state_dict, state)
                 undo_tables()
                 vars(self.obj).update(attributes)
 
@@ -180,6 +240,17 @@ class TrackedOptimizer(Tracked):
         for inner, state in inner_parts:
             inner.prepare(state, restoring)
         plan_counters(self, restoring)
+
+    def _with_new_settings_on_devices(self, saved: Any, restoring: Restoring) -> Any:
+        """A rate that is a tensor keeps its memory. One that the live group lacks has none yet."""
+        groups = zip(saved.get("param_groups", ()), self.obj.param_groups, strict=False)
+        moved = {
+            ("param_groups", number, key): on_devices(value, None, restoring.origins)
+            for number, (group, live) in enumerate(groups if restoring.origins else ())
+            for key, value in group.items()
+            if isinstance(value, torch.Tensor) and not isinstance(live.get(key), torch.Tensor)
+        }
+        return replaced(saved, moved)
 
     def _merge(self, current: Any, saved: Any, restoring: Restoring) -> Any:
         """One moment that is skipped starts from zero, if the optimizer has none as yet."""

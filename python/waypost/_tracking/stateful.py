@@ -1,11 +1,9 @@
 """Tracks any object with `state_dict` and `load_state_dict` that is of no other kind."""
 
-import copy
 import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from waypost._devices.placement import usable_device
 from waypost._tracking.attributes import note_counters, plan_counters, warn_if_left_out
 from waypost._tracking.base import (
     Capturing,
@@ -17,30 +15,12 @@ from waypost._tracking.base import (
     is_tensor,
     mismatch,
 )
+from waypost._tracking.in_place import Loading, own_arrays
 from waypost._tracking.inner import capture_inner, live_objects, optimizers_within, split_inner
 from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
-from waypost._trees import SCALARS, KeyPath, dotted, replace, walk
+from waypost._trees import KeyPath, dotted, walk
 
 _SCHEDULERS = "torch.optim.lr_scheduler"
-
-
-def on_devices(saved: Any, current: Any, origins: Mapping[int, str]) -> Any:
-    """Moves each tensor to the device of its counterpart, or else to the one it was saved from."""
-    if type(saved) in SCALARS or (current is None and not origins):
-        return saved
-
-    def may_need_moving(container: Any, live: Any) -> object:
-        can_rebuild = type(container) in (list, tuple) or isinstance(container, dict)
-        return can_rebuild and (origins or live is not None)
-
-    moved = {}
-    for path, value, live in walk(saved, current, may_need_moving):
-        if is_tensor(value):
-            origin = origins.get(id(value))
-            device = live.device if is_tensor(live) else origin and usable_device(origin)
-            if device and device != value.device:
-                moved[path] = value.detach().to(device).requires_grad_(value.requires_grad)
-    return replace(saved, moved)
 
 
 def _tensor_pairs(one: Any, other: Any) -> dict[KeyPath, tuple[Any, Any]]:
@@ -107,13 +87,16 @@ class TrackedStateful(Tracked):
         if (earlier := restoring.notes.get(self.path, {}).get("class", kind)) != kind:
             restoring.refuse_or_warn(self.path, f"it was {earlier} and is now {kind}")
 
+    def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
+        own = own_arrays(self.obj, self.obj.state_dict(), restoring.filled_memory())
+        return {dotted((self.path, *keys)): array for keys, array in own.items()}
+
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         self._check_class(restoring)
         current, file = self.obj.state_dict(), restoring.file
         saved, inner_parts = split_inner(self, saved, current, restoring)
-        state = restoring.selection.merge(
-            self.path, current, on_devices(saved, current, restoring.origins)
-        )
+        state = restoring.selection.merge(self.path, current, saved)
+        loading = Loading(self.obj, current, restoring)
         optimizers = optimizers_within(self.obj)
         keep_dtypes = restoring.notes.get(self.path, {}).get("dtypes") == _dtypes(optimizers)
 
@@ -123,7 +106,7 @@ class TrackedStateful(Tracked):
 
         def apply() -> None:
             with loading_in_place(self.obj, optimizers, keep_dtypes):
-                pairs = _load(self.obj, state, uncast)
+                pairs = loading.load(lambda given: _load(self.obj, given, uncast), state)
             # Only afterwards can shapes be compared: a replay memory may rightly grow.
             for keys, (given, loaded) in pairs.items():
                 if given.shape != loaded.shape:
@@ -132,13 +115,14 @@ class TrackedStateful(Tracked):
                     raise mismatch(file, self.path, problem)
 
         def back_up() -> Undo:
-            before, attributes = copy.deepcopy(current, live), getattr(self.obj, "__dict__", {})
+            before, attributes = loading.back_up(state, live), getattr(self.obj, "__dict__", {})
             names, undo_tables = set(attributes), back_up_tables(optimizers)
 
             def undo() -> None:
                 for name in attributes.keys() - names:  # Schedulers take any key as an attribute.
                     del attributes[name]
-                _load(self.obj, before, _tensor_pairs(before, before))
+                every = _tensor_pairs(before, before)
+                loading.load(lambda given: _load(self.obj, given, every), before)
                 undo_tables()
 
             return undo

@@ -1,27 +1,33 @@
 """The tracked objects of a run, saved and restored as one."""
 
+import contextlib
+import functools
+import gc
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from waypost import _core
-from waypost._codec.decode import Decoding, decode, has_torch
+from waypost._codec.decode import Decoding, has_torch
 from waypost._codec.encode import encoded
 from waypost._codec.safety import Allowed
-from waypost._errors import UsageError, some
+from waypost._errors import Error, UsageError, some, warn
 from waypost._tracking.advice import INIT_ALONE, completing_advice
 from waypost._tracking.applying import apply_changes
 from waypost._tracking.attributes import marks_after_resume, marks_of
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_module
 from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
 from waypost._tracking.exactness import ExactnessChecks
-from waypost._tracking.generators import global_states
+from waypost._tracking.generators import devices_in_use, global_states, renumbered
 from waypost._tracking.inventory import Inventory, descend, may_hide_state
 from waypost._tracking.numpy_scalars import find_scalars, with_scalars
+from waypost._tracking.reading import Reading
 from waypost._tracking.schedules import plan_lone_restores, plan_new_schedule
 from waypost._tracking.selection import Selection
 from waypost._tracking.settings import BuiltSettings
+
+_MIXED = "the tracked objects are now mixed, partly restored and partly not"
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class ResumeOptions:
     strict: bool
     allowed: Allowed
     has_init: bool = False
+    max_staging_bytes: int | None = None
 
 
 def _is_same(one: Tracked, other: Tracked) -> bool:
@@ -45,6 +52,7 @@ class Tracker:
         self.checks = ExactnessChecks()
         self._tracked: dict[str, Tracked] = {}
         self._unrestored: set[str] = set()  # The last resume found these entries untracked.
+        self._mixed: set[str] = set()  # A streamed resume of these failed half-way.
         self._early_looks = 16  # So many calls of `due` show whether a loop accumulates gradients.
         self._built = BuiltSettings()
         self._first_marks: dict[str, dict[str, object]] = {}  # By path, from the time of `add`.
@@ -93,7 +101,12 @@ class Tracker:
         _core.check_entry_name(name, set(self._tracked))
 
     def check_restored(self) -> None:
-        """Going on with an object that was tracked too late would save over the run's progress."""
+        """Going on with an object that is not restored would save over the run's progress."""
+        if self._mixed:
+            raise UsageError(
+                f"a resume failed half-way, so {some(sorted(self._mixed))} is partly restored and "
+                "partly not. Call resume() again, or start the job again"
+            )
         if late := self._unrestored & self._tracked.keys():
             raise UsageError(
                 f"{some(sorted(late))} was tracked after resume(), and so was not restored. Call "
@@ -106,10 +119,17 @@ class Tracker:
     def size_bytes(self) -> int:
         return sum(each.size_bytes() for each in self._inventory().everything)
 
+    def devices(self) -> list[Any]:
+        return self._inventory().devices()
+
     def stepped_tensors(self) -> tuple[list[Any], list[Any], list[Any]]:
         """The optimizers' parameters and state, and the parameters that a forward pass changes."""
         inventory = self._inventory()
-        hooked = [each for each in inventory.optimizers if each.runs_step_hooks()]
+        hooked = [
+            each
+            for each in inventory.optimizers
+            if each.runs_step_hooks() and not each.may_be_captured()
+        ]
         return (
             [parameter for each in hooked for parameter in each.parameters()],
             [value for each in hooked for value in each.state_values()],
@@ -132,7 +152,9 @@ class Tracker:
         entries.update(extra)
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
         self.checks.check_save(inventory, entries, capturing)
-        notes = {"tracked": list(self._tracked), "paths": capturing.notes}
+        notes: dict[str, Any] = {"tracked": list(self._tracked), "paths": capturing.notes}
+        if used := devices_in_use(inventory.devices):
+            notes["devices"] = used
         return entries, json.dumps(notes | {"built": self._built.by_path, "scalars": scalars})
 
     def check_options(self, options: ResumeOptions) -> None:
@@ -161,14 +183,60 @@ class Tracker:
         return [f"the resume is not exact: {problem}; {INIT_ALONE}"] if left else []
 
     def restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
-        """Restores all that is selected, or raises and changes nothing. Returns warnings."""
+        """Restores all that is selected, and returns warnings. A failure changes nothing, unless
+        it says that the objects are mixed."""
+        return self._read_and_apply(functools.partial(self._restore, loader, options), options)
+
+    def initialize(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
+        """Loads the models alone, from a checkpoint or from a bare state dict."""
+        return self._read_and_apply(functools.partial(self._initialize, loader, options), options)
+
+    def _on_any_rank(self, is_so_here: bool) -> bool:
+        return is_so_here
+
+    def _read_and_apply(
+        self, attempt: Callable[[Reading], list[str]], options: ResumeOptions
+    ) -> list[str]:
+        """Takes the steps that `reading.py` lists."""
+        reading = Reading(options.max_staging_bytes, self._on_any_rank)
+        with contextlib.closing(reading):
+            warnings = attempt(reading)
+            while reading.is_streamed:
+                gc.collect()  # A plan refers to itself, and holds what was read for it.
+                with self._mixing(reading.names):
+                    warnings = attempt(reading)
+                    if not reading.must_repeat():
+                        break
+        self._mixed -= reading.names
+        return warnings
+
+    @contextlib.contextmanager
+    def _mixing(self, names: set[str]) -> Iterator[None]:
+        self._mixed |= names
+        remedy = "Nothing can be saved until resume() has succeeded"
+        try:
+            yield
+        except Exception as error:
+            if _MIXED in str(error):  # Another rank has failed, and has said so.
+                raise
+            cause = str(error).removesuffix(". Nothing was changed")
+            raise Error(f"{cause}. The resume was streamed, so {_MIXED}. {remedy}") from error
+        except BaseException:
+            warn(f"a streamed resume was interrupted, so {_MIXED}. {remedy}")
+            raise
+
+    def _restore(self, loader: _core.Loader, options: ResumeOptions, reading: Reading) -> list[str]:
         restoring, how, notes = self._begin(loader, options)
         selection, present = restoring.selection, loader.keys()
         wanted = [name for name in self._tracked if selection.wants(name)]
         found = [name for name in wanted if name in present]
         with_rng = selection.wants("rng")
         names = found + ["rng"] * (with_rng and "rng" in present)
-        saved = self._read(loader, names, how, restoring)
+        receivers = {name: self._tracked[name] for name in found}
+        saved = self._read(
+            loader, names, restoring, lambda: reading.decode(loader, how, restoring, receivers)
+        )
+        moves = self._device_moves(notes.get("devices", {}), how.origins)
 
         for name in found:
             saved[name] = with_scalars(saved[name], notes.get("scalars", {}).get(name))
@@ -197,8 +265,10 @@ class Tracker:
                     f"the resume is not exact: {some(left)} was saved, but is not tracked now. "
                     f"Track it before resuming, or pass {selection.skip_argument(left)}"
                 )
-            rng = self._choose_rng(saved.get("rng"), restoring) if with_rng else {}
+            rng = self._choose_rng(saved.get("rng"), moves, restoring) if with_rng else {}
             apply_changes(restoring, rng, self._postpone)
+        if restoring.is_rehearsal:
+            return []
         self._unrestored = set(left)
         for each in restoring.restored:
             if (first := self._first_marks.get(each.path)) is not None:
@@ -216,8 +286,9 @@ class Tracker:
             finally:
                 self._interruption = None
 
-    def initialize(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
-        """Loads the models alone, from a checkpoint or from a bare state dict."""
+    def _initialize(
+        self, loader: _core.Loader, options: ResumeOptions, reading: Reading
+    ) -> list[str]:
         restoring, how, _ = self._begin(loader, options)
         restoring.weights_only = True
         wanted = [each for name, each in self._tracked.items() if restoring.selection.wants(name)]
@@ -232,9 +303,9 @@ class Tracker:
         if not sources and len(models) == 1:
             usual = ("model", "state_dict", "model_state_dict", "model_state")
             sources = dict.fromkeys([key for key in usual if key in present][:1], models[0])
-        saved = (
-            self._read(loader, list(sources), how, restoring) if sources else decode(loader, how)
-        )
+        receivers = sources or ({"": models[0]} if len(models) == 1 else {})
+        decode = functools.partial(reading.decode, loader, how, restoring, receivers)
+        saved = self._read(loader, list(sources), restoring, decode) if sources else decode()
         states = {model: saved[key] for key, model in sources.items()}
         if not sources and len(models) == 1:
             states = {models[0]: saved}
@@ -251,11 +322,15 @@ class Tracker:
         return restoring.warnings
 
     def _read(
-        self, loader: _core.Loader, names: list[str], how: Decoding, restoring: Restoring
+        self,
+        loader: _core.Loader,
+        names: list[str],
+        restoring: Restoring,
+        decode: Callable[[], Any],
     ) -> Any:
         """Loads these top-level entries."""
         loader.select(names)
-        return decode(loader, how)
+        return decode()
 
     def _begin(
         self, loader: _core.Loader, options: ResumeOptions
@@ -273,6 +348,7 @@ class Tracker:
             tracked_ids=inventory.tracked_ids,
             stepped_ids=inventory.stepped_ids,
             parameters_by_name=inventory.parameters_by_name,
+            filled_memory=inventory.filled_memory,
         )
         for name in (*self._tracked, *loader.keys(), "rng"):
             restoring.selection.wants(name)
@@ -281,8 +357,25 @@ class Tracker:
         }
         return restoring, how, notes
 
+    def _device_moves(
+        self, before: Mapping[str, list[int]], origins: dict[int, str]
+    ) -> dict[str, dict[int, int]]:
+        """A job may get other devices than last time. Returns each one's new index by its old, for
+        each kind that has as many in use as before, and rewrites `origins` to match."""
+        now = devices_in_use(self.devices) if before else {}
+        moves = {
+            kind: dict(zip(before[kind], indexes, strict=True))
+            for kind, indexes in now.items()
+            if len(before.get(kind, ())) == len(indexes)
+        }
+        names = {f"{kind}:{a}": f"{kind}:{b}" for kind in moves for a, b in moves[kind].items()}
+        origins.update({key: names[name] for key, name in origins.items() if name in names})
+        return moves | {kind: {} for kind in now.keys() & before.keys() - moves.keys()}
+
     @staticmethod
-    def _choose_rng(saved: Any, restoring: Restoring) -> dict[str, Any]:
+    def _choose_rng(
+        saved: Any, moves: Mapping[str, Mapping[int, int]], restoring: Restoring
+    ) -> dict[str, Any]:
         if not isinstance(saved, Mapping) or "python" not in saved:
             skip = restoring.selection.skip_argument(["rng"])
             restoring.warnings.append(
@@ -291,6 +384,16 @@ class Tracker:
             )
             return {}
         selection, current = restoring.selection, global_states()
+        saved = dict(saved)
+        for kind in moves.keys() & saved.keys() & current.keys():
+            if moves[kind]:
+                saved[kind] = renumbered(saved[kind], current[kind], moves[kind])
+            elif selection.wants(f"rng.{kind}"):
+                restoring.warnings.append(
+                    "the resume is not exact: the tracked objects are on another number of "
+                    f"{kind} devices than they were, and each device has its own random generator. "
+                    f"Pass {selection.skip_argument([f'rng.{kind}'])} if that is expected"
+                )
         return {
             kind: selection.merge(f"rng.{kind}", current.get(kind), saved[kind])
             for kind in saved

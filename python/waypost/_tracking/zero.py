@@ -28,6 +28,18 @@ class TrackedZero(TrackedOptimizer):
     def state_values(self) -> list[Any]:
         return [] if self.obj._overlap_with_ddp else self._local().state_values()
 
+    def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
+        if self.obj._overlap_with_ddp:
+            return {}
+        numbers, local = self._numbers(), self._local()
+        ours, prefix = [numbers[id(each)] for each in local.parameters()], f"{self.path}.state."
+        return {
+            f"{prefix}{ours[int(label)]}.{name}": array
+            for path, array in local.fillable_arrays(restoring).items()
+            for label, _, name in [path.removeprefix(prefix).partition(".")]
+            if label.isdigit()
+        }
+
     def capture(self, capturing: Capturing) -> Any:
         if capturing.scattered is None:
             return super().capture(capturing)

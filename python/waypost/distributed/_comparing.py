@@ -25,10 +25,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
-from waypost._devices.memory import lacks_memory
+from waypost._devices.memory import lacks_memory, local_part
 from waypost._tracking.base import is_a
 from waypost._trees import SCALARS
-from waypost.distributed._planning import is_dense, local_part
+from waypost.distributed._planning import is_dense
 
 _FULL_BYTES = 8 << 20  # Every save compares this much of the trained tensors in full.
 _FROZEN_BYTES = 64 << 20  # The same for frozen parameters, which DDP does not keep equal.

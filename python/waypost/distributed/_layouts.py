@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from waypost._trees import KeyPath, dotted
 
@@ -18,6 +19,14 @@ def block_of(template: Any) -> tuple[list[int], list[int]]:
         return [0] * template.ndim, [0] * template.ndim
     (chunk,) = template.__create_chunk_list__()
     return list(chunk.offsets), list(chunk.sizes)
+
+
+def _as_shard(block: torch.Tensor, template: DTensor) -> DTensor:
+    """The block stays where it is. `from_local` would move it to the mesh's device, which makes a
+    spare copy of the state there, and takes offloaded shards off the host."""
+    form = TensorMeta(template.shape, template.stride(), block.dtype)
+    spec = DTensorSpec(template.device_mesh, template.placements, form)
+    return DTensor(block, spec, requires_grad=False)
 
 
 class Layouts:
@@ -51,16 +60,10 @@ class Layouts:
             cuts = [
                 slice(start, start + size) for start, size in zip(*block_of(template), strict=True)
             ]
-            saved = saved.detach()[tuple(cuts)].clone()
+            block = saved.detach()[tuple(cuts)]
+            saved = block if block.shape == saved.shape else block.clone()
         if template is not None:
-            return DTensor.from_local(
-                saved.detach(),
-                template.device_mesh,
-                template.placements,
-                run_check=False,
-                shape=template.shape,
-                stride=template.stride(),
-            )
+            return _as_shard(saved.detach(), template)
         parameter = self._parameters.get(key.rpartition(".")[0])
         if parameter is not None and key in self.were_dtensors:  # For example, factored moments.
             mesh = parameter.device_mesh

@@ -19,6 +19,8 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
+from waypost._devices.memory import local_part
+from waypost._devices.seam import has_address
 from waypost._errors import UsageError, some
 from waypost._tracking.base import is_a
 from waypost.distributed._flat import Captured, Scattered, join_scattered, scattered_in
@@ -58,15 +60,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not unusual
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
 def _place(tensor: torch.Tensor) -> Hashable:
     """A value that is equal for tensors that are tied."""
     if type(tensor) not in _PLAIN or not is_dense(tensor):
         return id(tensor)
-    if not (tensor.is_cpu or tensor.is_cuda) or tensor.numel() == 0:
+    if not has_address(tensor) or tensor.numel() == 0:
         return id(tensor)
     view = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), view

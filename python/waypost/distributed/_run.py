@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import socket
 import time
 from collections import Counter
@@ -14,9 +15,11 @@ from waypost import _core
 from waypost._arguments import PathLike, to_list, to_metrics, to_timeout
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._codec.encode import encoded
+from waypost._devices.staging import DeviceTensors
 from waypost._errors import DamagedError, Error, UsageError, relaying, some, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
+from waypost._runs.overlap import Overlap, finish_copies
 from waypost._runs.rules import Interval, Rule
 from waypost._runs.run import Run as _LocalRun
 from waypost._tracking import ResumeOptions
@@ -66,7 +69,7 @@ class Run(_LocalRun):
         mirror: Each rank uploads and fetches its own file, as rank 0 directs.
         config: Rank 0's is stored and compared.
 
-    The other arguments are those of `waypost.Run`, but for `overlap=True`.
+    The other arguments are those of `waypost.Run`.
     """
 
     _tracker: RankTracker
@@ -87,8 +90,6 @@ class Run(_LocalRun):
         mirror: PathLike | None = None,
         config: Any = None,
     ) -> None:
-        if overlap:
-            raise UsageError("a distributed run has no overlap=True; each rank copies its share")
         ranks = self._ranks = Ranks(group, _to_seconds(timeout))
         self._is_writer = ranks.rank == 0
         self._mover = None
@@ -142,9 +143,12 @@ class Run(_LocalRun):
             if hasattr(self, "_tracker"):
                 super().close()
             raise
-        self._tracker = RankTracker(
-            ranks.rank, ranks.size, ranks_here, lambda: ranks.agree(_RESUME)
-        )
+
+        def on_any_rank(is_so_here: bool) -> bool:
+            return bool(ranks.agree(_RESUME, lambda: is_so_here, lambda so: [any(so)] * len(so)))
+
+        self._tracker = RankTracker(ranks.rank, ranks.size, ranks_here, on_any_rank)
+        self._overlap = Overlap(self, self._tracker) if overlap else None
         self._planner = Planner(ranks.rank, ranks.size)
         self._comparer = Comparer()
         ranks.warn_of_fatal_signals(self._stop_on)
@@ -191,7 +195,7 @@ class Run(_LocalRun):
         Rank 0's `metrics`, `state` and `pin` are the ones stored; DTensors in `state` are stored
         whole. On every rank, the save is acknowledged only once all shares are durable.
         """
-        ranks, call = self._ranks, f"save({step})"
+        ranks, call, devices = self._ranks, f"save({step})", DeviceTensors()
         captured: Captured
         snapshot: _core.Snapshot
         notes: str
@@ -226,7 +230,9 @@ class Run(_LocalRun):
             # The values come first under their keys, so that a message about one can name it.
             named = {key: value for key, _, value, _, _ in items}
             outline = self._planner.outline(captured)
-            snapshot = stack.enter_context(encoded({**named, "": (items, outline)}))
+            snapshot = stack.enter_context(
+                encoded({**named, "": (items, outline)}, devices=devices)
+            )
             if ranks.rank == 0:
                 refuse_nested_shards(snapshot, dotted(own_path))
             return bool(wait)
@@ -239,7 +245,10 @@ class Run(_LocalRun):
         def submit(ticket: bytes) -> None:
             nonlocal native
             differ = any(key not in captured.buffers for key in self._comparer.differing)
-            native = self._rank.save(ticket, snapshot, notes, self._info, bool(wait), differ)
+            save = functools.partial(
+                self._rank.save, ticket, snapshot, notes, self._info, bool(wait), differ
+            )
+            native = self._submit(save, snapshot, devices, wait)
 
         with self._exclusive():
             with contextlib.ExitStack() as stack:
@@ -301,6 +310,7 @@ class Run(_LocalRun):
         def prepare() -> None:
             nonlocal start, options
             start, options = self._resume_options(init, only, skip, strict, allow)
+            finish_copies()
             self._engine.drain()
 
         def restore(path: Path) -> None:

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from waypost import _core
 from waypost._batches import Batches
 from waypost._codec.decode import Decoding
+from waypost._devices.memory import local_part
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_loader, is_module
@@ -33,7 +34,6 @@ from waypost._tracking.stateful import TrackedStateful
 from waypost._trees import KeyPath, dotted, walk
 from waypost.distributed._flat import Captured, flatten, map_entries, marker
 from waypost.distributed._layouts import Layouts
-from waypost.distributed._planning import local_part
 from waypost.distributed._wrappers import fsdp1_optimizers, refuse_unrestorable
 
 RANKS = "ranks"  # The top-level dict of what each rank saved for itself.
@@ -49,13 +49,13 @@ class _FittingRestoring(Restoring):
 
 class RankTracker(Tracker):
     def __init__(
-        self, rank: int, size: int, ranks_here: int, confirm: Callable[[], object]
+        self, rank: int, size: int, ranks_here: int, on_any_rank: Callable[[bool], bool]
     ) -> None:
-        """`ranks_here` counts the ranks on this machine. `confirm` returns once all ranks have come
-        as far in a resume; it raises if one fails."""
+        """`ranks_here` counts the ranks on this machine. `on_any_rank` returns once all ranks have
+        come as far in a resume, and says whether any passed true. It raises if one fails."""
         super().__init__()
         self._ranks_here = ranks_here
-        self._rank, self._size, self._confirm = rank, size, confirm
+        self._rank, self._size, self._ask_ranks = rank, size, on_any_rank
         self.local: set[str] = set()
         self._layouts = Layouts({}, {})
         # These two describe the checkpoint that was opened last.
@@ -64,6 +64,9 @@ class RankTracker(Tracker):
 
     def _check_added(self, found: list[Tracked]) -> None:
         refuse_unrestorable(found)
+
+    def _on_any_rank(self, is_so_here: bool) -> bool:
+        return self._ask_ranks(is_so_here)
 
     def check_name(self, name: object) -> None:
         if name == RANKS:
@@ -250,11 +253,15 @@ class RankTracker(Tracker):
     ) -> tuple[Restoring, Decoding, dict[str, Any]]:
         plain, how, notes = super()._begin(loader, options)
         restoring = _FittingRestoring(**vars(plain))
-        restoring.fit, restoring.confirm = self._fit, self._confirm
+        restoring.fit, restoring.confirm = self._fit, lambda: self._ask_ranks(False)
         return restoring, dataclasses.replace(how, is_shared=self._reads_overlap), notes
 
     def _read(
-        self, loader: _core.Loader, names: list[str], how: Decoding, restoring: Restoring
+        self,
+        loader: _core.Loader,
+        names: list[str],
+        restoring: Restoring,
+        decode: Callable[[], Any],
     ) -> Any:
         """Puts this rank's values in the place of rank 0's, where they differed."""
         notes = json.loads(loader.notes or "{}")
@@ -267,8 +274,8 @@ class RankTracker(Tracker):
                 f"that saved it, and all {self._size} now get rank 0's"
             )
         if _DIFFERING not in loader.keys():  # noqa: SIM118 (a Loader is no dict)
-            return super()._read(loader, names, how, restoring)
-        saved = super()._read(loader, [*names, _DIFFERING], how, restoring)
+            return super()._read(loader, names, restoring, decode)
+        saved = super()._read(loader, [*names, _DIFFERING], restoring, decode)
         ours = saved.pop(_DIFFERING)
 
         def choose(path: KeyPath, value: Any) -> Any:

@@ -24,7 +24,7 @@ std::string Rank::begin(std::int64_t step, const Metrics& metrics, bool pin) {
 }
 
 Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, Feeder* feeder,
-                               bool wait, bool ranks_differ) {
+                               bool wait, bool ranks_differ, std::shared_ptr<LateCopy> late) {
   const auto lock = engine_.enter();
   const auto part = std::make_shared<RankCommit>(engine_.folder(), team_, Ticket::parse(ticket));
   const Record& record = part->record();
@@ -57,7 +57,7 @@ Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, 
   };
   try {
     SaveJob job{compose("step {}", record.step), path, plan_dcp_member(part->author(), share),
-                commit};
+                commit, std::move(late)};
     return {engine_.submit(lock, record, std::move(job), feeder, wait), result};
   } catch (...) {
     part->give_up(std::current_exception());

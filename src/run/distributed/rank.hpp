@@ -25,7 +25,8 @@ class Rank {
 
   std::string begin(std::int64_t step, const Metrics& metrics, bool pin);
   Pending<Checkpoint> save(std::string_view ticket, const RankShare& share, Feeder* feeder,
-                           bool wait, bool ranks_differ = false);
+                           bool wait, bool ranks_differ = false,
+                           std::shared_ptr<LateCopy> late = nullptr);
   // Removes what `begin` made, if no `save` has followed.
   void abandon() { begun_.reset(); }
 

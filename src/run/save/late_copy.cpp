@@ -26,12 +26,12 @@ bool can_be_guarded(LateCopy::Region region) {
   return guarded_copy(first, std::array{region.first(1)});
 }
 
-std::string describe_breach(const LateCopy::Starts& changed, const Value& root) {
-  const std::set<const std::byte*> starts(changed.begin(), changed.end());
+}  // namespace
+
+std::string describe_breach(const Value& root, const std::function<bool(const Tensor&)>& changed) {
   std::vector<std::string> keys;
   walk(root, [&](const Value& node, const KeyPath& path) {
-    const auto* tensor = node.get_if<Tensor>();
-    if (tensor != nullptr && tensor->storage->data != nullptr && starts.contains(tensor->data())) {
+    if (const auto* tensor = node.get_if<Tensor>(); tensor != nullptr && changed(*tensor)) {
       keys.push_back(path_text(path));
     }
   });
@@ -40,8 +40,6 @@ std::string describe_breach(const LateCopy::Starts& changed, const Value& root) 
       "parameters and state only in optimizer.step(), or after run.wait(); or leave overlap off",
       quote_some(keys));
 }
-
-}  // namespace
 
 LateCopy::LateCopy(std::vector<Region> offered) : offered_(std::move(offered)) {
   std::sort(offered_.begin(), offered_.end(), lies_before);
@@ -150,14 +148,23 @@ LateCopy::Starts LateCopy::finish(const Starts& changed, const Value& root) {
       culprits.push_back(start);
     }
   }
-  problem_ = culprits.empty() ? "" : describe_breach(culprits, root);
+  const std::set<const std::byte*> starts(culprits.begin(), culprits.end());
+  const auto is_culprit = [&](const Tensor& tensor) {
+    return tensor.storage->data != nullptr && starts.contains(tensor.data());
+  };
+  problem_ = culprits.empty() ? "" : describe_breach(root, is_culprit);
   return culprits;
 }
 
-void LateCopy::await(const std::string& label) {
+void LateCopy::await_silence() {
   std::unique_lock lock(mutex_);
   // An interpreter that exits stops its threads, and the owner's may be one of them.
   wait_until(finished_, lock, [&] { return done_ || detail::is_exiting(); });
+}
+
+void LateCopy::await(const std::string& label) {
+  await_silence();
+  const std::lock_guard lock(mutex_);
   if (!done_ || !problem_.empty()) {
     fail<UsageError>("{} was not saved: {}", label,
                      done_ ? problem_ : "the process exited during its background copy");

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <span>
 #include <string>
@@ -12,6 +13,9 @@
 #include "io/plan.hpp"
 
 namespace waypost {
+
+// Names the tensors under `root` that were changed while they were being copied, and the remedy.
+std::string describe_breach(const Value& root, const std::function<bool(const Tensor&)>& changed);
 
 // The owner offers memory that is to stay alive and unchanged, and passes this to one save. Once
 // that call has ended, in any way, it calls `run` and then `finish`, on one thread at a time. The
@@ -42,7 +46,9 @@ class LateCopy {
   void take(Plan& plan);
   // The save is going ahead, and `staging` is this copy's to write until `await` ends.
   void aim(std::shared_ptr<Buffer> staging) { staging_ = std::move(staging); }
-  // Waits for `finish`. Throws UsageError unless the copy is whole, and nothing changed.
+  // These two wait for `finish`. The second throws UsageError unless the copy is whole, and nothing
+  // changed.
+  void await_silence();
   void await(const std::string& label);
 
  private:

@@ -46,20 +46,25 @@ std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, boo
     outcome->finish(nullptr);
     return outcome;
   }
+  std::shared_ptr<Arrival> arrival;
   try {
     throw_failure();  // One may have come during the wait for memory.
     const std::shared_ptr<LateCopy> late = job.late;
     if (late) {
       late->take(job.plan);
     }
-    fill(job.plan, staging, feeder);
+    arrival = std::make_shared<Arrival>(job.label, detail::is_exiting);
+    fill(job.plan, staging, feeder, arrival);
     const std::lock_guard lock(mutex_);
-    auto outcome = enqueue({std::move(job), staging});
+    auto outcome = enqueue({std::move(job), staging, arrival});
     if (late) {
       late->aim(staging);
     }
     return outcome;
   } catch (...) {
+    if (arrival) {
+      arrival->await_silence();
+    }
     staging_.give_back(staging);
     throw;
   }
@@ -71,7 +76,7 @@ void Writer::after_saves(std::string label, const Path& path, std::function<void
     action(std::none_of(earlier.begin(), earlier.end(),
                         [](const Watched& each) { return each.outcome->has_failed(); }));
   };
-  enqueue({{std::move(label), path, {}, {}}, nullptr, std::move(instead)});
+  enqueue({{std::move(label), path, {}, {}}, nullptr, nullptr, std::move(instead)});
 }
 
 std::shared_ptr<detail::Outcome> Writer::enqueue(Queued queued) {
@@ -115,16 +120,23 @@ std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unretur
       queued.instead();
       return nullptr;
     }
-    if (job.late) {
-      job.late->await(job.label);
-    }
+    // The waits are part of the commit, so that other ranks hear of a copy that fails.
     commit(job, [&](Sink& sink) {
-      write_staged(job.plan, *unreturned, sink);
+      if (job.late) {
+        job.late->await(job.label);
+      }
+      write_staged(job.plan, *unreturned, *queued.arrival, sink);
       staging_.give_back(std::exchange(unreturned, nullptr));
     });
     return nullptr;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "waypost: error: %s\n", error.what());
+    if (job.late) {  // The staging is not free while anything is being copied to it.
+      job.late->await_silence();
+    }
+    if (queued.arrival) {
+      queued.arrival->await_silence();
+    }
     return std::current_exception();
   }
 }

@@ -39,9 +39,9 @@ class Writer {
   // Waits for the saves, and for the thread that made them to end.
   void join();
 
-  // Returns once the sources are no longer needed, but for those of `job.late`. If `blocking`, or
-  // if the file is too large to stage, that is when it is durable. First throws any failure that
-  // nobody was told of.
+  // Returns once the sources are no longer needed, but for those of `job.late`, and those that
+  // `feeder` is still copying. If `blocking`, or if the file is too large to stage, that is when it
+  // is durable. First throws any failure that nobody was told of.
   std::shared_ptr<detail::Outcome> submit(SaveJob job, Feeder* feeder, bool blocking);
 
   // Runs `action` in its turn, after the saves so far, and tells it whether all that were
@@ -56,7 +56,9 @@ class Writer {
   // Throws the first failure that nobody was told of. Later ones were printed, and count as told.
   void throw_failure();
 
-  void prefault(std::uint64_t size_bytes) { staging_.prefault(size_bytes); }
+  std::shared_ptr<Buffer> prefault(std::uint64_t size_bytes) {
+    return staging_.prefault(size_bytes);
+  }
   // After `drain`.
   void release_memory() { staging_.clear(); }
 
@@ -64,6 +66,7 @@ class Writer {
   struct Queued {
     SaveJob job;
     std::shared_ptr<Buffer> staging;
+    std::shared_ptr<Arrival> arrival;
     std::function<void()> instead{};  // Of a save.
   };
   struct Watched {

@@ -475,8 +475,6 @@ def test_rank_0_mirrors_and_an_empty_folder_resumes_from_there(folder, tmp_path)
 
 
 def test_arguments_that_cannot_work_are_refused(folder, monkeypatch):
-    with pytest.raises(ValueError, match="no overlap=True"):
-        Run(folder, overlap=True)
     for timeout in (0, None, float("inf")):
         with pytest.raises(ValueError, match="timeout must be"):
             Run(folder, timeout=timeout)

@@ -55,12 +55,12 @@ BUILDS = {
 }
 
 
-def train(folder, build, until):
+def train(folder, build, until, **options):
     """Returns the model's state, and the moments that this rank has."""
     torch.manual_seed(dist.get_rank())
     model, optimizer = build()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
-    with Run(folder) as run:
+    with Run(folder, **options) as run:
         run.track(model=model, optimizer=optimizer, scheduler=scheduler)
         run.resume()
         for step in range(run.step + 1, until + 1):
@@ -84,6 +84,18 @@ def test_every_rank_resumes_as_an_unbroken_run_goes_on(tmp_path, name):
         return any("the ranks differ" in str(each.message) for each in caught)
 
     assert on_ranks(2, job) == [name == "never wrapped", False]
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_the_same_holds_if_one_rank_has_no_room_for_a_copy(tmp_path, name):
+    def job(rank):
+        warnings.filterwarnings("ignore", "the ranks differ")
+        straight = train(tmp_path / "straight", BUILDS[name], 4)
+        train(tmp_path / "stopped", BUILDS[name], 2)
+        limit = 0 if rank else None
+        assert_same(train(tmp_path / "stopped", BUILDS[name], 4, max_staging_bytes=limit), straight)
+
+    on_ranks(2, job)
 
 
 def test_zero_is_stored_as_its_whole_state_dict_and_resumes_on_any_number_of_ranks(folder):

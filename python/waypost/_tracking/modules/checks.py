@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from waypost._devices.memory import lacks_memory
+from waypost._devices.seam import has_address
 from waypost._errors import some
 from waypost._tracking.base import Restoring
 from waypost._tracking.modules.undoing import has_shape
@@ -23,7 +24,7 @@ def is_plain(value: Any) -> bool:
         and value.layout == torch.strided
         and not value.is_quantized
         and not value.is_inference()
-        and (0 not in value.stride() or value.device.type not in ("cpu", "cuda"))
+        and (0 not in value.stride() or not has_address(value))
     )
 
 
@@ -124,8 +125,8 @@ class Checks:
                 restoring.refuse(path, f"{key!r} is on the meta device, which holds no values")
             if saved.dtype != live.dtype:
                 converted.append(key)
-            has_address = is_plain(live) and (live.is_cpu or live.is_cuda) and live.numel() > 0
-            if has_address and saved.shape == live.shape:
+            has_place = is_plain(live) and has_address(live) and live.numel() > 0
+            if has_place and saved.shape == live.shape:
                 place = (live.device, live.data_ptr(), live.shape, live.stride())
                 twin, value = first_at.setdefault(place, (key, saved))
                 if value.data_ptr() != saved.data_ptr() and not torch.equal(value, saved):

@@ -17,11 +17,12 @@ from typing import Any
 import torch
 
 from waypost import _core
+from waypost._tracking.arrays import is_same_memory
 from waypost._tracking.base import Change, Restoring, Undo, is_a
+from waypost._tracking.in_place import on_devices
 from waypost._tracking.modules.checks import Checks, Reshaped, find_reshaped, is_plain
 from waypost._tracking.modules.names import CHECKPOINTING, Names, without_foreign_prefixes
 from waypost._tracking.modules.undoing import Backup, has_shape
-from waypost._tracking.stateful import on_devices
 
 _METHODS = ("_load_from_state_dict", "_save_to_state_dict", "state_dict", "set_extra_state")
 _TORCHS_REFUSAL = "Error(s) in loading state_dict"
@@ -143,7 +144,12 @@ class Load:
         # may be the old name of a frozen one.
         is_partial = self._restoring.notes.get(self._path, {}).get("partial")
         self._untouched = self._left_out if is_partial or not self._unexpected else set()
-        self._backup = Backup(self._model, self.names, self._current, self._untouched)
+        streamed = {
+            key
+            for key, saved, live in self._pairs
+            if has_shape(live) and is_same_memory(live, saved)
+        }
+        self._backup = Backup(self._model, self.names, self._current, self._untouched | streamed)
         return self._backup.restore
 
     def _whole_state(self) -> Any:
@@ -270,6 +276,7 @@ def _byte_copies(pairs: list[tuple[str, Any, Any]], tensors: Mapping[str, Any]) 
 
 def _copy_bytes(pairs: list[Any]) -> None:
     """Copies on all cores, even where torch is held to one thread, as it is in Ray actors."""
-    _core.copy_memory([(live.data_ptr(), source.data_ptr(), live.nbytes) for live, source in pairs])
+    rows = [(live.data_ptr(), source.data_ptr(), live.nbytes) for live, source in pairs]
+    _core.copy_memory([row for row in rows if row[0] != row[1]])
     for live, _ in pairs:
         torch.autograd.graph.increment_version(live)

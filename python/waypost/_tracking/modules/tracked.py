@@ -2,11 +2,12 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from waypost._tracking.arrays import can_fill
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_optimizer
 from waypost._tracking.modules.freezing import flags_of, note_flags, plan_flags
 from waypost._tracking.modules.frozen import Base, check_base
@@ -14,7 +15,7 @@ from waypost._tracking.modules.held_generators import find_holders, note_generat
 from waypost._tracking.modules.loading import Load
 from waypost._tracking.modules.names import TORCHS_OWN, Names, all_modules, unwrapped
 from waypost._tracking.modules.numbers import Numbers, plan_numbers
-from waypost._tracking.modules.undoing import has_shape
+from waypost._tracking.modules.undoing import has_shape, is_view_of
 from waypost._tracking.modules.unlisted import Unlisted
 from waypost._trees import SCALARS
 
@@ -109,6 +110,21 @@ class TrackedModule(Tracked):
         frozen = self._frozen_keys(names)
         tensors = {id(each): each for key, each in names.tensors().items() if key not in frozen}
         return sum(one.numel() * one.element_size() for one in tensors.values() if has_shape(one))
+
+    def tensors(self) -> list[Any]:
+        return list(filter(has_shape, Names(self.obj).tensors().values()))
+
+    def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
+        """Those that the state dict holds as they are. FSDP1 has only flat shards of them."""
+        names = Names(self.obj)
+        if names.has_fsdp1:
+            return {}
+        tensors, state = names.tensors(), names.bare_state(self.path, self.obj.state_dict())
+        return {
+            f"{self.path}.{key}": tensor
+            for key, tensor in tensors.items()
+            if has_shape(tensor) and can_fill(tensor) and is_view_of(state.get(key), tensor)
+        }
 
     def prepares_alone(self) -> bool:
         return not Names(self.obj).has_fsdp1

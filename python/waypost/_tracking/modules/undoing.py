@@ -92,7 +92,7 @@ class Backup:
         self._has_other_state = False  # Extra state, or whatever a hook has put in.
         for key, value in current.items():
             tensor = tensors.get(names.bare(key))
-            if tensor is not None and _is_view_of(value, tensor):
+            if tensor is not None and is_view_of(value, tensor):
                 values = self._tensors[id(tensor)].values
                 self.state[key] = value if values is None else values
             else:
@@ -149,7 +149,7 @@ class Backup:
                 tensor.grad = None
 
 
-def _is_view_of(value: Any, tensor: Any) -> bool:
+def is_view_of(value: Any, tensor: Any) -> bool:
     """Whether a state dict's value is the tensor itself, and not something made from it."""
     if not has_shape(value) or not has_shape(tensor):
         return value is tensor
