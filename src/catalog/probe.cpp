@@ -95,12 +95,14 @@ class Trial {
       if (!known && !means_weak_file_system(error.code())) {
         throw IoError(error.code(), folder_.path, "cannot write checkpoints to this folder");
       }
+      // A mirror must remove files too, and a probe that fails early has not tried that.
+      const char* mirror = mirroring_ == Mirroring::Possible
+                               ? "name this one as its mirror or, if files cannot be removed here, "
+                               : "";
       throw IoError(error.code(), folder_.path,
                     compose("this folder cannot {}; {}choose a folder on a local or POSIX network "
-                            "file system, and {}",
-                            ability, known ? symptom.remedy : "",
-                            mirroring_ == Mirroring::Possible ? "name this one as its mirror"
-                                                              : "copy the checkpoints from there"));
+                            "file system, and {}copy the checkpoints from there",
+                            ability, known ? symptom.remedy : "", mirror));
     }
   }
 
