@@ -53,8 +53,9 @@ const Table& Log::current() {
     if (!switch_to(head.log)) {
       const Position stale = std::exchange(head, control_.head().load());
       if (head.log == stale.log) {
-        fail<DamagedError>("files were deleted from the store at {}; create it anew",
-                           quote_path(home_.path()));
+        fail<DamagedError>(
+            "files were deleted from the store at {}; close all its handles, and create it anew",
+            quote_path(home_.path()));
       }
     }
   }

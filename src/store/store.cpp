@@ -219,8 +219,9 @@ std::vector<Store::Field> Store::read(const std::vector<std::string>* keys, Part
   for (std::optional<Position> failed_at;; failed_at = log_.position()) {
     const Table& table = log_.current();
     if (failed_at == log_.position()) {
-      fail<DamagedError>("files were deleted from the store at {}; create it anew",
-                         quote_path(home_.path()));
+      fail<DamagedError>(
+          "files were deleted from the store at {}; close all its handles, and create it anew",
+          quote_path(home_.path()));
     }
     rows.clear();
     std::unordered_map<std::uint64_t, std::shared_ptr<Mapping>> needed;

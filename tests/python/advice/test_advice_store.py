@@ -1,11 +1,13 @@
 """The advice of a shared store works when it is followed once."""
 
+import os
 import uuid
+from pathlib import Path
 
 import pytest
 
 from support.advice import error_of
-from waypost import Error, SharedStore
+from waypost import DamagedError, Error, SharedStore
 
 
 @pytest.fixture
@@ -47,3 +49,32 @@ def test_a_counter_counts_once_it_holds_what_is_advised(wrong, advice, right):
         error_of(Exception, advice, store.increment, "count")
         store["count"] = right
         assert store.increment("count") == right + 1
+
+
+def test_another_name_or_key_is_taken_after_one_was_refused(name):
+    with SharedStore(name) as first:
+        error_of(Error, "or pick another name", SharedStore, name)
+        first.append("loss", 1, t=0)
+        (reserved,) = first.state_dict()
+        with SharedStore(name + "2") as second:
+            error_of(Error, "reserved.*choose another", second.update, {reserved: 1})
+            second["another"] = 1
+            assert (first.keys(), second.keys()) == ([], ["another"])
+
+
+@pytest.mark.parametrize("lost", ["block", "log"])
+def test_a_store_that_has_lost_files_is_created_anew(name, lost):
+    def read():
+        with SharedStore.open(name) as joined:
+            return joined["weights"]
+
+    home = Path(f"/dev/shm/waypost-{os.geteuid()}-{name}")
+    with SharedStore(name) as first:
+        first["weights"] = bytes(1 << 20)
+        (file,) = home.glob(f"{lost}*")
+        file.unlink()
+        advice = "close all its handles, and create it anew"
+        error_of(DamagedError, advice, read)
+    with SharedStore(name) as new:
+        new["weights"] = bytes(1 << 20)
+        assert len(read()) == 1 << 20
