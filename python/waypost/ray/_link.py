@@ -139,9 +139,17 @@ class Link:
         """Raises `UsageError` unless this handle can be used."""
         actor = self._actor
         if actor is None or not self._is_connected():
-            why = "is closed" if actor is None else "is from before a fork or ray.shutdown"
-            raise UsageError(f"this handle to the store {self.name!r} {why}; open another")
+            raise UsageError(f"this handle to the store {self.name!r} {self._why_unusable()}")
         return actor
+
+    def _why_unusable(self) -> str:
+        if os.getpid() != self._process:  # Opening another would hang inside Ray.
+            return "is in a forked child, where Ray does not work; pass it to a Ray task or actor"
+        why = "is closed" if self._actor is None else "is from before ray.shutdown"
+        when = "" if ray.is_initialized() else "call ray.init, and "
+        if self._creator:
+            return f"{why}, and the store has ended with it; {when}create a new one"
+        return f"{why}; {when}open another"
 
     def _is_connected(self) -> bool:
         return (

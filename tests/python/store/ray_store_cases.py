@@ -1,6 +1,7 @@
 """The cases of test_ray_store.py, which runs them where Ray can reach only loopback."""
 
 import collections
+import contextlib
 import fcntl
 import fractions
 import os
@@ -20,6 +21,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 import waypost
+from support.advice import error_of
+from support.faults import in_child
 from support.manual import blocks
 from waypost.ray import SharedStore
 from waypost.ray._messages import Ticket
@@ -38,12 +41,11 @@ class Worker:
         return work(self.store, self.mine)
 
 
-def start_worker(node):
+def start_worker(node, **options):
     # A class that no worker can import goes by value.
     members = {"join": Worker.join, "run": Worker.run}
-    return (
-        ray.remote(type("Worker", (), members)).options(num_cpus=0, resources={node: 0.01}).remote()
-    )
+    kind = ray.remote(type("Worker", (), members))
+    return kind.options(num_cpus=0, resources={node: 0.01}, **options).remote()
 
 
 @pytest.fixture(scope="module")
@@ -283,6 +285,42 @@ def test_names_and_arguments_are_checked(store):
     assert store.keys() == []
 
 
+def test_a_slow_store_answers_once_it_is_opened_with_a_longer_timeout(store, workers):
+    """The actor stops before a call, and then before another node fetches a value from it."""
+    pid, name = actor_pid(store), store.name
+    store["weights"] = weights(1)
+
+    def read(timeout_s, stopped_s, stops_in_fetch):
+        waking = threading.Timer(stopped_s, os.kill, (pid, signal.SIGCONT))
+
+        def stop():
+            os.kill(pid, signal.SIGSTOP)
+            waking.start()
+
+        with SharedStore.open(name, timeout=timeout_s) as opened:
+            copies = opened._core._copies
+            if stops_in_fetch:
+                copies._fetch = lambda *args, fetch=copies._fetch: stop() or fetch(*args)
+            else:
+                stop()
+            try:
+                return opened["weights"]["w"][0]
+            except TimeoutError as error:
+                return str(error)
+            finally:
+                waking.cancel()
+                os.kill(pid, signal.SIGCONT)
+
+    def read_twice(short_s, in_fetch):
+        return read(short_s, 60, in_fetch), read(60, short_s + 0.1, in_fetch)
+
+    join(workers[:1], store)
+    for problem, case in {"did not reach this node": (2, True), "no answer": (0.2, False)}.items():
+        ((message, value),) = on(workers[:1], lambda *_, case=case: read_twice(*case))
+        assert re.search(f"{problem}.*open (it|the store) with a longer timeout", message)
+        assert value == 1
+
+
 def test_the_manual_runs(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = {"__name__": "__main__"}
@@ -387,3 +425,59 @@ def test_a_store_ends_with_its_creator_and_leaves_nothing(cluster):
     SharedStore("brief").close()
     with pytest.raises(FileNotFoundError):
         SharedStore.open("brief")
+
+
+def test_a_store_is_created_joined_and_filled_again_as_advised(store, run):
+    error_of(ValueError, "pass None to get a unique name", SharedStore, "")
+    message = error_of(waypost.BusyError, "is in use", SharedStore, store.name)
+    assert "join it with SharedStore.open, or pick another name" in message
+    with SharedStore(None) as first:
+        first["games"] = 7
+        (joined := SharedStore.open(first.name)).close()
+        error_of(ValueError, "is closed; open another", joined.keys)
+        joined = SharedStore.open(first.name)
+        run.track(store=joined)
+        state = run.save(1).wait().load()["store"]
+        os.kill(actor_pid(first), signal.SIGKILL)
+        error_of(waypost.DamagedError, "fill it again with .* or load_state_dict", first.keys)
+        first.load_state_dict(state)
+        error_of(waypost.DamagedError, "repeat this call", joined.get, "games")
+        assert joined.get("games") == 7
+    error_of(ValueError, "has ended with it; create a new one", first.keys)
+
+    def has_ended():
+        with contextlib.suppress(ConnectionError):
+            return not joined.keys()
+        return True
+
+    eventually(has_ended)
+    error_of(ConnectionError, "Create a new store, and fill it from a checkpoint", joined.keys)
+    error_of(FileNotFoundError, "keep that one open", SharedStore.open, first.name)
+    with SharedStore(first.name) as new, waypost.Run(run.path) as again:
+        again.track(store=new)
+        again.resume()
+        assert SharedStore.open(first.name)["games"] == 7
+
+
+def test_a_handle_that_fails_in_a_fork_works_in_a_ray_actor(store):
+    store["games"] = 7
+    in_child(error_of, ValueError, "pass it to a Ray task or actor", store.keys)
+    join([worker := start_worker("a")], store)
+    assert on([worker], lambda store, _: store["games"]) == [7]
+
+
+def test_handles_are_replaced_after_a_shutdown_as_advised(cluster, store):
+    """This case comes last, since the shutdown ends the stores and workers of the others."""
+    owner = start_worker("a", lifetime="detached")  # Its store outlives this job.
+    ray.get(owner.join.remote(None))
+    on([owner], lambda _, mine: mine.update(store=SharedStore("outliving")))
+    (joined := SharedStore.open("outliving"))["games"] = 7
+    ray.shutdown()
+    error_of(ValueError, "call ray.init first", SharedStore)
+    error_of(ValueError, "ray.shutdown; call ray.init, and open another", joined.keys)
+    error_of(ValueError, "has ended with it; call ray.init, and create a new one", store.keys)
+    ray.init(address=cluster.address)
+    error_of(ValueError, "ray.shutdown; open another", joined.keys)
+    assert SharedStore.open("outliving")["games"] == 7
+    with SharedStore(store.name) as new:
+        assert new.increment("games") == 1
