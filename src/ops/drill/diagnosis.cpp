@@ -28,6 +28,8 @@ constexpr const char* kOwnState =
     "The position in the data is right, so the dataset, a transform or collate_fn may keep state "
     "of its own, such as a counter, a cache, or a generator that Batches cannot reach. Have it "
     "draw from the global generators, and take the epoch from set_epoch.";
+constexpr const char* kStartingWeights =
+    "Load starting weights before resume() or, for a torch model, pass them as resume(init=...).";
 constexpr const char* kMode =
     "If the loop calls model.eval(), check that it calls model.train() again. No checkpoint holds "
     "the mode, so otherwise only the restarted job trains with dropout and batch statistics.";
@@ -166,7 +168,8 @@ class Diagnosis {
     } else if (from_first_.agree_in(changes)) {
       causes_.push_back(compose(
           "{} is back where it was at the first save. The job seeds it again after resume(), which "
-          "undoes the restore, or resume() skips 'rng'. Seed before resume().",
+          "undoes the restore, or resume() skips 'rng'. Seed before resume(), and take 'rng' out "
+          "of skip.",
           lead));
     } else if (from_next_.agree_in(changes)) {
       causes_.push_back(compose("{} is one step ahead. {}", lead, kPrefetched));
@@ -231,7 +234,8 @@ class Diagnosis {
         "The learning rate or its schedule differs, first in {}. {}", quote(changes.front().key),
         has_entry(".last_epoch")
             ? "A scheduler is tracked, so the job steps or rebuilds it after resume(), steps it "
-              "after the save, or has a second one that is not tracked. Step it before save()."
+              "after the save, or has a second one that is not tracked. Build and track every "
+              "scheduler before resume(), and step it before save()."
             : "No scheduler is in the checkpoint, so a restart begins the schedule again. Track "
               "it, as in run.track(scheduler=scheduler), or compute the rate from the step."));
   }
@@ -255,17 +259,18 @@ class Diagnosis {
     std::ranges::copy(differing(Role::Clock), std::back_inserter(changes));
     const bool weights_differ = !differing(Role::Weights).empty();
     if (from_first_.agree_in(changes)) {
-      causes_.push_back(
-          compose("{} has the value that it had at the first save, so it starts over at a restart. "
-                  "It is set again after resume(), or copied from a counter or other variable that "
-                  "is not tracked. Keep that variable in a tracked dict.",
-                  owners_text(changes)));
+      causes_.push_back(compose(
+          "{} has the value that it had at the first save, so it starts over at a restart. "
+          "It is set again after resume(), or copied from a counter or other variable that "
+          "is not tracked. Set it before resume(), or keep that variable in a tracked dict.",
+          owners_text(changes)));
     } else if (!changes.empty() && !weights_differ) {
       causes_.push_back(
           compose("The difference is in {}, and in no floating-point tensor. The value is changed "
                   "after resume() or after the save, or is computed from something that is not "
-                  "tracked: a counter, a generator, or the position in the data. Track that too. "
-                  "If it is meant to differ, name it in --ignore.",
+                  "tracked: a counter, a generator, or the position in the data. Change it only in "
+                  "a step, before save(), and track what it comes from. If it is meant to differ, "
+                  "name it in --ignore.",
                   owners_text(changes)));
     }
   }
@@ -292,15 +297,15 @@ class Diagnosis {
     if (from_first_.agree_in(weights)) {
       causes_.push_back(compose(
           "The values in {} are those of the first save. Either the job initializes or loads them "
-          "again after resume(), and should pass starting weights as resume(init=...); or it "
-          "skipped the update, because a GradScaler or a counter is not tracked.",
-          owners_text(weights)));
+          "again after resume(), or it skipped the update, because a GradScaler or a counter is "
+          "not tracked. {}",
+          owners_text(weights), kStartingWeights));
     } else if (!trained_alike.empty() && moments.empty() && !is_main_model) {
-      causes_.push_back(
-          compose("Training went the same way in {1}, but not in {0}. If that is an average (EMA) "
-                  "or a copy of the weights, then it is made anew after resume(), or its counter "
-                  "or decay is not tracked. Track the object that updates it.",
-                  owners_text(changes), owners_text(trained_alike)));
+      causes_.push_back(compose(
+          "Training went the same way in {1}, but not in {0}. If that is an average (EMA) "
+          "or a copy of the weights, then it is made anew after resume(), or its counter "
+          "or decay is not tracked. Make it before resume(), and track the object that updates it.",
+          owners_text(changes), owners_text(trained_alike)));
     } else if (has_entry("rng.torch") && !has_entry(".param_groups.") &&
                (has_same_loss() || differing(Role::Metric).empty())) {
       causes_.emplace_back(
@@ -414,8 +419,8 @@ std::optional<std::string> explain_missed_resume(const Event* resume, std::int64
   if (resume->path.parent_path() != resume->run) {
     return compose(
         "The restarted job resumed from {}, and not from its own newest checkpoint. Call resume() "
-        "without a source, and pass starting weights as resume(init=...).",
-        resume->path.empty() ? "nothing" : quote_path(resume->path));
+        "without a source. {}",
+        resume->path.empty() ? "nothing" : quote_path(resume->path), kStartingWeights);
   }
   if (resume->step != last_step) {
     return compose(

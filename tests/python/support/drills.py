@@ -1,12 +1,13 @@
 """Running `waypost drill` on the jobs in `cli/drill_jobs`."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from support import CLI, ROOT
+from support import CLI, ROOT, start_python
 from support.ranks import LOOPBACK
 
 JOBS = ROOT / "tests/python/cli/drill_jobs"
@@ -62,3 +63,63 @@ def drill(home, command, result, *options, saves=3):
 
 def keys(report):
     return [each["key"] for each in report["differences"]]
+
+
+_SERVER = """
+import gc, os, select, socket, sys
+exec(sys.argv[1])
+gc.freeze()  # Otherwise a job that ends would copy every page.
+listener = socket.create_server("forks", family=socket.AF_UNIX)
+print("ready", flush=True)
+while True:
+    client, _ = listener.accept()
+    request, streams, *_ = socket.recv_fds(client, 1 << 16, 2)
+    ended, alive = os.pipe()
+    if (pid := os.fork()) == 0:
+        break
+    os.close(alive)
+    if client in select.select([client, ended], [], [])[0]:  # The drill has killed the client.
+        os.kill(pid, 9)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        client.send(bytes([status % 256]))
+    except OSError:
+        pass
+    client.close()
+    for each in (ended, *streams):
+        os.close(each)
+for number, each in enumerate(streams, 1):
+    os.dup2(each, number)
+os.environ["WAYPOST_DRILL"], folder, source = request.decode().split("\\0")
+os.chdir(folder)
+exec(source, {"__name__": "__main__"})
+"""
+_CLIENT = """
+import _socket as socket, posix, sys
+server = socket.socket(socket.AF_UNIX)
+server.connect("../forks")
+request = b"\\0".join([posix.environ[b"WAYPOST_DRILL"], *map(str.encode, sys.argv[1:])])
+streams = b"".join(number.to_bytes(4, sys.byteorder) for number in (1, 2))
+server.sendmsg([request], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, streams)])
+sys.exit(server.recv(1)[0])
+"""
+
+
+@contextlib.contextmanager
+def forking(folder, prepare):
+    """Runs a process that executes `prepare` once, and then forks for each start of a job.
+
+    A start then takes milliseconds, since its imports are done. The drill's home must be a
+    subfolder of `folder`, and its command must come from `forked`.
+    """
+    with start_python(_SERVER, prepare, cwd=folder) as server:
+        try:
+            assert server.stdout.readline() == "ready\n"
+            yield
+        finally:
+            server.kill()
+
+
+def forked(folder, source):
+    """A command that has `forking` run Python source in `folder`, and kill it if it is killed."""
+    return [sys.executable, "-I", "-S", "-c", _CLIENT, folder, source]
