@@ -50,15 +50,17 @@ inline at::Tensor fitting(const std::string& key, const Value& saved, const at::
 }
 
 // A `check` callback for Run::track, which adds the name and the remedy to what `check` throws.
+// `to_skip` says what a resume must leave out to do without this object.
 inline std::function<void(const Value&)> named_check(const std::string& name,
-                                                     std::function<void(const Value&)> check) {
-  return [name, check = std::move(check)](const Value& saved) {
+                                                     std::function<void(const Value&)> check,
+                                                     const char* to_skip = "it") {
+  return [name, to_skip, check = std::move(check)](const Value& saved) {
     try {
       check(saved);
     } catch (const MismatchError& error) {
       throw MismatchError(c10::str("cannot restore ", in_quotes(name), ": ", error.what(),
-                                   ". Build it as it was saved, or name it in `skip`. "
-                                   "Nothing was changed"));
+                                   ". Build it as it was saved, or name ", to_skip,
+                                   " in `skip`. Nothing was changed"));
     }
   };
 }

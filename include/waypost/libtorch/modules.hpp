@@ -122,9 +122,10 @@ inline void track(Run& run, const std::string& name, torch::nn::Module& module) 
   run.track(
       name, [&module] { return state_dict(module); },
       [&module](const Value& saved) { load_state_dict(module, saved); },
-      detail::named_check(name, [&module](const Value& saved) {
-        detail::plan_copies(module, saved, /*strict=*/true);
-      }));
+      detail::named_check(
+          name,
+          [&module](const Value& saved) { detail::plan_copies(module, saved, /*strict=*/true); },
+          "it and its optimizer"));
 }
 
 }  // namespace waypost::libtorch

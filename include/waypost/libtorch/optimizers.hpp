@@ -113,7 +113,9 @@ class TrackedOptimizer {
       throw MismatchError(c10::str("it was saved by another optimizer than ", Layout::kName));
     }
     if (has(saved, "maximize") && flag_at(saved, "maximize")) {
-      throw MismatchError("it has maximize=True, which LibTorch lacks; negate the loss instead");
+      throw MismatchError(
+          "it has maximize=True, which LibTorch lacks; negate the loss, and save it again with "
+          "maximize=False");
     }
     const Options& options = contents.options.emplace_back(Layout::read_options(saved));
     const std::vector<Value>& positions = items_at(saved, "params");

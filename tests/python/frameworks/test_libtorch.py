@@ -1,5 +1,6 @@
 """LibTorch programs, built against the installed package, share checkpoints with Python."""
 
+import re
 import shutil
 import subprocess
 from collections import OrderedDict
@@ -276,6 +277,74 @@ def test_tensors_pass_both_ways_without_a_copy(programs, path):
 def test_a_tensor_without_values_is_refused(programs, path):
     torch.save([torch.empty(3, device="meta")], path)
     assert "MismatchError" in call(programs / "probe", "tensors", path, path, status=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage)")
+def test_a_quantized_tensor_passes_once_it_is_saved_in_another_dtype(programs, path):
+    torch.save([quantized := torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint8)], path)
+    assert "save it in another dtype" in call(programs / "probe", "tensors", path, path, status=1)
+    torch.save([quantized.dequantize()], path)
+    call(programs / "probe", "tensors", path, path)
+    assert_same(torch.load(path)[0][0], torch.ones(3))
+
+
+def test_values_that_cpp_refuses_are_saved_as_advised(programs, path):
+    advice = 2 * ["initialize it first"] + [r"to_dense\(\)", r"dequantize\(\)", "another dtype"]
+    advice += ["initialize it before saving it", r"call clone\(\) first", "store it as Bytes"]
+    assert re.search(".*\n.*".join(advice), call(programs / "probe", "mend-values", path))
+    eye = torch.eye(2)
+    assert_same(waypost.load(path), [eye, eye, eye, eye, eye.byte(), torch.zeros(2), 2.0, b"\xff"])
+
+
+def test_optimizers_that_cpp_refuses_are_tracked_as_advised(programs, folder):
+    output = call(programs / "probe", "mend-optimizers", folder)
+    assert "with a module that holds them all, or with none" in output
+    assert "give Run::track your own callbacks" in output
+    saved = latest(folder)
+    assert (saved["step"], saved["other"]) == (2, 0.25)
+    assert saved["with_all"]["param_groups"][0]["param_names"] == ["first", "second"]
+    assert saved["with_none"]["param_groups"][0]["params"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice", "skipped"),
+    [
+        ({"width": 4}, "name it and its optimizer in `skip`", ["model", "optimizer"]),
+        ({"maximize": True}, "name it in `skip`", ["optimizer"]),
+    ],
+)
+def test_the_rest_resumes_with_the_skip_that_is_advised(
+    programs, folder, tmp_path, changes, advice, skipped
+):
+    trainer = ProbeTrainer(SGD, **changes).train(1).save(folder, 1)
+    shutil.copytree(folder, tmp_path / "copy", symlinks=True)  # The probe saves after a refusal.
+    assert advice in call(programs / "probe", "resume", tmp_path / "copy", "SGD", status=1)
+    call(programs / "probe", "resume", folder, "SGD", *skipped)
+    assert_same(latest(folder)["batches"], trainer.batches.get_state())
+
+
+def test_an_optimizer_that_is_built_as_it_was_saved_resumes(programs, folder, tmp_path):
+    trainer = ProbeTrainer(AdamW).train(1).save(folder, 1).save(tmp_path / "copy", 1)
+    output = call(programs / "probe", "resume", tmp_path / "copy", "Adam", status=1)
+    call(programs / "probe", "resume", folder, re.search(r"was (\w+).*Build it as", output)[1])
+    assert_equal_state(latest(folder), trainer.state())
+
+
+def test_a_maximizing_optimizer_crosses_once_its_loss_is_negated(programs, folder, tmp_path):
+    torch.manual_seed(0)
+    unbroken = ProbeTrainer(SGD, maximize=True).train(3)
+    torch.manual_seed(0)
+    trainer = ProbeTrainer(SGD, maximize=True).train(1).save(tmp_path / "first", 1)
+    output = call(programs / "probe", "resume", tmp_path / "first", "SGD", status=1)
+    assert "negate the loss, and save it again with maximize=False" in output
+
+    for group in trainer.optimizer.param_groups:
+        group["maximize"] = False
+    trainer.save(folder, 1)
+    call(programs / "probe", "resume", folder, "SGD")
+    back = ProbeTrainer(SGD).resume(folder, 2)
+    back.loss = lambda: -ProbeTrainer.loss(back)
+    torch.testing.assert_close(back.train(2).state()["model"], unbroken.state()["model"])
 
 
 def test_the_manual_runs(programs, tmp_path):
