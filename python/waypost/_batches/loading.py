@@ -32,7 +32,7 @@ def private_copy(loader: Any) -> Any:
     if isinstance(loader.dataset, IterDataPipe):
         raise TypeError(
             "Batches cannot resume an IterDataPipe, which the DataLoader shards and seeds in a way "
-            "of its own. Use an IterableDataset, or track torchdata's StatefulDataLoader"
+            "of its own. Use an IterableDataset instead"
         )
     copied = copy.copy(loader)
     copied._iterator = None  # The user's persistent workers must not be kept alive by the copy.
