@@ -232,8 +232,8 @@ OtherFormat identify_other_format(const Source& source, std::string_view head) {
   }
   if (head.size() > 262 && head.substr(257, 5) == "ustar") {
     return {
-        "a tar archive; unpack it or, if it is from torch 0.1, load it with torch and save it "
-        "again",
+        "a tar archive; unpack it or, if it is from torch 0.1 and you trust it, load it with "
+        "torch.load(path, weights_only=False) and save it again",
         true};
   }
   if (starts_like_a_pickle(head)) {

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import waypost
-from support import assert_same, cli, cli_json, flip, save_losses, steps
+from support import assert_same, cli, cli_json, data_offset, flip, save_losses, steps
 from support.advice import error_of, paste, warning_of
 from waypost import Best, Last, Run
 
@@ -167,3 +167,75 @@ def test_the_help_that_a_wrong_call_points_to_has_examples():
     assert "Examples" in cli("show", refusal("see --help", "show").split()[-1]).stdout
     command = re.search("Run '(.*)' for examples", cli("--help").stdout)[1]
     assert "Examples" in paste(command.replace("COMMAND", "prune"))
+
+
+def test_an_existing_output_stays_when_another_name_is_chosen(path, tmp_path):
+    torch.save({"w": torch.ones(1)}, path)
+    refusal("choose another name, or", "convert", path, path)
+    cli("convert", path, tmp_path / "another.pt")
+    assert_same(torch.load(tmp_path / "another.pt"), torch.load(path))
+
+
+def test_average_takes_each_choice_that_it_offers(tmp_path, path):
+    ranked, unranked, plain = (tmp_path / name for name in ("ranked", "unranked", "plain"))
+    for folder, keep in ((ranked, [Last(2), Best(1, "loss", "min")]), (unranked, None)):
+        with Run(folder, keep=keep) as run:
+            run.track(model=torch.nn.Linear(1, 1))
+            save_losses(run, [1, 2])
+    for name in ("a/model.pt", "b/model.pt"):
+        waypost.save({"w": torch.ones(1)}, plain / name)
+    for wrong, advice, right in [
+        ([ranked], "with --best N", [ranked, "--best", 2]),
+        ([ranked, "--last", 0], "at least one", [ranked, "--last", 1]),
+        ([ranked, "--best", 1, "--last", 1], "either --best or --last", [ranked, "--best", 1]),
+        ([ranked, unranked, "--last", 1], "the folder of one run", [unranked, "--last", 1]),
+        ([unranked, "--best", 2], "or name the files", list(unranked.glob("step-*"))),
+        ([plain, "--last", 2], "name the files instead", list(plain.glob("*/*"))),
+        (
+            [ranked, "--last", 2, "--keep-rest"],
+            "name the part to average, such as 'model'",
+            [ranked, "--last", 2, "--keep-rest", "--key", "model"],
+        ),
+    ]:
+        refusal(advice, "average", *wrong, "-fo", path)
+        assert cli_json("average", *right, "-fo", path)["averaged"] > 0
+
+
+def test_ls_ranks_and_lists_all_metrics_with_the_flags_that_it_names(folder, tmp_path):
+    for epoch, loss in ((1, 0.25), (2, 0.5)):
+        waypost.save({"epoch": epoch, "loss": loss}, tmp_path / "plain" / f"epoch_{epoch}.pt")
+    hint = re.search(
+        "to rank them, give (--\\w+) and (--\\w+)", cli("ls", tmp_path / "plain").stdout
+    )
+    arguments = ("ls", tmp_path / "plain", hint[1], "loss")
+    refusal("give both --metric NAME and --mode min or max", *arguments)
+    best = [cli_json(*arguments, hint[2], mode)["best"] for mode in ("min", "max")]
+    assert best == ["epoch_1.pt", "epoch_2.pt"]
+
+    with Run(folder) as run:
+        run.save(1, metrics := {f"m{index}": index for index in range(20)})
+    assert "more metrics; see --json" in cli("ls", folder).stdout
+    assert cli_json("ls", folder)["checkpoints"][0]["metrics"] == metrics
+
+
+def test_verify_lists_every_problem_with_the_flag_that_it_names(path):
+    torch.save([torch.ones(1) for _ in range(30)], path)
+    for index in range(30):
+        flip(path, data_offset(path, f"data/{index}"))
+    assert "more; see --json" in cli("verify", path, status=1).stdout
+    assert len(cli_json("verify", path, status=1)["files"][0]["problems"]) == 30
+
+
+def test_pin_takes_a_checkpoints_path_alone(run):
+    path = run.save(1).wait().path
+    refusal("or a checkpoint's path alone", "pin", run.path, path.name)
+    assert cli_json("pin", path)["pinned"]
+
+
+def test_prune_retires_once_the_rule_is_corrected(folder):
+    with Run(folder, keep=Best(1, "score", "max")) as run:
+        warning_of("none is retired", save_losses, run, [1, 2, 3])
+    assert "or correct the rule" in cli("prune", folder).stdout
+    Run(folder, keep=Best(1, "loss", "min")).close()
+    cli("prune", folder)
+    assert steps(waypost.open(folder)) == [1, 3]

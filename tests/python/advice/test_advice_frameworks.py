@@ -3,15 +3,18 @@
 import shutil
 
 import pytest
+import torch
 
 import waypost
-from support import cli
+from support import cli, cli_json, flip
 from support.advice import error_of
 from support.harms import harm_file
 from support.shapes import TrainerFolders
 
 pytest.importorskip("transformers")
-from waypost.transformers import latest_checkpoint
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from waypost.transformers import SealCheckpoints, latest_checkpoint
 
 
 def trained(folder, *steps):
@@ -44,3 +47,44 @@ def test_a_trainer_saves_to_a_subfolder_of_a_run(folder):
     assert trained(folder / "trainer", 2)[0].is_dir()
     cli("verify", folder)
     assert waypost.open(folder).latest.step == 1
+
+
+class Line(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x) - labels).square().sum()}
+
+
+def trainer_for(folder, steps, *callbacks, **options):
+    options |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_steps": 1}
+    rows = [{"x": torch.ones(1), "labels": torch.ones(1)}]
+    arguments = TrainingArguments(str(folder), max_steps=steps, **options)
+    callbacks = [*callbacks, SealCheckpoints()]
+    return Trainer(
+        Line(1, 1), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks
+    )
+
+
+def test_a_trainer_goes_on_from_a_changed_checkpoint_that_is_passed_by_its_path(folder):
+    trainer_for(folder, 1).train()
+    file = (path := folder / "checkpoint-1") / "optimizer.pt"
+    torch.save(torch.load(file) | {"state": {}}, file)
+    error_of(waypost.DamagedError, "pass its path to the Trainer", latest_checkpoint, folder)
+    trainer_for(folder, 2).train(resume_from_checkpoint=str(path))
+    assert latest_checkpoint(folder) == str(folder / "checkpoint-2")
+
+
+def test_a_checkpoint_that_verify_passes_takes_the_place_of_a_damaged_best(folder):
+    class Damaging(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                flip(file := folder / "checkpoint-1/model.safetensors", file.stat().st_size - 4)
+
+    worst_loss = {"metric_for_best_model": "loss", "greater_is_better": True}  # It is the first.
+    ranked = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    trainer = trainer_for(folder, 2, Damaging(), **worst_loss, **ranked)
+    error_of(waypost.DamagedError, "a checkpoint that `waypost verify` passes", trainer.train)
+    (sound,) = (
+        each["path"] for each in cli_json("verify", folder, status=1)["files"] if each["ok"]
+    )
+    assert sound == str(folder / "checkpoint-2")
+    trainer.model.load_state_dict(waypost.load(f"{sound}/model.safetensors"))
