@@ -1,12 +1,15 @@
 """The advice on a run's arguments, folder and mirror works when it is followed once."""
 
 import errno
+import fcntl
 import multiprocessing
 import os
 import pathlib
 import re
 import shutil
 import signal
+import struct
+import sys
 import time
 import warnings
 
@@ -14,9 +17,9 @@ import pytest
 import torch
 
 import waypost
-from support import ROOT, cli, damage, flip, save_losses, steps
+from support import ROOT, cli, damage, flip, run_python, save_losses, steps
 from support.advice import arguments_in, error_of, warning_of
-from support.faults import child
+from support.faults import child, in_child
 from waypost import Best, BusyError, DamagedError, Last, Run, UsageError
 from waypost._mirror import calls
 
@@ -314,3 +317,175 @@ def test_each_extra_that_a_message_names_exists():
     named = re.findall(r"pip install '?waypost\[(\w+)\]", source)
     assert named and set(named) <= set(extras)
     assert "pip install waypost[" not in source  # zsh would take the brackets for a pattern.
+
+
+@pytest.mark.parametrize("call", ["pending.wait", "run.wait", "run.close"])
+def test_a_wait_that_timed_out_succeeds_when_it_is_repeated(run, call):
+    with open(run.path / ".waypost" / "locks", "r+") as locks:  # No commit ends under this lock.
+        fcntl.fcntl(locks, fcntl.F_OFD_SETLKW, struct.pack("hhqqq", fcntl.F_WRLCK, 0, 1, 1, 0))
+        wait = eval(call, {"run": run, "pending": run.save(1)})
+        error_of(TimeoutError, "so wait again", wait, 0.01)
+    wait(60)
+    assert steps(waypost.open(run.path)) == [1]
+
+
+@pytest.mark.parametrize("way", ["a flag", "stop_on"])
+def test_a_signal_in_a_resume_leads_to_a_save_as_advised(folder, way):
+    class Signalled:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            signal.raise_signal(signal.SIGUSR1)
+
+    def start(handler=None, **options):
+        with Run(folder, **options) as run:
+            run.track(signalled=Signalled())
+            if handler:
+                signal.signal(signal.SIGUSR1, lambda *_: handler(run))
+            run.resume()
+            if run.due(run.step + 1, last=run.step == 0) or flags:
+                run.save(run.step + 1)
+
+    def job():
+        start()
+        error_of(UsageError, "only set a flag, as stop_on does", start, lambda run: run.save(9))
+        start(flags.append) if way == "a flag" else start(stop_on=signal.SIGUSR1)
+
+    flags = []
+    in_child(job)
+    assert steps(waypost.open(folder)) == [1, 2]
+
+
+def test_data_that_is_too_large_for_the_config_is_tracked(folder):
+    words = ["word" * 250] * 16_000
+    error_of(waypost.Error, "track large data instead", Run, folder, config={"words": words})
+    with Run(folder) as run:
+        run.track(words=words)
+        assert run.save(1).wait().load()["words"] == words
+
+
+def test_a_step_resumes_where_there_is_no_best(folder):
+    train(folder, 1, 2)
+    error_of(UsageError, "no Best rule; name a step", resume, folder, "best")
+    assert resume(folder, 1) == 1
+
+
+def test_retiring_begins_once_the_rule_is_corrected(folder):
+    with Run(folder, keep=Best(1, "los", "min")) as run:
+        warning_of("or correct the rule", save_losses, run, [1, 2, 3])
+    with Run(folder, keep=Best(1, "loss", "min")) as run:
+        run.resume()
+        save_losses(run, [4, 5], first=4)
+        assert steps(run) == [1, 2, 3, 5]  # Only prune removes what other rules have saved.
+
+
+def test_a_path_that_looks_like_a_url_is_taken_once_it_is_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    error_of(UsageError, "as an absolute one", Run, path := pathlib.Path("exp:/run"))
+    train(path.absolute(), 1)
+    assert resume(path.absolute()) == 1
+
+
+def test_a_file_in_text_mode_is_opened_as_advised(path):
+    with open(path, "w") as file:
+        message = error_of((TypeError, UsageError), "text mode", waypost.save, [1], file)
+    to_read, to_write = re.findall(r"'(\w+)'", message)
+    with open(path, to_write) as file:
+        waypost.save([1], file)
+    with open(path, to_read) as file:
+        assert waypost.load(file) == [1]
+
+
+def test_a_file_inside_a_folder_is_loaded(tmp_path, path):
+    waypost.save([1], path)
+    error_of(IsADirectoryError, "name one inside this folder", waypost.load, tmp_path)
+    assert waypost.load(path) == [1]
+
+
+def resizing(tensor):
+    class Resizing:
+        def __reduce__(self):
+            tensor.untyped_storage().resize_(0)
+            return dict, ()
+
+    return Resizing()
+
+
+def freed(_):
+    (tensor := torch.ones(2)).untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda _: lambda: 0, "'state.odd'.*Leave it out, or save plain data in its place"),
+        (freed, "'state.odd'.*or leave it out"),
+        (resizing, "Take that out of its __getstate__ or __reduce__, or save plain data"),
+    ],
+)
+def test_a_value_that_cannot_be_saved_is_left_out_or_replaced(path, make, advice):
+    state = {"weights": (weights := torch.ones(2)), "odd": make(weights)}
+    error_of((TypeError, UsageError), advice, waypost.save, {"state": state}, path)
+    for mended in ({}, {"odd": {"rate": 1}}):
+        waypost.save({"state": mended | {"weights": torch.ones(2)}}, path)
+        assert list(waypost.load(path)["state"]) == [*mended, "weights"]
+
+
+@pytest.mark.skipif(not hasattr(torch, "complex32"), reason="this torch lacks complex32")
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_dtype_that_numpy_lacks_loads_with_torch(path):
+    waypost.save(torch.ones(2, dtype=torch.complex32), path)
+    error_of(waypost.Error, "load this file with torch", waypost.load, path, framework="numpy")
+    assert waypost.load(path, framework="torch").to(torch.complex64).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("hidden", "advice", "comes_back"),
+    [
+        (["torch", "ml_dtypes"], "needs the ml_dtypes package for bfloat16; install", "ml_dtypes"),
+        (["torch", "numpy"], "needs torch or NumPy; install one of them", "numpy"),
+    ],
+)
+def test_a_file_loads_once_the_package_that_it_needs_is_there(path, hidden, advice, comes_back):
+    """A name that is None in `sys.modules` fails to import, as one that is not installed does."""
+    code = """
+        import sys
+        path, comes_back, *hidden = sys.argv[1:]
+        sys.modules.update(dict.fromkeys(hidden))
+        import waypost
+        try:
+            waypost.load(path)
+        except Exception as error:
+            print(error)
+        del sys.modules[comes_back]
+        print(waypost.load(path).sum())
+    """
+    pytest.importorskip("ml_dtypes")
+    waypost.save(torch.ones(2, dtype=torch.bfloat16), path)
+    message, total = run_python(code, path, comes_back, *hidden).stdout.splitlines()
+    assert advice in message and float(total) == 2
+
+
+def test_a_plot_is_made_once_matplotlib_is_there(run, monkeypatch):
+    pytest.importorskip("matplotlib")
+    save_losses(run, [1])
+    with monkeypatch.context() as without:
+        for name in ["matplotlib", *(each for each in sys.modules if "matplotlib." in each)]:
+            without.setitem(sys.modules, name, None)
+        error_of(ImportError, "pip install matplotlib", run.plot)
+    assert [each.get_ylabel() for each in run.plot().axes] == ["loss"]
+
+
+def test_what_has_no_constructor_comes_from_the_call_that_is_named(run, path):
+    torch.save(Config(), path)
+    made = {
+        r"call waypost\.open": [waypost.open(run.path)],
+        "save_async and Run.save": [waypost.save_async(1, path.with_stem("other")), run.save(1)],
+        "unknown='opaque'": [waypost.load(path, unknown="opaque")],
+    }
+    for kind in (waypost.RunView, waypost.Pending, waypost.Opaque):
+        message = error_of(TypeError, "has no constructor", kind)
+        (objects,) = [each for advice, each in made.items() if re.search(advice, message)]
+        assert all(isinstance(each, kind) for each in objects)

@@ -13,7 +13,8 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from support import assert_same
 from support.advice import arguments_in, error_of, warning_of
 from support.resuming import resumed, saved
-from waypost import Batches, MismatchError, Run
+from waypost import Batches, MismatchError, Run, UsageError
+from waypost._runs import overlap
 
 
 def call_in(message):
@@ -233,3 +234,154 @@ def test_batches_load_their_state_into_a_loader_that_is_built_as_before():
 def test_batches_without_a_count_of_epochs_go_on():
     error_of(ValueError, "pass None", Batches, DataLoader(range(2)), -1)
     assert len(list(itertools.islice(Batches(DataLoader(range(2)), None), 9))) == 9
+
+
+class Remembering:
+    """A sampler whose state is the rest of its epoch. torchdata leaves the position to it."""
+
+    def __init__(self, indices):
+        self.rest = random.sample(indices, len(indices))
+
+    def __iter__(self):
+        while self.rest:
+            yield self.rest.pop()
+
+    def state_dict(self):
+        return {"rest": self.rest[:]}
+
+    def load_state_dict(self, state):
+        self.rest = state["rest"]
+
+
+@pytest.mark.parametrize("advice", ["use shuffle=True", "a sampler with state_dict"])
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_a_stateful_loader_resumes_in_mid_epoch_as_advised(run, tmp_path, advice):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def start(seed):
+        torch.manual_seed(seed), random.seed(seed)
+        order = (
+            arguments_in(message) if "shuffle" in advice else {"sampler": Remembering(range(20))}
+        )
+        return kind(range(20), 2, **order)
+
+    error_of(TypeError, "or use torchdata's StatefulDataLoader", run.track, a=DataLoader(range(8)))
+    forgetful = kind(range(8), 2, sampler=WeightedRandomSampler([1] * 8, 8))
+    message = warning_of(advice, run.track, loader=forgetful)
+    next(rest := iter(old := start(0)))
+    saved(tmp_path / "other", loader=old)
+    resumed(tmp_path / "other", {"loader": (new := start(1))})
+    expected = list(rest)
+    assert len(expected) == 9
+    assert_same(list(new), expected)
+
+
+class Drawing(list):
+    def __getitem__(self, index):
+        return random.random()
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_a_stateful_loader_whose_workers_draw_resumes_inside_batches(tmp_path, is_persistent):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def make():
+        options = {"persistent_workers": is_persistent, "multiprocessing_context": "fork"}
+        return kind(Drawing(range(8)), 2, num_workers=1, **options)
+
+    def save_and_resume():
+        with Run(tmp_path / "first") as run:
+            run.track(loader=(loader := make()))
+            next(iter(loader))
+            run.save(1)
+        resumed(tmp_path / "first", {"loader": make()})
+
+    advice = "loop over that, in place of the loader" if is_persistent else "use waypost.Batches"
+    warning_of(advice, save_and_resume)
+    assert goes_on_exactly(tmp_path / "second", make)
+
+
+def test_an_object_resumes_once_it_has_the_methods_that_are_advised(folder):
+    class Counter:
+        __slots__ = ("calls",)
+
+    class Mended(Counter):
+        def state_dict(self):
+            return {"calls": getattr(self, "calls", 0)}
+
+        def load_state_dict(self, state):
+            self.calls = state["calls"]
+
+    error_of(TypeError, "Give it state_dict and load_state_dict", saved, folder, counter=Counter())
+    (old := Mended()).calls = 3
+    saved(folder, counter=old)
+    resumed(folder, {"counter": (new := Mended())})
+    assert new.calls == 3
+
+
+class Wrapper:
+    """Its state dict is a list, which has no room for an optimizer that it leaves out."""
+
+    def __init__(self, model, is_shown=False, is_built=True):
+        self.inner = torch.optim.Adam(model.parameters()) if is_built else None
+        self.is_shown = is_shown
+
+    def state_dict(self):
+        return {"inner": self.inner} if self.is_shown else [1]
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_an_optimizer_that_its_wrapper_leaves_out_resumes_once_it_is_tracked_too(tmp_path):
+    model = nn.Linear(1, 1)
+    old, new = Wrapper(model), Wrapper(model)
+    step(old.inner)
+    advice = "leaves out its 'inner'. Track that too"
+    warning_of(advice, saved, tmp_path / "first", model=model, wrapper=old)
+    saved(tmp_path / "second", model=model, wrapper=old, inner=old.inner)
+    resumed(tmp_path / "second", {"model": model, "wrapper": new, "inner": new.inner})
+    assert_same(new.inner.state_dict(), old.inner.state_dict())
+
+
+def test_an_inner_optimizer_is_created_before_the_resume(folder):
+    model = nn.Linear(1, 1)
+    step((old := Wrapper(model, is_shown=True)).inner)
+    saved(folder, model=model, wrapper=old)
+    objects = {"model": model, "wrapper": (new := Wrapper(model, is_shown=True, is_built=False))}
+    error_of(MismatchError, "'inner' has state; create that before", resumed, folder, objects)
+    new.inner = torch.optim.Adam(model.parameters())
+    resumed(folder, objects)
+    assert_same(new.inner.state_dict(), old.inner.state_dict())
+
+
+def test_keys_that_collide_without_their_wrappers_resume_once_one_is_renamed(folder):
+    def build(name):
+        model = nn.Sequential(nn.DataParallel(nn.Linear(2, 2)))
+        model[0].register_parameter(name, nn.Parameter(torch.rand(2)))
+        return model
+
+    error_of(UsageError, "the same name; rename one", saved, folder, model=build("weight"))
+    saved(folder, model=(old := build("scale")))
+    resumed(folder, {"model": (new := build("scale"))})
+    assert_same(new.state_dict(), old.state_dict())
+
+
+@pytest.mark.parametrize("advice", ["after run.wait()", "leave overlap off"])
+def test_a_parameter_is_changed_beside_a_save_as_advised(folder, monkeypatch, advice):
+    def save_and_change(overlaps, waits):
+        model = nn.Linear(160, 160)  # Large enough to be copied late.
+        with Run(folder, overlap=overlaps) as run:
+            run.track(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+            step(optimizer)
+            run.save(1)
+            expected, pending = model.weight.detach().clone(), run.save(2)
+            if waits:
+                run.wait()
+            model.weight.detach().add_(1)
+        assert_same(pending.wait().load()["model"]["weight"], expected)
+
+    monkeypatch.setattr(overlap._Copy, "start", lambda copy: None)  # The change comes first.
+    error_of(UsageError, re.escape(advice), save_and_change, True, False)
+    save_and_change("wait" in advice, "wait" in advice)
