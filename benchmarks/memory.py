@@ -1,4 +1,4 @@
-"""The memory that saving takes beyond the state itself."""
+"""The memory that saving and resuming take beyond the state itself."""
 
 import re
 from pathlib import Path
@@ -34,6 +34,14 @@ def memory(setting: Setting) -> list[Row]:
             run.save(step)
             peaks.append(_status_bytes("VmHWM") - before)
     share, growth = peaks[-1] / work.size_bytes(), (peaks[-1] - peaks[1]) / 1e6
+    resuming = {}
+    for limit in (None, 0):
+        with waypost.Run(setting.folder / "run", max_staging_bytes=limit) as run:
+            run.track(work.tracked())
+            before = _reset_peak()
+            run.resume()
+            resuming[limit] = _status_bytes("VmHWM") - before
+    copies, streaming = resuming[None] / work.size_bytes(), resuming[0] / 1e6
     return [
         Row("Extra memory, blocking `save`", f"{blocking:.0f} MB", "128 MB", blocking < 128),
         Row("Extra memory, background saves", f"{share:.3f} times the state", "1.1x", share <= 1.1),
@@ -43,4 +51,6 @@ def memory(setting: Setting) -> list[Row]:
             "flat",
             growth * 1e6 < work.size_bytes() / 100,
         ),
+        Row("Extra memory, resume", f"{copies:.2f} times the state", "1x", round(copies, 2) <= 1),
+        Row("Extra memory, streamed resume", f"{streaming:.0f} MB", "200 MB", streaming < 200),
     ]

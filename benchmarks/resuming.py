@@ -6,7 +6,6 @@ import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -24,7 +23,7 @@ from harness import (
     settle,
     timed,
 )
-from workload import Workload, make_model
+from workload import Workload, make_model, unflatten_into
 
 Load = Callable[[Path, torch.nn.Module, torch.optim.Optimizer], None]
 
@@ -35,47 +34,48 @@ def _with_waypost(path: Path, model: torch.nn.Module, optimizer: torch.optim.Opt
         run.resume()
 
 
-def _with_torch(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    state = torch.load(path)
+def _with_torch(
+    path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, mmap: bool = False
+) -> None:
+    state = torch.load(path, mmap=mmap)
     model.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
 
 
 def _with_safetensors(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    states: dict[Any, dict[str, torch.Tensor]] = {}
-    for key, tensor in safetensors.torch.load_file(path).items():
-        owner, name = key.split("/")
-        states.setdefault(owner if owner == "model" else int(owner), {})[name] = tensor
-        # It only maps the file. Touching each page is the least that makes it read.
-        tensor.view(-1)[::1024].sum()
-    model.load_state_dict(states.pop("model"))
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
+    unflatten_into(safetensors.torch.load_file(path), model, optimizer)
 
 
-def _measure(load: Load, path: Path, prepare: Callable[[Path], None]) -> float:
+def _measure(load: Load, path: Path, prepare: Callable[[Path], None], then_step: bool) -> float:
     with torch.device("meta"):
         model = make_model()
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.detach().zero_()
-    optimizer = torch.optim.Adam(model.parameters())
+        parameter.grad = torch.full_like(parameter, 0.01) if then_step else None
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
     settle()
     prepare(path)
     claim_memory()
     seconds = timed(lambda: load(path, model, optimizer))
+    seconds += timed(optimizer.step) if then_step else 0
     assert len(optimizer.state) == len(list(model.parameters()))
     return seconds
 
 
-def _in_new_process(load: Load, path: Path, prepare: Callable[[Path], None]) -> float:
+def _in_new_process(
+    load: Load, path: Path, prepare: Callable[[Path], None], then_step: bool
+) -> float:
     """As after a restart. In one process, each peer would inherit the last one's heap."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["__main__", "torch._dynamo", "transformers.models.gpt2.modeling_gpt2"]
+    )
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_measure, load, path, prepare).result()
+        return pool.submit(_measure, load, path, prepare, then_step).result()
 
 
 def resume(setting: Setting) -> list[Row]:
-    work, folder = Workload(), setting.folder
+    work, folder = Workload(fused=True), setting.folder
     with waypost.Run(folder / "run") as run:
         run.track(work.tracked())
         ours = run.save(1, wait=True).wait().path
@@ -83,26 +83,33 @@ def resume(setting: Setting) -> list[Row]:
     safetensors.torch.save_file(work.flat_tensors(), folder / "flat.safetensors")
     del work, run
 
-    peers = {
+    peers: dict[str, tuple[Load, Path]] = {
         "run.resume": (_with_waypost, ours),
-        "torch.load": (_with_torch, folder / "torch.pt"),
         "safetensors": (_with_safetensors, folder / "flat.safetensors"),
+        "torch.load, mapped": (functools.partial(_with_torch, mmap=True), folder / "torch.pt"),
+        "torch.load": (_with_torch, folder / "torch.pt"),
     }
     rows = []
-    for cache, prepare, targets in (("warm", read_file, (4, None)), ("cold", evict, (None, 1))):
-        print(f" {cache} cache")
+    for title, prepare, then_step, targets in (
+        ("Resume and first step, warm cache", read_file, True, (1, 1, None)),
+        ("Resume and first step, cold cache", evict, True, (1, 1, None)),
+        ("Resume alone, warm cache", read_file, False, (None, None, 5)),
+    ):
+        print(f" {title}")
         times = medians(
             {
-                name: functools.partial(_in_new_process, *peer, prepare)
+                name: functools.partial(_in_new_process, *peer, prepare, then_step)
                 for name, peer in peers.items()
             },
             setting.rounds,
         )
-        title, seconds = f"Checked resume, {cache} cache", times["run.resume"]
+        seconds = times.pop("run.resume")
         rows += [
-            faster(title, seconds, "`torch.load`", times["torch.load"], targets[0]),
-            faster(title, seconds, "safetensors", times["safetensors"], targets[1]),
+            faster(title, seconds, name, times[name], target)
+            for name, target in zip(times, targets, strict=True)
         ]
-    names = ("Waypost, checked", "torch.load, unchecked", "safetensors, unchecked")
-    chart = Chart("Resume from disk", dict(zip(names, times.values(), strict=True)))
-    return [*rows[:-1], dataclasses.replace(rows[-1], chart=chart)]
+        if len(rows) == len(times):
+            bars = {f"{name}, unchecked": each for name, each in times.items()}
+            chart = Chart(title, {"Waypost, checked": seconds, **bars})
+            rows[0] = dataclasses.replace(rows[0], chart=chart)
+    return rows

@@ -27,7 +27,17 @@ from harness import (
     timed,
     within,
 )
-from peers import Wait, dcp_stager, start_dcp, start_lightning, start_orbax, torch_save_and_sync
+from peers import (
+    Wait,
+    dcp_save,
+    dcp_stager,
+    start_dcp,
+    start_lightning,
+    start_orbax,
+    torch_save_and_sync,
+    torch_save_quickly,
+)
+from waypost import _core
 from workload import Workload
 
 _CHUNK = 8 << 20
@@ -40,6 +50,26 @@ def _stall(start: Callable[[], Wait], path: Path | None = None) -> float:
     if path is not None:
         remove(path)
     return seconds
+
+
+def _huge_pages(size_bytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _bare_copy(work: Workload) -> Callable[[], float]:
+    """What the memory can do: streaming stores to warm huge pages, with all addresses known."""
+    target = torch.frombuffer(_huge_pages(work.size_bytes()), dtype=torch.uint8).zero_()
+    tensors = work.flat_tensors().values()
+    offsets = itertools.accumulate((each.nbytes for each in tensors), initial=0)
+    rows = [(at, each.data_ptr(), each.nbytes) for at, each in zip(offsets, tensors, strict=False)]
+
+    def measure() -> float:
+        placed = [(target.data_ptr() + at, source, size) for at, source, size in rows]
+        return timed(lambda: _core.copy_memory(placed))
+
+    return measure
 
 
 def stall(setting: Setting) -> list[Row]:
@@ -73,6 +103,10 @@ def stall(setting: Setting) -> list[Row]:
             "first, after due": lambda: first(True),
             "first, without due": lambda: first(False),
             "torch.save": then_remove(target, lambda: torch.save(work.state(), target)),
+            "torch.save, no checksums": then_remove(
+                target, lambda: torch_save_quickly(work.state(), target)
+            ),
+            "bare copy": _bare_copy(work),
             "DCP, defaults": dcp(None),
             "DCP, kept stager": dcp(kept),
             "DCP, background stager": dcp(background),
@@ -87,7 +121,7 @@ def stall(setting: Setting) -> list[Row]:
         "Orbax, asynchronous": times["Orbax"],
         "Lightning, asynchronous": times["Lightning"],
         **{name: seconds for name, seconds in times.items() if name.startswith("DCP")},
-        "torch.save": times["torch.save"],
+        **{name: seconds for name, seconds in times.items() if name.startswith("torch")},
     }
     measure, ours = "`run.save` blocks", times["run.save"]
     return [
@@ -95,15 +129,19 @@ def stall(setting: Setting) -> list[Row]:
             faster(measure, ours, "DCP with a kept stager", times["DCP, kept stager"], 1.8),
             chart=Chart("Training waits for a save of 1.49 GB", chart),
         ),
+        within(measure, ours, "a bare streaming copy", times["bare copy"], 1.1),
         faster(measure, ours, "DCP with its defaults", times["DCP, defaults"], 8),
-        faster(measure, ours, "`torch.save`", times["torch.save"], 10),
+        faster(
+            measure, ours, "`torch.save` with no checksums", times["torch.save, no checksums"], None
+        ),
+        faster(measure, ours, "`torch.save` with its defaults", times["torch.save"], 10),
         faster(measure, ours, "Orbax's `AsyncCheckpointer`", times["Orbax"], None),
         faster(measure, ours, "Lightning's `AsyncCheckpointIO`", times["Lightning"], None),
         *(
             faster("With `overlap=True`", times["overlap"], peer, times[name], target)
             for peer, name, target in (
                 ("DCP with a kept stager in the background", "DCP, background stager", 2),
-                ("`torch.save`", "torch.save", 100),
+                ("`torch.save` with its defaults", "torch.save", 100),
             )
         ),
         Row("First save blocks, in a loop that calls `due`", ms(times["first, after due"])),
@@ -125,8 +163,7 @@ def _write_raw(memory: memoryview, path: Path) -> None:
 
 def durable(setting: Setting) -> list[Row]:
     work, steps, target = Workload(), itertools.count(1), setting.folder / "peer"
-    raw = mmap.mmap(-1, work.size_bytes() // 4096 * 4096, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    raw.madvise(mmap.MADV_HUGEPAGE)
+    raw = _huge_pages(work.size_bytes() // 4096 * 4096)
     torch.frombuffer(raw, dtype=torch.float32).normal_()
     run = waypost.Run(setting.folder / "run")
     run.track(work.tracked())
@@ -157,30 +194,30 @@ def durable(setting: Setting) -> list[Row]:
             "torch.save + fsync": then_remove(
                 target, lambda: torch_save_and_sync(work.state(), target)
             ),
+            "torch.save, no checksums + fsync": then_remove(
+                target, lambda: torch_save_and_sync(work.state(), target, torch_save_quickly)
+            ),
+            "DCP": then_remove(target, lambda: dcp_save(work.state(), target)),
             "safetensors + fsync": then_remove(target, safetensors_save),
             "raw": then_remove(target, lambda: _write_raw(memoryview(raw), target)),
         },
         setting.rounds,
     )
     run.close()
-    rows = []
-    for name in ("run.save + wait", "waypost.save"):
-        measure, ours = f"Until durable, `{name.split()[0]}`", times[name]
-        rows += [
-            faster(measure, ours, "`torch.save` + fsync", times["torch.save + fsync"], 1.8),
-            faster(measure, ours, "safetensors + fsync", times["safetensors + fsync"], 1),
-            within(measure, ours, "a raw direct write", times["raw"], 1.15),
-        ]
-    chart = {
-        "Waypost": times["run.save + wait"],
+    peers = {
+        "safetensors + fsync": times["safetensors + fsync"],
+        "DCP's save": times["DCP"],
+        "torch.save, no checksums + fsync": times["torch.save, no checksums + fsync"],
+        "torch.save + fsync": times["torch.save + fsync"],
         "Orbax + fsync": times["Orbax"],
         "Lightning + fsync": times["Lightning"],
-        "safetensors + fsync": times["safetensors + fsync"],
-        "torch.save + fsync": times["torch.save + fsync"],
     }
-    rows[0] = dataclasses.replace(rows[0], chart=Chart("Until the save is durable", chart))
-    rows[2:2] = [
-        faster(rows[0].measure, chart["Waypost"], name, chart[name], None)
-        for name in ("Orbax + fsync", "Lightning + fsync")
-    ]
-    return rows
+    fastest_first = sorted(peers, key=peers.__getitem__)
+    targets = {fastest_first[0]: 1, "torch.save + fsync": 1.8}
+    rows = []
+    for name, shown in (("run.save + wait", fastest_first), ("waypost.save", fastest_first[:1])):
+        measure, ours = f"Until durable, `{name.split()[0]}`", times[name]
+        rows += [faster(measure, ours, peer, peers[peer], targets.get(peer)) for peer in shown]
+        rows.append(within(measure, ours, "a raw direct write", times["raw"], 1.15))
+    chart = Chart("Until the save is durable", {"Waypost": times["run.save + wait"], **peers})
+    return [dataclasses.replace(rows[0], chart=chart), *rows[1:]]

@@ -10,7 +10,7 @@ import torch
 
 import waypost
 from harness import Row, Setting, faster, medians, read_file, sync_file, then_remove, timed
-from peers import torch_save_and_sync
+from peers import torch_save_and_sync, torch_save_quickly
 
 SMALL_COUNT, SMALL_FLOATS = 20_000, 256
 LARGE_FLOATS = 12_500_000
@@ -35,9 +35,13 @@ def small(setting: Setting) -> list[Row]:
         safetensors.torch.save_file(state, path)
         sync_file(path)
 
+    def quick_save(path: Path) -> None:
+        torch_save_and_sync(state, path, torch_save_quickly)
+
     peers: dict[str, tuple[Callable[[Path], None], Callable[[Path], object]]] = {
         "waypost": (functools.partial(waypost.save, state), waypost.load),
         "torch": (functools.partial(torch_save_and_sync, state), torch.load),
+        "torch at its fastest": (quick_save, functools.partial(torch.load, mmap=True)),
         "safetensors": (safetensors_save, safetensors.torch.load_file),
     }
     savers, loaders = {}, {}
@@ -51,8 +55,8 @@ def small(setting: Setting) -> list[Row]:
         times = medians(timers, setting.rounds, claim_bytes=256 << 20)
         measure = f"{verb} {SMALL_COUNT:,} tensors of {SMALL_FLOATS * 4:,} bytes"
         rows += [
-            faster(measure, times["waypost"], "torch", times["torch"], goal),
-            faster(measure, times["waypost"], "safetensors", times["safetensors"], 1),
+            faster(measure, times["waypost"], peer, times[peer], target)
+            for peer, target in (("safetensors", 1), ("torch at its fastest", 1), ("torch", goal))
         ]
     return rows
 

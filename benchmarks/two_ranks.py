@@ -31,7 +31,6 @@ def _make_state(make: Make, sharded: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     model = make()
     if sharded:
-        model = nn.Sequential(model)  # fully_shard takes no ModuleDict.
         fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
     optimizer = torch.optim.Adam(model.parameters())
     for parameter in model.parameters():

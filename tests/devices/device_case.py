@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import gc
 import tempfile
 import unittest
 import warnings
@@ -27,6 +28,13 @@ needs_simulation = unittest.skipUnless(IS_SIMULATED, "it looks inside the simula
 needs_hardware = unittest.skipIf(IS_SIMULATED, "the simulated device has no such thing")
 
 
+def _free_the_ring():
+    """It was pinned in the tests' small pieces."""
+    pinning._processes[-1].idle_rings.clear()
+    gc.collect()
+    pinning.unpin_released()
+
+
 class DeviceCase(unittest.TestCase):
     def setUp(self):
         self.scope = contextlib.ExitStack()
@@ -37,6 +45,7 @@ class DeviceCase(unittest.TestCase):
         warnings.filterwarnings("error", category=UserWarning, module="test_|device_case|waypost")
         warnings.filterwarnings("ignore", "Failed to initialize NumPy")
         # Small tensors then span several pieces, marks and halves of the ring.
+        self.scope.callback(_free_the_ring)
         enter(mock.patch.object(pinning, "PIECE_BYTES", 1 << 20))
         enter(mock.patch.object(downloads, "_MARK_BYTES", 1 << 17))
         enter(mock.patch.object(uploads, "_HALF_BYTES", 1 << 16))

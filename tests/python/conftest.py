@@ -26,7 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # These files take longest. They start first, so that no worker is left with one at the end.
-LONG = re.compile("ray|docs|example|torchrun|exact_resume|s3|crashes|demo")
+LONG = re.compile("gpu|ray|docs|example|torchrun|exact_resume|s3|crashes|demo")
 
 
 def pytest_collection_modifyitems(items):

@@ -82,7 +82,7 @@ def _keep_tensors(old: Mapping[str, Any], new: dict[str, Any], filled: set[int])
     import torch
 
     for key, live in old.items():
-        value = new.get(key)
+        value: Any = new.get(key)
         if not is_tensor(live) or value is live or live.is_inference():
             continue
         if not is_tensor(value):

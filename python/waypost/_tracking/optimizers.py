@@ -212,6 +212,7 @@ class TrackedOptimizer(Tracked):
         kept = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
         saved = self._with_new_settings_on_devices(saved, restoring)
         loading = Loading(self.obj, current if has_own_code else {}, restoring, moves_others=False)
+        load: Callable[[], object]
         if has_own_code:
             load = functools.partial(loading.load, self.obj.load_state_dict, saved)
         else:

@@ -95,7 +95,7 @@ class Archive {
     if (!pickle) {
       throw Error(
           "this is a TorchScript archive of torch 1.1 or older, which has no record 'data.pkl'; "
-          "in torch 1.9, load it with torch.jit.load and save it again");
+          "in torch 1.9, load it with torch.jit.load and save its state_dict() with torch.save");
     }
     byte_order_ = text("byteorder");
     if (byte_order_ && byte_order_ != "little" && byte_order_ != "big") {

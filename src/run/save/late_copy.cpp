@@ -156,14 +156,13 @@ LateCopy::Starts LateCopy::finish(const Starts& changed, const Value& root) {
   return culprits;
 }
 
-void LateCopy::await_silence() {
+void LateCopy::await_end() {
   std::unique_lock lock(mutex_);
   // An interpreter that exits stops its threads, and the owner's may be one of them.
   wait_until(finished_, lock, [&] { return done_ || detail::is_exiting(); });
 }
 
-void LateCopy::await(const std::string& label) {
-  await_silence();
+void LateCopy::require_whole(const std::string& label) {
   const std::lock_guard lock(mutex_);
   if (!done_ || !problem_.empty()) {
     fail<UsageError>("{} was not saved: {}", label,

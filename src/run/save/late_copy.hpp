@@ -44,12 +44,12 @@ class LateCopy {
 
   // Takes over the parts that are exactly an offered region, and samples them.
   void take(Plan& plan);
-  // The save is going ahead, and `staging` is this copy's to write until `await` ends.
+  // The save is going ahead, and `staging` is this copy's to write until `await_end` returns.
   void aim(std::shared_ptr<Buffer> staging) { staging_ = std::move(staging); }
-  // These two wait for `finish`. The second throws UsageError unless the copy is whole, and nothing
-  // changed.
-  void await_silence();
-  void await(const std::string& label);
+  // Waits for `finish`.
+  void await_end();
+  // After that, throws UsageError unless the copy is whole, and nothing changed.
+  void require_whole(const std::string& label);
 
  private:
   // Each sample costs the caller a cache miss. They see writes to all or much of a tensor.

@@ -120,10 +120,13 @@ std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unretur
       queued.instead();
       return nullptr;
     }
-    // The waits are part of the commit, so that other ranks hear of a copy that fails.
+    if (job.late) {
+      job.late->await_end();
+    }
+    // A copy that has failed says so inside the commit, where other ranks hear of it.
     commit(job, [&](Sink& sink) {
       if (job.late) {
-        job.late->await(job.label);
+        job.late->require_whole(job.label);
       }
       write_staged(job.plan, *unreturned, *queued.arrival, sink);
       staging_.give_back(std::exchange(unreturned, nullptr));
@@ -131,10 +134,7 @@ std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unretur
     return nullptr;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "waypost: error: %s\n", error.what());
-    if (job.late) {  // The staging is not free while anything is being copied to it.
-      job.late->await_silence();
-    }
-    if (queued.arrival) {
+    if (queued.arrival) {  // The staging is not free while anything is being copied to it.
       queued.arrival->await_silence();
     }
     return std::current_exception();

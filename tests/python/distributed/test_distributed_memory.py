@@ -95,7 +95,7 @@ def test_a_breach_on_one_rank_fails_that_save_on_all(folder):
     def job(rank):
         hold_copies()
         with Run(folder, overlap=True, timeout=60) as run:
-            model, optimizer = start_training(run, "fsdp2")
+            model, _ = start_training(run, "fsdp2")
             run.save(1)
             if rank == 1:
                 local_part(model[2].weight).detach().mul_(2)

@@ -19,6 +19,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import waypost
 from support import assert_same, names, needs_torch, run_python, steps
+from support.devices import start_lazy_backend
 from waypost._runs import overlap
 
 WIDTH = 160  # A square matrix of this width is large enough to be copied late.
@@ -342,8 +343,9 @@ def test_tied_strided_and_sparse_tensors_are_saved_as_ever(run, held):
     assert saved["head.weight"].data_ptr() == saved["tail.weight"].data_ptr()
 
 
-def test_device_tensors_are_copied_at_once(run, held, device):
-    model = nn.ModuleList([nn.Linear(WIDTH, WIDTH).to(device), nn.Linear(WIDTH, WIDTH)])
+def test_tensors_on_a_device_without_streams_are_copied_at_once(run, held):
+    start_lazy_backend()
+    model = nn.ModuleList([nn.Linear(WIDTH, WIDTH).to("lazy"), nn.Linear(WIDTH, WIDTH)])
     run.track(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
     expected = {key: tensor.cpu().clone() for key, tensor in model.state_dict().items()}
     pending = run.save(1)
