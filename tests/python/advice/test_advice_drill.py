@@ -1,6 +1,7 @@
 """A job that a drill finds fault with is exact once the drill's advice is followed."""
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -15,7 +16,7 @@ import pytest
 import torch
 
 import waypost
-from support import cli
+from support import cli, faults
 from support.drills import drill, drill_text, forked, forking, start_drill
 
 JOB = """
@@ -696,6 +697,19 @@ def test_a_drill_without_room_runs_on_a_larger_disk_or_with_fewer_saves(tmp_path
     drill(tmp_path, command, "exact", saves=4)
     status, text = drill_in(small, tmp_path, command)
     assert status == 0, text
+
+
+def test_a_drill_that_cannot_keep_a_checkpoint_runs_in_another_place(tmp_path, mount):
+    command = write_job(tmp_path, build="state['padding'] = bytes(3 << 20)")
+    small = mount("tmpfs", "size=4m")  # It takes the save, but no copy of it.
+
+    def without_hard_links():
+        faults.refuse(["link", "linkat"], errno.EPERM)
+        text = drill_in(small, tmp_path, command)[1]
+        assert "could not keep a checkpoint; set TMPDIR to another place" in text
+        drill(tmp_path, command, "exact", saves=2)
+
+    faults.in_child(without_hard_links)
 
 
 def test_a_job_in_a_container_is_drilled_in_a_folder_that_both_see(tmp_path):

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import os
 import pickle
 import re
 import shlex
@@ -267,20 +268,28 @@ def test_a_refused_save_succeeds_with_permission_or_in_another_folder(tmp_path):
     assert [waypost.load(tmp_path / name / "a.pt") for name in ("closed", "other")] == [1, 1]
 
 
-def test_a_store_takes_more_once_shared_memory_is_enlarged():
+@pytest.mark.parametrize(
+    ("advice", "remedy"),
+    [("delete some keys", "del store['old']"), ("enlarge /dev/shm", "mount('remount,size=16m')")],
+)
+def test_a_store_takes_more_once_there_is_room_in_shared_memory(advice, remedy):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode != 0:
         pytest.skip("a mount namespace needs root")
-    code = """
-        import subprocess, numpy, waypost
-        subprocess.run("mount -t tmpfs -o size=2m waypost-test /dev/shm".split(), check=True)
+    code = f"""
+        import os, subprocess, numpy, waypost
+        def mount(options):
+            subprocess.run(f"mount -t tmpfs -o {{options}} test /dev/shm".split(), check=True)
+        mount("size=6m")
+        assert os.stat("/dev/shm").st_dev != {os.stat("/dev/shm").st_dev}, "not the test's own"
         with waypost.SharedStore() as store:
+            store["old"] = numpy.ones(1 << 19)
             try:
                 store["w"] = numpy.ones(1 << 19)
             except OSError as error:
                 print(error)
-            subprocess.run("mount -o remount,size=16m /dev/shm".split(), check=True)
+            {remedy}
             store["w"] = numpy.ones(1 << 19)
             assert store["w"].all()
     """
     command = ["unshare", "--mount", "--propagation", "private", *python_command(code)]
-    assert "enlarge /dev/shm" in subprocess.check_output(command, text=True)
+    assert advice in subprocess.check_output(command, text=True)
