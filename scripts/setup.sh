@@ -6,7 +6,7 @@ python=${PYTHON:-python3}
 
 declare -A system_packages=(
   [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
-  [test]="libgtest-dev unzip e2fsprogs iproute2 bindfs sshfs rclone fuse3 openssh-sftp-server"
+  [test]="libgtest-dev unzip e2fsprogs iproute2 bindfs sshfs rclone fuse3 openssh-sftp-server git-lfs git-annex"
   [nfs]="qemu-system-x86 kmod"
   [bench]="iproute2"
   [fuzz]="clang libclang-rt-dev"
@@ -15,7 +15,7 @@ declare -A system_packages=(
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs timm peft torchmetrics omegaconf datasets pandas pyarrow dill cloudpickle"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs timm peft torchmetrics omegaconf datasets pandas pyarrow dill cloudpickle lz4 h5py keras gguf stable-baselines3 flax onnx"
   [nfs]="torch numpy pytest pytest-timeout"
   [bench]="torch numpy safetensors matplotlib transformers lightning orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"

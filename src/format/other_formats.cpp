@@ -21,7 +21,9 @@ struct Signature {
 };
 
 constexpr auto kSignatures = std::to_array<Signature>({
-    {"version https://git-lfs", {"a Git LFS pointer, and not the file itself; run 'git lfs pull'"}},
+    {"version https://git-lfs",
+     {"a Git LFS pointer, and not the file itself; run 'git lfs pull', after 'git lfs install' if "
+      "Git LFS is not set up yet"}},
     {"/annex/objects/", {"a git-annex pointer, and not the file itself; run 'git annex get'"}},
     {"\x1f\x8b\x08", {"gzip data; unpack it with 'gunzip -c' first", true}},
     {"BZh",
@@ -240,8 +242,10 @@ OtherFormat identify_other_format(const Source& source, std::string_view head) {
     return identify_pickle(source, head);
   }
   if (is_msgpack_map(source)) {
-    return {"a msgpack file, as Flax writes; read it with flax.serialization.msgpack_restore",
-            true};
+    return {
+        "a msgpack file, as Flax writes; read it with "
+        "flax.serialization.msgpack_restore(open(path, 'rb').read())",
+        true};
   }
   if (is_onnx_model(source)) {
     return {"an ONNX model; read it with onnx.load", true};
