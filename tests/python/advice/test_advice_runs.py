@@ -433,12 +433,11 @@ def test_a_value_that_cannot_be_saved_is_left_out_or_replaced(path, make, advice
         assert list(waypost.load(path)["state"]) == [*mended, "weights"]
 
 
-@pytest.mark.skipif(not hasattr(torch, "complex32"), reason="this torch lacks complex32")
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.skipif(not hasattr(torch, "bits8"), reason="this torch lacks bits8")
 def test_a_dtype_that_numpy_lacks_loads_with_torch(path):
-    waypost.save(torch.ones(2, dtype=torch.complex32), path)
+    waypost.save(torch.ones(2, dtype=torch.uint8).view(torch.bits8), path)
     error_of(waypost.Error, "load this file with torch", waypost.load, path, framework="numpy")
-    assert waypost.load(path, framework="torch").to(torch.complex64).tolist() == [1, 1]
+    assert waypost.load(path, framework="torch").view(torch.uint8).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -253,7 +253,7 @@ class Remembering:
         self.rest = state["rest"]
 
 
-@pytest.mark.parametrize("advice", ["use shuffle=True", "a sampler with state_dict"])
+@pytest.mark.parametrize("advice", ["use shuffle=True", "a sampler whose state_dict"])
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 def test_a_stateful_loader_resumes_in_mid_epoch_as_advised(run, tmp_path, advice):
     kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
