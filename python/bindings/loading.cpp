@@ -193,7 +193,7 @@ void bind_loading(nb::module_& module) {
            })
       .def("has",
            [](Loader& loader, const nb::bytes& path) {
-             return has_subtree(loader.reader().root(), {path.c_str(), path.size()});
+             return has_subtree(loader.reader().index().root, {path.c_str(), path.size()});
            })
       .def("keys",
            [](Loader& loader) {

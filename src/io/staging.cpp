@@ -60,7 +60,9 @@ void StagingPool::give_back(const std::shared_ptr<Buffer>& buffer) {
 std::shared_ptr<Buffer> StagingPool::prefault(std::uint64_t size_bytes) {
   {
     const std::lock_guard lock(mutex_);
-    if (leased_bytes_ > 0 || !idle_.empty() || size_bytes <= kAlwaysAllowedBytes) {
+    const auto fits = [&](const auto& buffer) { return buffer->bytes().size() >= size_bytes; };
+    if (leased_bytes_ > 0 || std::ranges::any_of(idle_, fits) ||
+        size_bytes <= kAlwaysAllowedBytes) {
       return nullptr;
     }
   }

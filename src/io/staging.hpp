@@ -26,7 +26,7 @@ class StagingPool {
   std::shared_ptr<Buffer> lease(std::uint64_t size_bytes);
   void give_back(const std::shared_ptr<Buffer>& buffer);
 
-  // Takes the first buffer's page faults in the background, so that the first save need not.
+  // Takes a new buffer's page faults in the background, so that the first save need not.
   // Returns that buffer, for a device to pin, or null if there is nothing to prepare.
   std::shared_ptr<Buffer> prefault(std::uint64_t size_bytes);
 

@@ -63,11 +63,12 @@ class Overlap(DeviceCase):
             train(model, optimizer)
             saved = pending.wait().load("cpu")
             self.assert_same({name: saved[name] for name in expected}, expected)
-        simulated_streams.settings.threads_may_go.clear()
-        run.save(3)
-        model[3].weight.detach().add_(1)
-        simulated_streams.settings.threads_may_go.set()
-        if IS_SIMULATED:  # A real copy may be over by now.
+        if IS_SIMULATED:  # A real copy may be over before the breach.
+            seen = self.simulate()
+            seen.threads_may_go.clear()
+            run.save(3)
+            model[3].weight.detach().add_(1)
+            seen.threads_may_go.set()
             self.assertRaisesRegex(ValueError, "'model.3.weight'.* changed", run.wait)
 
     @needs_hardware
@@ -110,6 +111,9 @@ class Overlap(DeviceCase):
             "one element": lambda tensor: tensor.detach()[7, 9].add_(1),
             "one element through data": lambda tensor: tensor.data[7, 9].add_(1),
             "signs through data": lambda tensor: tensor.data.neg_(),
+            "top bits through data": lambda tensor: tensor.data.view(torch.float64).neg_(),
+            "rows through data": lambda tensor: tensor.data.copy_(tensor.data.flip(0)),
+            "the last element through data": lambda tensor: tensor.data[-1, -1].add_(1),
             "transposed": lambda tensor: tensor.detach().copy_(tensor.detach().t().clone()),
         }
         for name, breach in breaches.items():

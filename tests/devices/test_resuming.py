@@ -168,15 +168,18 @@ class Resuming(DeviceCase):
                 run.resume()
                 self.assert_same(state_of(buffer=buffer), expected)
 
-    def test_a_tensor_that_an_object_shares_with_another_attribute_is_not_overwritten(self):
-        for name, limit in LIMITS.items():
-            with waypost.Run(self.folder / name, max_staging_bytes=limit) as run:
-                run.track(state=(state := Assigning()))
-                saved = state.value.clone()
+    def test_a_tensor_that_other_code_holds_too_is_not_overwritten(self):
+        ways = {"itself": lambda tensor: tensor, "detached": torch.Tensor.detach}
+        for (name, limit), way in itertools.product(LIMITS.items(), ways):
+            with waypost.Run(self.folder / name / way, max_staging_bytes=limit) as run:
+                run.track(objects := {"a": Assigning(), "b": Assigning(), "c": Assigning()})
+                expected = state_of(**objects)
                 run.save(1)
-                state.value = state.initial = torch.ones_like(saved)
+                objects["a"].value = ways[way](objects["b"].value)
+                untracked = [ways[way](objects["c"].value.fill_(1))]
                 run.resume()
-                self.assert_same((state.value, state.initial), (saved, torch.ones_like(saved)))
+                self.assert_same(state_of(**objects), expected)
+                self.assertEqual(untracked[0].sum().item(), WIDTH * WIDTH)
 
     def test_a_failure_leaves_everything_on_the_device_as_it_was(self):
         with waypost.Run(self.folder) as run:

@@ -152,13 +152,26 @@ class Pinning(DeviceCase):
         with waypost.Run(self.folder) as run:
             run.track(tensor=torch.ones((3 << 20) - 9000, device=DEVICE))
             run.due(1)
-            for thread in threading.enumerate():
-                if thread.name == "waypost pin":
-                    thread.join()
+            run.wait()
             self.assertEqual(len(seen.pin_calls), 12)
             for step in (1, 2):
                 run.save(step).wait()
             self.assertNotIn(threading.main_thread(), seen.pin_calls)
+        self.assertLessEqual(simulated_streams.pinned.keys(), before.keys())
+
+    def test_a_state_that_grows_before_the_first_save_is_prepared_for_again(self):
+        seen, before = self.simulate(), dict(simulated_streams.pinned)
+        with waypost.Run(self.folder) as run:
+            run.track(state=(state := {"weights": torch.ones(3 << 20, device=DEVICE)}))
+            run.due(1)
+            state["moments"] = torch.ones((2 << 20) - 9000, device=DEVICE)
+            run.due(2)
+            run.wait()
+            run.save(2)
+            self.assertNotIn(threading.main_thread(), seen.pin_calls)
+        with waypost.Run(self.folder / "closed at once") as run:
+            run.track(state=state)
+            run.due(1)
         self.assertLessEqual(simulated_streams.pinned.keys(), before.keys())
 
     def test_blocking_saves_and_publishes_share_one_pinned_ring(self):

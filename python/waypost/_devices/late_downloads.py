@@ -1,6 +1,6 @@
 """`overlap=True` on a device: copies that go on beside the next forward and backward pass.
 
-1. The training stream sums the bytes of each late tensor, as they are at the call.
+1. The training stream sums each block of each late tensor, as it is at the call.
 2. The side stream copies the other tensors, and the training stream waits for those alone.
 3. The side stream copies the late tensors. The stream of the next optimizer step waits for that.
 4. The host sums what has arrived. The save fails by name unless the sums are the same.
@@ -21,6 +21,7 @@ from waypost._devices.seam import device_named
 from waypost._errors import warn
 
 WORD_BYTES = 8  # Sums are of such words, so only a tensor that consists of them can be late.
+_BLOCK_WORDS = 509  # In an even number of words, flipping every top bit would cancel out.
 
 
 @dataclass
@@ -49,11 +50,16 @@ class Agreement:
     changed_between_steps: set[int]  # This gets the addresses of those that break the agreement.
 
 
-def _sum(data: Any) -> Any:
-    """Integers add up alike in any order, and so on any device."""
+def _sums(tensors: list[Any]) -> list[Any]:
+    """Two for each flat tensor of bytes: those of its blocks, and that of a block at its very end.
+    Integers add up alike in any order, and so on any device."""
     import torch
 
-    return data.view(torch.int64).sum()
+    sums = []
+    for words in (each.view(torch.int64) for each in tensors):
+        blocks = words.unfold(0, _BLOCK_WORDS, _BLOCK_WORDS)
+        sums += [blocks.sum(1), words[-_BLOCK_WORDS:].sum(0, keepdim=True)]
+    return sums
 
 
 class LateDownload(Download):
@@ -84,7 +90,7 @@ class LateDownload(Download):
 
         for device in {piece.view.device for piece in self._late.values()}:
             keys = [key for key, piece in self._late.items() if piece.view.device == device]
-            self._sums[device] = keys, torch.stack([_sum(self._late[key].view) for key in keys])
+            self._sums[device] = keys, torch.cat(_sums([self._late[key].view for key in keys]))
         if self._is_trial:  # These may have changed by the time that they could be copied again.
             copy_plainly(pieces, self._memory)
         with Copies(self._memory) as copies:
@@ -116,11 +122,13 @@ class LateDownload(Download):
         host, differing = torch.frombuffer(self._memory, dtype=torch.uint8), set()
         for device, (keys, sums) in self._sums.items():
             with device_named(device).on_side_stream():  # So this waits for the copies alone.
-                expected = sums.tolist()
-            for key, total in zip(keys, expected, strict=True):
+                expected = sums.cpu()
+            for key in keys:
                 _, _, size_bytes, at = self._late[key]
-                if int(_sum(host[at : at + size_bytes])) != total:
+                found = torch.cat(_sums([host[at : at + size_bytes]]))
+                if not found.equal(expected[: len(found)]):
                     differing.add(key)
+                expected = expected[len(found) :]
         return differing
 
     def _report(self) -> None:

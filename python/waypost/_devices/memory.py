@@ -58,10 +58,24 @@ def is_dense(array: Any) -> bool:
     """Whether the elements, in some order of the axes, fill one stretch of memory."""
     if _is_numpy(array):
         return bool(array.flags.forc)
-    if array.is_contiguous():
-        return True
-    order = sorted(range(array.ndim), key=array.stride, reverse=True)
-    return bool(array.permute(order).is_contiguous())
+    return bool(array.is_contiguous() or in_memory_order(array).is_contiguous())
+
+
+def in_memory_order(tensor: Any) -> Any:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def storage_of(array: Any) -> Any:
+    """A tensor's storage, or None if there is none to speak of."""
+    array = local_part(array)
+    return None if _is_numpy(array) or not has_address(array) else array.untyped_storage()
+
+
+def count_users(storage: Any) -> int:
+    """The number of tensors on a storage. torch has no public way to ask."""
+    import torch
+
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def host_address(array: Any) -> int | None:

@@ -60,16 +60,29 @@ def pinned_ranges(
     return itertools.pairwise([start, *offsets[1:], end])
 
 
-def pin_ahead(memory: _core.Memory, size_bytes: int, device: Device) -> None:
-    """Pins the start of the memory in the background, so that the first save need not."""
+class PinningAhead:
+    """Pins the start of some memory in the background, so that the first save need not."""
 
-    def pin() -> None:
-        for offset in range(0, size_bytes, PIECE_BYTES):
-            if threading.main_thread().is_alive():
-                _pin_piece(memory, offset, device)
+    def __init__(self, memory: _core.Memory, size_bytes: int, device: Device) -> None:
+        self._offsets = list(reversed(range(0, size_bytes, PIECE_BYTES)))
+        self._thread = threading.Thread(
+            target=self._pin, args=(memory, device), name="waypost pin", daemon=False
+        )
+        with contextlib.suppress(RuntimeError):  # No thread could be started.
+            self._thread.start()
 
-    with contextlib.suppress(RuntimeError):  # No thread could be started.
-        threading.Thread(target=pin, name="waypost pin", daemon=False).start()
+    def _pin(self, memory: _core.Memory, device: Device) -> None:
+        with contextlib.suppress(IndexError):
+            while threading.main_thread().is_alive():
+                _pin_piece(memory, self._offsets.pop(), device)
+
+    def wait(self) -> None:
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def cancel(self) -> None:
+        self._offsets.clear()
+        self.wait()
 
 
 def unpin_released() -> None:

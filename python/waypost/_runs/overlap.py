@@ -39,11 +39,13 @@ class _Copy:
     def __init__(
         self, tensors: list[_Late], snapshot: _core.Snapshot, changed_between_steps: set[int]
     ) -> None:
-        # A detached tensor keeps the storage if `.data` is rebound.
+        # The storage stays alive even if a tensor's `.data` is rebound.
         self._held = [
-            (part.detach(), part.data_ptr(), owner, owner._version) for owner, part in tensors
+            (storage := part.untyped_storage(), storage.data_ptr(), owner, owner._version)
+            for owner, part in tensors
         ]
-        self.native = _core.LateCopy([(start, part.nbytes) for part, start, *_ in self._held])
+        regions = [(part.data_ptr(), part.nbytes) for _, part in tensors]
+        self._starts, self.native = [start for start, _ in regions], _core.LateCopy(regions)
         self._snapshot = snapshot
         self._changed_between_steps = changed_between_steps
         self._lock = threading.RLock()  # A signal handler may save in the middle of `complete`.
@@ -77,8 +79,10 @@ class _Copy:
                 self.native.run()
             changed = [
                 start
-                for part, start, owner, version in self._held
-                if owner._version != version or part.data_ptr() != start
+                for start, (storage, address, owner, version) in zip(
+                    self._starts, self._held, strict=True
+                )
+                if owner._version != version or storage.data_ptr() != address
             ]
             self._changed_between_steps.update(self.native.finish(changed, self._snapshot))
             _copies.discard(self)
@@ -130,7 +134,7 @@ def _late_candidates(tensors: list[Any]) -> list[_Late]:
         and part.layout is strided
         and part.nbytes >= least
         and not (part.is_nested or part.is_inference())
-        and (not part.is_shared() if part.is_cpu else has_streams(part))
+        and (not part.untyped_storage().is_shared() if part.is_cpu else has_streams(part))
     ]
 
 

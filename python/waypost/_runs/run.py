@@ -25,14 +25,14 @@ from waypost._arguments import (
 from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._codec.encode import encoded
 from waypost._codec.safety import allowed_classes
-from waypost._devices.pinning import pin_ahead, unpin_released
-from waypost._devices.seam import device_named
+from waypost._devices.pinning import unpin_released
 from waypost._devices.staging import DeviceTensors
 from waypost._errors import UsageError, relaying, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
 from waypost._runs.info import gather_info
 from waypost._runs.overlap import Overlap, finish_copies
+from waypost._runs.preparing import StagingPreparer
 from waypost._runs.rules import Interval, Rule, to_interval, to_rules
 from waypost._runs.view import RunView
 from waypost._tracking import ResumeOptions, Tracker
@@ -113,7 +113,7 @@ class Run(RunView):
             mirrors.Mirror.take_over(folder, self._engine, self._mirror)
         self._tracker = Tracker()
         self._overlap = Overlap(self, self._tracker) if overlap else None
-        self._staging_prepared = False
+        self._preparer = StagingPreparer()
         self._max_staging_bytes = max_staging_bytes
 
     @property
@@ -227,12 +227,7 @@ class Run(RunView):
         """Whether to save now: by `every`, if `last`, or once a signal in `stop_on` has arrived."""
         due = self._engine.due(to_integer(step, "step"), bool(last))
         self._tracker.check_restored()
-        if not self._staging_prepared:  # By the first step, optimizers have made their state.
-            self._staging_prepared = True
-            size_bytes = self._tracker.size_bytes()
-            staging = self._engine.expect_state(size_bytes)
-            if staging is not None and (devices := self._tracker.devices()):
-                pin_ahead(staging, size_bytes, device_named(devices[0]))
+        self._preparer.on_due(self._engine, self._tracker)
         if self._overlap is not None:
             self._overlap.watch()
         return due
@@ -284,6 +279,7 @@ class Run(RunView):
         devices: DeviceTensors,
         wait: bool,
     ) -> _core.PendingCheckpoint:
+        self._preparer.is_needed &= bool(wait)
         if wait or self._overlap is None:
             return save(None)
         return self._overlap.save(snapshot, devices, save)
@@ -335,6 +331,7 @@ class Run(RunView):
         """Returns once every save is durable. Raises a save's failure, or `TimeoutError`."""
         timeout_s = to_timeout(timeout)
         finish_copies()
+        self._preparer.wait()
         self._engine.wait(timeout_s)
 
     @relaying
@@ -349,6 +346,7 @@ class Run(RunView):
 
     def _close(self, timeout_s: float | None, started_s: float) -> None:
         finish_copies()
+        self._preparer.cancel()
         if self._overlap is not None:
             self._overlap.close()
         if self._mirror is not None and self._mirror.is_open:

@@ -67,6 +67,8 @@ def apply_changes(
         if owed is not final or not is_complete or postpone is None:
             raise
         postpone(error)
+    finally:
+        restoring.changes.clear()  # They hold what was read, and some refer back to `restoring`.
 
 
 def _take_steps(steps: deque[Undo]) -> None:

@@ -137,6 +137,7 @@ class Restoring:
     tracked_ids: Callable[[], Collection[int]] = set  # Those of all the tracked objects.
     stepped_ids: Callable[[], Collection[int]] = set  # Those of their optimizers' parameters.
     parameters_by_name: Callable[[], Mapping[str, Any]] = dict
+    superseded: set[str] = field(default_factory=set)  # This rank has other values at these paths.
     filled_memory: Callable[[], Collection[object]] = set  # As in `Inventory`.
 
     def add(self, tracked: "Tracked", saved: Any) -> None:

@@ -7,15 +7,23 @@ values, and then take the place of the saved tensors in the state that the objec
 
 import copy
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from waypost import _core
-from waypost._devices.memory import host_address, local_part, memory_of
+from waypost._devices.memory import (
+    count_users,
+    host_address,
+    in_memory_order,
+    local_part,
+    memory_of,
+    storage_of,
+)
 from waypost._devices.placement import usable_device
 from waypost._tracking.arrays import can_fill, is_array, is_same_memory, is_view
-from waypost._tracking.base import Restoring, is_tensor
+from waypost._tracking.base import is_tensor
 from waypost._trees import SCALARS, KeyPath, is_built_in, replaced, walk
 
 _MOST_ITEMS = 4096  # A longer container holds a replay memory's items, which are replaced.
@@ -63,6 +71,32 @@ def own_arrays(obj: Any, state: Any, shared_memory: Collection[object]) -> dict[
     }
 
 
+def unshared_arrays(obj: Any) -> dict[KeyPath, Any]:
+    """The own arrays of an object that may never write to them itself, but only rebind them.
+
+    Other code may then hold one and count on its values, so there must be no second reference to
+    it, and no second tensor on its storage. The caller must hold no state dict of the object.
+    """
+    found = [
+        (memory_of(each), weakref.ref(each), storage_of(each))
+        for each in _arrays_in(obj.state_dict()).values()
+        if can_fill(each)
+    ]
+    the_call_and_the_object = 2
+    alone = {
+        memory
+        for memory, array, storage in found
+        if array() is None or sys.getrefcount(array()) <= the_call_and_the_object
+        if storage is None or count_users(storage) == 1
+    }
+    own = own_arrays(obj, obj.state_dict(), ()) if alone else {}
+    return {keys: each for keys, each in own.items() if memory_of(each) in alone}
+
+
+def has_device_tensors(state: Any) -> bool:
+    return any(map(_is_on_a_device, _arrays_in(state).values()))
+
+
 def pair_up(own: Mapping[KeyPath, Any], saved: Any) -> Pairs:
     """The own tensors that have the form of the saved ones in their places."""
 
@@ -71,11 +105,13 @@ def pair_up(own: Mapping[KeyPath, Any], saved: Any) -> Pairs:
         return type(tensor), tensor.shape, local.shape, local.dtype, local.layout, local.is_meta
 
     found = _arrays_in(saved) if own else {}
+    places = {memory_of(each): keys for keys, each in found.items()}  # Some may be live ones.
     return {
         keys: (live, found[keys])
         for keys, live in own.items()
         if is_tensor(live) and is_tensor(found.get(keys)) and form(live) == form(found[keys])
         if not (live.requires_grad or found[keys].requires_grad)
+        if places.get(memory_of(live), keys) == keys
     }
 
 
@@ -94,7 +130,7 @@ def fingerprints(arrays: Mapping[Any, Any]) -> dict[Any, int]:
     on_host = {key: host_address(each) for key, each in arrays.items()}
     rows = {key: (at, arrays[key].nbytes, 1, 0) for key, at in on_host.items() if at is not None}
     found = dict(zip(rows, _core.checksum_memory([*rows.values()]), strict=True))
-    if others := {key: each for key, each in arrays.items() if key not in rows}:
+    if others := {key: in_memory_order(each) for key, each in arrays.items() if key not in rows}:
         from waypost._tracking.modules.fingerprints import totals
 
         found |= totals(others)
@@ -109,16 +145,16 @@ class Loading:
     """Loads states into an object that has loading code of its own, with no spare device memory."""
 
     def __init__(
-        self, obj: Any, current: Any, restoring: Restoring, moves_others: bool = True
+        self,
+        current: Any,
+        own: Mapping[KeyPath, Any],
+        origins: Mapping[int, str] | None,
     ) -> None:
-        """An optimizer moves the tensors that are not its own for itself, and needs no help."""
-        self._current = current
-        self._placing = (current, restoring.origins) if moves_others else (None, {})
-        self._arrays = _arrays_in(current)
-        self.own = {}
-        if "torch" in sys.modules and any(map(_is_on_a_device, self._arrays.values())):
-            own = own_arrays(obj, current, restoring.filled_memory())
-            self.own = {keys: each for keys, each in own.items() if _is_on_a_device(each)}
+        """`current` is the object's state dict. Without `origins`, it is left to the object to move
+        the tensors that are not its own, as an optimizer does."""
+        self._current, self._arrays = current, _arrays_in(current)
+        self._placing = (None, {}) if origins is None else (current, origins)
+        self.own = {keys: each for keys, each in own.items() if _is_on_a_device(each)}
 
     def load(self, load: Callable[[Any], Any], state: Any) -> Any:
         """Returns what `load` does. The state's tensors may be on the host."""

@@ -7,7 +7,7 @@ from waypost._devices.memory import memory_of
 from waypost._devices.seam import has_streams
 from waypost._tracking.arrays import TrackedArray
 from waypost._tracking.base import Restoring, Tracked, is_module, is_optimizer, is_tensor
-from waypost._tracking.containers import TrackedFields
+from waypost._tracking.containers import TrackedFields, fields_of
 from waypost._tracking.inner import optimizers_within
 from waypost._tracking.optimizer_loading import parameters_of
 from waypost._tracking.stateful import TrackedStateful
@@ -76,4 +76,7 @@ class Inventory:
         """The devices with streams that hold the tracked tensors, in order of first use."""
         tensors = [tensor for each in self.modules for tensor in each.tensors()]
         tensors += [each.obj for each in self.everything if is_tensor(each.obj)]
+        if not tensors:  # A dict's contents come and go, so they count only if there is no more.
+            dicts = [each.obj for each in self.everything if isinstance(each, TrackedFields)]
+            tensors = [one for each in dicts for one in fields_of(each).values() if is_tensor(one)]
         return list(dict.fromkeys(each.device for each in tensors if has_streams(each)))

@@ -2,7 +2,7 @@
 
 It casts all state to its parameter's dtype, which rounds float32 moments and ruins integers and
 strings. It replaces `state` and `param_groups`, which cuts off the wrappers that share them. And it
-replaces a rate that is a tensor, although a captured CUDA graph goes on reading the old one.
+replaces a rate that is a tensor; see `tensor_settings.py`.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from waypost._tracking.base import Undo, is_tensor
+from waypost._tracking.tensor_settings import LiveSettings, tensor_settings
 from waypost._trees import replaced, walk
 
 _HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
@@ -77,26 +78,6 @@ def _refill(target: Any, source: Any) -> None:
         target.update(items)
 
 
-def _keep_tensors(old: Mapping[str, Any], new: dict[str, Any], filled: set[int]) -> None:
-    """Groups may share one tensor. `filled` has the ids of those that an earlier group has set."""
-    import torch
-
-    for key, live in old.items():
-        value: Any = new.get(key)
-        if not is_tensor(live) or value is live or live.is_inference():
-            continue
-        if not is_tensor(value):
-            continue
-        is_same_form = value.shape == live.shape and value.dtype == live.dtype
-        if is_same_form and id(live) not in filled:
-            filled.add(id(live))
-            live.detach().copy_(value)
-            new[key] = live
-        else:
-            is_equal = is_same_form and torch.equal(live.cpu(), value.cpu())
-            new[key] = live if is_equal else value.to(live.device)
-
-
 class _Tables:
     """The very objects in which one optimizer has its state and groups."""
 
@@ -104,16 +85,13 @@ class _Tables:
         self._optimizer = optimizer
         self._state, self._list = optimizer.state, optimizer.param_groups
         self._groups = list(self._list)
-        self._settings = [dict(group) for group in self._groups]
 
     def take_back(self) -> dict[int, tuple[Any, Any]]:
         """Moves what was loaded into them. Returns each new object and the old one, by id."""
         state, groups = self._optimizer.state, self._optimizer.param_groups
         _refill(self._state, state)
         if len(groups) == len(self._groups):
-            filled: set[int] = set()
-            for old, new, before in zip(self._groups, groups, self._settings, strict=True):
-                _keep_tensors(before, new, filled)
+            for old, new in zip(self._groups, groups, strict=True):
                 _refill(old, new)
             self._list[:] = self._groups
         else:
@@ -129,9 +107,12 @@ def _own_tables(optimizer: Any) -> bool:
 
 
 @contextlib.contextmanager
-def loading_in_place(owner: Any, optimizers: list[Any], keep_dtypes: bool) -> Iterator[None]:
+def loading_in_place(
+    owner: Any, optimizers: list[Any], keep_dtypes: bool, note: Mapping[str, Any]
+) -> Iterator[None]:
     """Surrounds `owner.load_state_dict`. The optimizers are the owner and all those inside it."""
     tables = [_Tables(each) for each in optimizers if _own_tables(each)]
+    settings = LiveSettings(optimizers, note)
     with contextlib.ExitStack() as stack:
         for each in optimizers:
             # A wrapper that skips `Optimizer.__init__` has no hooks.
@@ -145,6 +126,7 @@ def loading_in_place(owner: Any, optimizers: list[Any], keep_dtypes: bool) -> It
         for name, value in attributes.items():
             if id(value) in old_by_new:
                 attributes[name] = old_by_new[id(value)][1]
+    settings.take_back()
 
 
 def back_up_tables(optimizers: list[Any]) -> Undo:
@@ -160,11 +142,8 @@ def back_up_tables(optimizers: list[Any]) -> Undo:
     hooks = [vars(each)[name] for each in optimizers for name in _HOOKS if name in vars(each)]
     dicts += [(table, dict(table)) for table in hooks]
     settings = [
-        (value, value.detach().to("cpu", copy=True))
-        for each in owners
-        for group in each.param_groups
-        for value in group.values()
-        if is_tensor(value) and not value.is_inference()
+        (group[key], group[key].detach().to("cpu", copy=True))
+        for *_, group, key in tensor_settings(owners)
     ]
 
     def undo() -> None:

@@ -22,6 +22,7 @@ from waypost._tracking.base import (
 from waypost._tracking.in_place import (
     Loading,
     fill,
+    has_device_tensors,
     on_devices,
     own_arrays,
     pair_up,
@@ -42,9 +43,11 @@ from waypost._tracking.optimizer_loading import (
     parameters_of,
 )
 from waypost._tracking.selection import Selection
+from waypost._tracking.tensor_settings import note_settings, watch_settings
 from waypost._trees import SCALARS, KeyPath, dotted, is_built_in, replaced, walk
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_text_of = functools.cache(str)
 
 
 def _runs_hooks(step: Any) -> bool:
@@ -128,10 +131,13 @@ class TrackedOptimizer(Tracked):
             [
                 names.get(id(each)),
                 None if torch.nn.parameter.is_lazy(each) else [*each.shape],
-                str(each.dtype),
+                _text_of(each.dtype),
             ]
             for each in itertools.chain(self.parameters(), *added)
         ]
+
+    def start_watching(self) -> None:
+        watch_settings(optimizers_within(self.obj))
 
     def _note(self, capturing: Capturing) -> None:
         capturing.notes[self.path] = {
@@ -141,6 +147,7 @@ class TrackedOptimizer(Tracked):
 
     def capture(self, capturing: Capturing) -> Any:
         self._note(capturing)
+        capturing.notes[self.path] |= note_settings(optimizers_within(self.obj))
         note_counters(self, capturing)
         built = groups_when_tracked(self, capturing)
         if built is not None and built < len(self.obj.param_groups):
@@ -211,7 +218,8 @@ class TrackedOptimizer(Tracked):
         optimizers = optimizers_within(self.obj)
         kept = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
         saved = self._with_new_settings_on_devices(saved, restoring)
-        loading = Loading(self.obj, current if has_own_code else {}, restoring, moves_others=False)
+        own = self._moments(current, restoring) if has_device_tensors(current) else {}
+        loading = Loading(current, own if has_own_code else {}, None)
         load: Callable[[], object]
         if has_own_code:
             load = functools.partial(loading.load, self.obj.load_state_dict, saved)
@@ -221,7 +229,7 @@ class TrackedOptimizer(Tracked):
         def apply() -> None:
             for parameters in added:
                 self.obj.add_param_group({"params": parameters})
-            with loading_in_place(self.obj, optimizers, same_dtypes):
+            with loading_in_place(self.obj, optimizers, same_dtypes, note):
                 load()
 
         def back_up() -> Undo:
@@ -230,7 +238,7 @@ class TrackedOptimizer(Tracked):
 
             def undo() -> None:
                 if state is not None:
-                    with loading_in_place(self.obj, optimizers, keep_dtypes=True):
+                    with loading_in_place(self.obj, optimizers, keep_dtypes=True, note={}):
                         loading.load(self.obj.load_state_dict, state)
                 undo_tables()
                 vars(self.obj).update(attributes)

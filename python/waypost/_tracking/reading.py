@@ -10,7 +10,8 @@ device memory for an optimizer's first moments. Otherwise the resume is streamed
    Whatever fails up to here has changed nothing.
 2. The file is read again, into the homes. From here on, a failure leaves the objects mixed.
 3. The resume is planned again, and applied.
-4. If loading code has written over a home, steps 2 and 3 are repeated without that home.
+4. If loading code has written over a home, steps 2 and 3 are repeated without that home, and only
+   its object is loaded again.
 """
 
 import dataclasses
@@ -29,12 +30,17 @@ from waypost._tracking.inventory import descend
 class Reading:
     """The reads of one checkpoint."""
 
-    def __init__(self, limit_bytes: int | None, on_any_rank: Callable[[bool], bool]) -> None:
-        self._limit_bytes, self._on_any_rank = limit_bytes, on_any_rank
+    def __init__(
+        self, limit_bytes: int | None, of_all_ranks: Callable[[set[str]], set[str]]
+    ) -> None:
+        """`of_all_ranks` returns the union of the sets that the ranks pass."""
+        self._limit_bytes, self._of_all_ranks = limit_bytes, of_all_ranks
         self._claim: _core.MemoryClaim | None = None
         self.is_streamed = False
         self.names: set[str] = set()  # Those of the objects that receive something.
         self._barred: set[str] = set()  # These paths get no home.
+        self._owners: dict[str, str] = {}  # The name of each live home's object, by path.
+        self._to_repeat: set[str] = set()
         self._filled: dict[str, Any] = {}  # Live homes, by path.
         self._fingerprints: dict[str, int] = {}
 
@@ -52,7 +58,8 @@ class Reading:
         self.names = {each.path for each in receivers.values()}
         if not self.is_streamed:
             self._claim = _core.claim_memory(loader.stored_bytes(), self._limit_bytes)
-            self.is_streamed = restoring.is_rehearsal = self._on_any_rank(self._claim is None)
+            lacks_room = self._of_all_ranks({"room"} if self._claim is None else set())
+            self.is_streamed = restoring.is_rehearsal = bool(lacks_room)
         live, devices = self._places(receivers, restoring)
 
         def find(path: str, form: Form) -> Any:
@@ -88,7 +95,8 @@ class Reading:
             for each in descend(top):
                 devices |= in_file(each.devices_of_new_state())
                 live |= in_file(each.fillable_arrays(restoring)) if self.is_streamed else {}
-        allowed = live.keys() - self._barred
+            self._owners = dict.fromkeys(live, top.path) | self._owners
+        allowed = live.keys() - self._barred - restoring.superseded
         return {path: local_part(live[path]) for path in allowed}, devices
 
     def must_repeat(self) -> bool:
@@ -96,7 +104,15 @@ class Reading:
         now = fingerprints(self._filled)
         spoiled = {path for path in now if now[path] != self._fingerprints[path]}
         self._barred |= spoiled
-        return self._on_any_rank(bool(spoiled))
+        self._to_repeat = self._of_all_ranks({self._owners[path] for path in spoiled})
+        self._filled = {}
+        return bool(self._to_repeat)
+
+    def drop_repeated_changes(self, restoring: Restoring) -> None:
+        """Loading an object twice may not give what loading it once does."""
+        if self._to_repeat:
+            changes = restoring.changes
+            changes[:] = [one for one in changes if one.path.partition(".")[0] in self._to_repeat]
 
     def close(self) -> None:
         if self._claim is not None:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from waypost._devices.memory import memory_of
 from waypost._tracking.attributes import note_counters, plan_counters, warn_if_left_out
 from waypost._tracking.base import (
     Capturing,
@@ -15,9 +16,10 @@ from waypost._tracking.base import (
     is_tensor,
     mismatch,
 )
-from waypost._tracking.in_place import Loading, own_arrays
+from waypost._tracking.in_place import Loading, has_device_tensors, unshared_arrays
 from waypost._tracking.inner import capture_inner, live_objects, optimizers_within, split_inner
 from waypost._tracking.optimizer_loading import back_up_tables, loading_in_place, parameters_of
+from waypost._tracking.tensor_settings import note_settings, watch_settings
 from waypost._trees import KeyPath, dotted, walk
 
 _SCHEDULERS = "torch.optim.lr_scheduler"
@@ -77,6 +79,7 @@ class TrackedStateful(Tracked):
         capturing.notes[self.path] = {"class": type(self.obj).__name__}
         if optimizers := optimizers_within(self.obj):
             capturing.notes[self.path]["dtypes"] = _dtypes(optimizers)
+            capturing.notes[self.path] |= note_settings(optimizers)
             note_counters(self, capturing)
         state = capture_inner(self, state_to_save(self.obj), capturing)
         warn_if_left_out(self, state, capturing)
@@ -87,25 +90,37 @@ class TrackedStateful(Tracked):
         if (earlier := restoring.notes.get(self.path, {}).get("class", kind)) != kind:
             restoring.refuse_or_warn(self.path, f"it was {earlier} and is now {kind}")
 
+    def _own(self, restoring: Restoring) -> dict[KeyPath, Any]:
+        """A model that this object holds is filled as a model, if it is tracked too."""
+        own = unshared_arrays(self.obj)
+        filled = restoring.filled_memory() if own else ()
+        return {keys: each for keys, each in own.items() if memory_of(each) not in filled}
+
     def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
-        own = own_arrays(self.obj, self.obj.state_dict(), restoring.filled_memory())
-        return {dotted((self.path, *keys)): array for keys, array in own.items()}
+        return {dotted((self.path, *keys)): each for keys, each in self._own(restoring).items()}
+
+    def start_watching(self) -> None:
+        watch_settings(optimizers_within(self.obj))
 
     def prepare(self, saved: Any, restoring: Restoring) -> None:
         self._check_class(restoring)
-        current, file = self.obj.state_dict(), restoring.file
+        current, own, file = self.obj.state_dict(), {}, restoring.file
+        if has_device_tensors(current):
+            del current  # It would count as sharing them.
+            own, current = self._own(restoring), self.obj.state_dict()
         saved, inner_parts = split_inner(self, saved, current, restoring)
         state = restoring.selection.merge(self.path, current, saved)
-        loading = Loading(self.obj, current, restoring)
+        loading = Loading(current, own, restoring.origins)
         optimizers = optimizers_within(self.obj)
-        keep_dtypes = restoring.notes.get(self.path, {}).get("dtypes") == _dtypes(optimizers)
+        note = restoring.notes.get(self.path, {})
+        keep_dtypes = note.get("dtypes") == _dtypes(optimizers)
 
         uncast = {
             keys for keys, (a, b) in _tensor_pairs(state, current).items() if a.dtype == b.dtype
         }
 
         def apply() -> None:
-            with loading_in_place(self.obj, optimizers, keep_dtypes):
+            with loading_in_place(self.obj, optimizers, keep_dtypes, note):
                 pairs = loading.load(lambda given: _load(self.obj, given, uncast), state)
             # Only afterwards can shapes be compared: a replay memory may rightly grow.
             for keys, (given, loaded) in pairs.items():

@@ -191,14 +191,14 @@ class Tracker:
         """Loads the models alone, from a checkpoint or from a bare state dict."""
         return self._read_and_apply(functools.partial(self._initialize, loader, options), options)
 
-    def _on_any_rank(self, is_so_here: bool) -> bool:
-        return is_so_here
+    def _of_all_ranks(self, ours: set[str]) -> set[str]:
+        return ours
 
     def _read_and_apply(
         self, attempt: Callable[[Reading], list[str]], options: ResumeOptions
     ) -> list[str]:
         """Takes the steps that `reading.py` lists."""
-        reading = Reading(options.max_staging_bytes, self._on_any_rank)
+        reading = Reading(options.max_staging_bytes, self._of_all_ranks)
         with contextlib.closing(reading):
             warnings = attempt(reading)
             while reading.is_streamed:
@@ -266,6 +266,7 @@ class Tracker:
                     f"Track it before resuming, or pass {selection.skip_argument(left)}"
                 )
             rng = self._choose_rng(saved.get("rng"), moves, restoring) if with_rng else {}
+            reading.drop_repeated_changes(restoring)
             apply_changes(restoring, rng, self._postpone)
         if restoring.is_rehearsal:
             return []
@@ -318,6 +319,7 @@ class Tracker:
                 if not sources:
                     restoring.refuse(path, problem)
                 restoring.refuse_or_warn(path, problem)
+            reading.drop_repeated_changes(restoring)
             apply_changes(restoring, {}, self._postpone)
         return restoring.warnings
 

@@ -5,6 +5,7 @@ its part instead, under the numbers of the whole, so that the parts make an ordi
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,12 +71,15 @@ class TrackedZero(TrackedOptimizer):
         labels = [label for group in saved["param_groups"] for label in group["params"]]
         numbers, local = self._numbers(), self._local()
         ours = [numbers[id(each)] for each in local.parameters()]
+        places = itertools.count()  # The local optimizer's own labels, in the order of `ours`.
         groups = [
-            _settings(group) | {"params": [labels[numbers[id(each)]] for each in inner["params"]]}
+            _settings(group) | {"params": [next(places) for _ in inner["params"]]}
             for group, inner in zip(saved["param_groups"], local.obj.param_groups, strict=True)
         ]
         state = {
-            labels[at]: saved["state"][labels[at]] for at in ours if labels[at] in saved["state"]
+            place: saved["state"][labels[at]]
+            for place, at in enumerate(ours)
+            if labels[at] in saved["state"]
         }
         described = note.get("parameters", [])
         local_note = {"parameters": [described[at] for at in ours if at < len(described)]}

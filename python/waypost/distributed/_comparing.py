@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
-from waypost._devices.memory import lacks_memory, local_part
+from waypost._devices.memory import in_memory_order, lacks_memory, local_part
 from waypost._tracking.base import is_a
 from waypost._trees import SCALARS
 from waypost.distributed._planning import is_dense
@@ -46,8 +46,8 @@ class Summary:
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     """The values in the order of their memory, which seldom needs a copy."""
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().resolve_conj().resolve_neg().permute(order).reshape(-1)
+    ordered: torch.Tensor = in_memory_order(tensor.detach().resolve_conj().resolve_neg())
+    return ordered.reshape(-1)
 
 
 def _checksum_tensors(

@@ -144,10 +144,13 @@ class Run(_LocalRun):
                 super().close()
             raise
 
-        def on_any_rank(is_so_here: bool) -> bool:
-            return bool(ranks.agree(_RESUME, lambda: is_so_here, lambda so: [any(so)] * len(so)))
+        def of_all_ranks(ours: set[str]) -> set[str]:
+            def unite(sets: list[set[str]]) -> list[set[str]]:
+                return [set().union(*sets)] * len(sets)
 
-        self._tracker = RankTracker(ranks.rank, ranks.size, ranks_here, on_any_rank)
+            return set(ranks.agree(_RESUME, lambda: ours, unite))
+
+        self._tracker = RankTracker(ranks.rank, ranks.size, ranks_here, of_all_ranks)
         self._overlap = Overlap(self, self._tracker) if overlap else None
         self._planner = Planner(ranks.rank, ranks.size)
         self._comparer = Comparer()

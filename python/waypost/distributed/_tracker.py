@@ -49,13 +49,13 @@ class _FittingRestoring(Restoring):
 
 class RankTracker(Tracker):
     def __init__(
-        self, rank: int, size: int, ranks_here: int, on_any_rank: Callable[[bool], bool]
+        self, rank: int, size: int, ranks_here: int, of_all_ranks: Callable[[set[str]], set[str]]
     ) -> None:
-        """`ranks_here` counts the ranks on this machine. `on_any_rank` returns once all ranks have
-        come as far in a resume, and says whether any passed true. It raises if one fails."""
+        """`ranks_here` counts the ranks on this machine. `of_all_ranks` returns once all ranks have
+        come as far in a resume, with the union of what they passed. It raises if one fails."""
         super().__init__()
         self._ranks_here = ranks_here
-        self._rank, self._size, self._ask_ranks = rank, size, on_any_rank
+        self._rank, self._size, self._ask_ranks = rank, size, of_all_ranks
         self.local: set[str] = set()
         self._layouts = Layouts({}, {})
         # These two describe the checkpoint that was opened last.
@@ -65,8 +65,8 @@ class RankTracker(Tracker):
     def _check_added(self, found: list[Tracked]) -> None:
         refuse_unrestorable(found)
 
-    def _on_any_rank(self, is_so_here: bool) -> bool:
-        return self._ask_ranks(is_so_here)
+    def _of_all_ranks(self, ours: set[str]) -> set[str]:
+        return self._ask_ranks(ours)
 
     def check_name(self, name: object) -> None:
         if name == RANKS:
@@ -253,7 +253,7 @@ class RankTracker(Tracker):
     ) -> tuple[Restoring, Decoding, dict[str, Any]]:
         plain, how, notes = super()._begin(loader, options)
         restoring = _FittingRestoring(**vars(plain))
-        restoring.fit, restoring.confirm = self._fit, lambda: self._ask_ranks(False)
+        restoring.fit, restoring.confirm = self._fit, lambda: self._ask_ranks(set())
         return restoring, dataclasses.replace(how, is_shared=self._reads_overlap), notes
 
     def _read(
@@ -275,6 +275,9 @@ class RankTracker(Tracker):
             )
         if _DIFFERING not in loader.keys():  # noqa: SIM118 (a Loader is no dict)
             return super()._read(loader, names, restoring, decode)
+        loader.select([_DIFFERING])
+        loader.plan(None, True)
+        restoring.superseded = {path.removeprefix(f"{_DIFFERING}.") for path in loader.paths()}
         saved = super()._read(loader, [*names, _DIFFERING], restoring, decode)
         ours = saved.pop(_DIFFERING)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import waypost
@@ -64,6 +65,33 @@ def test_an_overlapped_save_is_the_state_at_its_call_and_resumes_in_place(folder
             run.resume()
         assert_same(shards(*objects), expected)
         assert [each.data_ptr() for each in shards(*objects)] == addresses
+
+    on_ranks(2, job)
+
+
+@pytest.mark.parametrize("limit", [None, 0])
+def test_zero_goes_on_exactly_from_a_rollback_and_each_rank_loads_once(folder, limit):
+    def job(rank):
+        layers = [nn.Linear(WIDTH, WIDTH) for _ in range(3)]
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(WIDTH), *layers))
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        reads, read_into = [], decode.uploads.read_into
+        decode.uploads.read_into = lambda *args: reads.append(read_into(*args))
+
+        def go_on():
+            for _ in range(3):
+                train(model, optimizer)
+            return shards(model, optimizer.optim)
+
+        with Run(folder, max_staging_bytes=limit) as run:
+            run.track(model=model, optimizer=optimizer)
+            addresses = [each.data_ptr() for each in go_on()]
+            run.save(1)
+            expected = copy.deepcopy(go_on())
+            run.resume()
+            assert_same(found := go_on(), expected)
+        assert [each.data_ptr() for each in found] == addresses
+        assert len(reads) == (limit == 0)
 
     on_ranks(2, job)
 

@@ -145,14 +145,84 @@ def test_starting_weights_are_streamed_too(run, tmp_path, monkeypatch, kind):
     assert {each.data_ptr() for each in filled} == {each.data_ptr() for each in model.parameters()}
 
 
+class Appending(list):
+    def state_dict(self):
+        return {"items": [7]}
+
+    def load_state_dict(self, state):
+        self.extend(state["items"])
+
+
 def test_loading_code_that_clears_its_arrays_gets_separate_ones(run):
-    run.track(buffer=(buffer := ClearedBuffer()))
+    run.track(buffer=(buffer := ClearedBuffer()), other=(other := Appending()))
     expected = buffer.rows.copy()
     run.save(1)
     buffer.rows += 1
     run.resume()
     assert_same(buffer.rows, expected)
-    assert buffer.total == expected.sum()
+    assert buffer.total == expected.sum() and other == [7]
+
+
+def test_an_array_that_other_code_holds_too_is_not_overwritten(run):
+    class Best(Buffer):
+        def load_state_dict(self, state):
+            self.rows = state["rows"]
+
+    run.track(best=(best := Best()))
+    expected = best.rows.copy()
+    run.save(1)
+    best.rows = (history := [np.ones_like(expected)])[0]
+    run.resume()
+    assert_same((best.rows, history), (expected, [np.ones_like(expected)]))
+
+
+def test_a_models_own_rules_see_its_buffers_as_they_were(run):
+    def keep_live(module, state, *_):
+        state["running_mean"] = module.running_mean
+
+    (model := nn.BatchNorm1d(1 << 16))._register_load_state_dict_pre_hook(keep_live, True)
+    run.track(model=model)
+    run.save(1)
+    model.running_mean.fill_(5), model.bias.data.fill_(5)
+    run.resume()
+    assert (model.running_mean.mean(), model.bias.mean()) == (5, 0)
+
+
+def test_skip_may_name_a_part_of_what_is_not_tracked(run):
+    run.track(total=(total := torch.ones(100)))
+    run.save(1, state={"teacher": {"head": 1}})
+    total.zero_()
+    run.resume(skip=["teacher.head"])
+    assert total.sum() == 100
+
+
+@pytest.mark.filterwarnings("ignore:some settings were built differently")
+@pytest.mark.parametrize(
+    ("rebound", "given"),
+    [
+        ("before track", "to the optimizer"),
+        ("after track", "to the optimizer"),
+        ("after track", "to the group"),
+    ],
+)
+def test_a_rate_that_the_loop_rebinds_leaves_the_users_tensor_alone(folder, rebound, given):
+    for is_restart in (False, True):
+        base, models = torch.tensor(0.5), [nn.Linear(2, 2) for _ in range(2)]
+        optimizers = [
+            torch.optim.SGD(each.parameters(), base)
+            if given == "to the optimizer"
+            else torch.optim.SGD([{"params": each.parameters(), "lr": base}], 1.0)
+            for each in models
+        ]
+        with waypost.Run(folder) as run:
+            if is_restart or rebound == "after track":
+                run.track(models=models, optimizers=optimizers)
+                run.resume()
+            for power, each in () if is_restart else enumerate(optimizers, 1):
+                each.param_groups[0]["lr"] = base / 2**power
+            run.track(models=models, optimizers=optimizers)
+            run.save(1)
+        assert [base, *(each.param_groups[0]["lr"] for each in optimizers)] == [0.5, 0.25, 0.125]
 
 
 def test_damage_is_found_before_anything_changes(run, objects):

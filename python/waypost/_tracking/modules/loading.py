@@ -50,6 +50,11 @@ def _has_own_rules(module: Any) -> bool:
     )
 
 
+def has_rules_of_its_own(model: Any, names: Names) -> bool:
+    modules = (module for _, _, module in names.modules)
+    return not _is_stock(model.load_state_dict) or any(map(_has_own_rules, modules))
+
+
 def _upgrades_old_keys(module: Any) -> bool:
     """torch's norm layers have rules for old files. They do nothing to keys that match."""
     return type(module)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
@@ -111,7 +116,7 @@ class Load:
 
     def plan(self) -> None:
         modules = [module for _, _, module in self.names.modules]
-        has_rules = not _is_stock(self._model.load_state_dict) or any(map(_has_own_rules, modules))
+        has_rules = has_rules_of_its_own(self._model, self.names)
         # A rehearsal loads nothing. It loses little by ignoring the rules of torch's norm layers.
         if (self._missing or self._unexpected) and not self._restoring.is_rehearsal:
             has_rules = has_rules or any(map(_upgrades_old_keys, modules))

@@ -68,23 +68,26 @@ class Names:
 
     def __init__(self, root: Any) -> None:
         # Each module with its bare prefix, such as "head.", and its prefix with all wrappers.
-        # Parents come before their children, and a shared module comes once for each name.
-        self.modules: list[tuple[str, str, Any]] = [("", "", root)]
+        # The order is that of torch's `modules()`, but a shared module comes once for each name.
+        self.modules: list[tuple[str, str, Any]] = []
         self._shown: list[tuple[str, str]] = []  # Live and bare prefixes, the innermost first.
         self.has_wrappers = self.has_fsdp1 = False
-        for bare, full, module in self.modules:
-            if not module._modules:
-                continue
-            wrapped = _wrapped_name(module.__class__)
-            for name, child in module._modules.items():
-                if name == wrapped:
-                    self.modules.append((bare, f"{full}{name}.", child))
-                    self.has_wrappers = True
-                    self.has_fsdp1 |= name == _SHARDED
-                    if name not in (_CHECKPOINTED, _SHARDED):
-                        self._shown.insert(0, (visible_name(f"{full}{name}."), bare))
-                elif child is not None:
-                    self.modules.append((f"{bare}{name}.", f"{full}{name}.", child))
+        self._add("", "", root)
+
+    def _add(self, bare: str, full: str, module: Any) -> None:
+        self.modules.append((bare, full, module))
+        if not module._modules:
+            return
+        wrapped = _wrapped_name(module.__class__)
+        for name, child in module._modules.items():
+            if name == wrapped:
+                self.has_wrappers = True
+                self.has_fsdp1 |= name == _SHARDED
+                if name not in (_CHECKPOINTED, _SHARDED):
+                    self._shown.insert(0, (visible_name(f"{full}{name}."), bare))
+                self._add(bare, f"{full}{name}.", child)
+            elif child is not None:
+                self._add(f"{bare}{name}.", f"{full}{name}.", child)
 
     def bare(self, key: str) -> str:
         if not self.has_wrappers:

@@ -76,7 +76,9 @@ class Numbers:
         for bare, _, module in names.modules:
             if bare in switched:
                 noted[bare + "training"] = module.training
-            (numbers, outline), now = self._built.get(bare, ({}, {})), vars(module)
+            if bare not in self._built:
+                continue
+            (numbers, outline), now = self._built[bare], vars(module)
             changed = [name for name, value in numbers.items() if now.get(name) is not value]
             if changed and _outline(module) == outline:
                 noted |= {bare + each: now[each] for each in changed if now[each] != numbers[each]}

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from waypost._tracking.base import Capturing, Change, Restoring, Tracked, is_opt
 from waypost._tracking.modules.freezing import flags_of, note_flags, plan_flags
 from waypost._tracking.modules.frozen import Base, check_base
 from waypost._tracking.modules.held_generators import find_holders, note_generators, plan_generators
-from waypost._tracking.modules.loading import Load
+from waypost._tracking.modules.loading import Load, has_rules_of_its_own
 from waypost._tracking.modules.names import TORCHS_OWN, Names, all_modules, unwrapped
 from waypost._tracking.modules.numbers import Numbers, plan_numbers
 from waypost._tracking.modules.undoing import has_shape, is_view_of
@@ -20,6 +20,7 @@ from waypost._tracking.modules.unlisted import Unlisted
 from waypost._trees import SCALARS
 
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_LARGE_ITEMS = 1 << 16
 
 
 class _AsTracked:
@@ -53,10 +54,12 @@ class TrackedModule(Tracked):
     def start_watching(self) -> None:
         self._as_tracked(Names(self.obj))
 
-    def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        names = Names(self.obj)
-        for name, parameter in self.obj.named_parameters():
-            yield f"{self.path}.{names.bare(name)}", parameter
+    def named_parameters(self) -> Iterable[tuple[str, Any]]:
+        """Those that torch lists, under the first name of each. torch's own walk is much slower."""
+        firsts = {
+            id(each): (key, each) for key, each in reversed(Names(self.obj).parameters().items())
+        }
+        return [(f"{self.path}.{key}", each) for key, each in firsts.values()]
 
     def held_optimizers(self) -> dict[str, Any]:
         """Those in the modules' attributes, or in a short list there, by path."""
@@ -91,7 +94,7 @@ class TrackedModule(Tracked):
         notes |= note_generators(names, as_tracked.generator_holders)
         notes |= self._leave_out(state, parameters, capturing)
         # A lazy tensor that has seen no batch yet has no values, and a safe load refuses its class.
-        if lazy := [key for key, value in state.items() if isinstance(value, _LAZY)]:
+        if lazy := [key for key, value in state.items() if issubclass(type(value), _LAZY)]:
             notes["lazy"] = lazy
             for key in lazy:
                 del state[key]
@@ -115,11 +118,18 @@ class TrackedModule(Tracked):
         return list(filter(has_shape, Names(self.obj).tensors().values()))
 
     def fillable_arrays(self, restoring: Restoring) -> Mapping[str, Any]:
-        """Those that the state dict holds as they are. FSDP1 has only flat shards of them."""
+        """Those that the state dict holds as they are. FSDP1 has only flat shards of them.
+
+        A model's own rules may compare a saved value with the live one, or prefer the live one. So
+        such a model offers only the parameters that are worth the memory.
+        """
         names = Names(self.obj)
         if names.has_fsdp1:
             return {}
         tensors, state = names.tensors(), names.bare_state(self.path, self.obj.state_dict())
+        if has_rules_of_its_own(self.obj, names):
+            shaped = ((key, each) for key, each in names.parameters().items() if has_shape(each))
+            tensors = {key: each for key, each in shaped if each.numel() >= _LARGE_ITEMS}
         return {
             f"{self.path}.{key}": tensor
             for key, tensor in tensors.items()
