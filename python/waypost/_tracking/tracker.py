@@ -12,7 +12,7 @@ from waypost import _core
 from waypost._codec.decode import Decoding, has_torch
 from waypost._codec.encode import encoded
 from waypost._codec.safety import Allowed
-from waypost._errors import Error, UsageError, some, warn
+from waypost._errors import Error, MismatchError, UsageError, some, warn
 from waypost._tracking.advice import INIT_ALONE, completing_advice
 from waypost._tracking.applying import apply_changes
 from waypost._tracking.attributes import marks_after_resume, marks_of
@@ -220,7 +220,9 @@ class Tracker:
             if _MIXED in str(error):  # Another rank has failed, and has said so.
                 raise
             cause = str(error).removesuffix(". Nothing was changed")
-            raise Error(f"{cause}. The resume was streamed, so {_MIXED}. {remedy}") from error
+            # It is never a DamagedError, at which a resume would go on to an older checkpoint.
+            kind = MismatchError if isinstance(error, MismatchError) else Error
+            raise kind(f"{cause}. The resume was streamed, so {_MIXED}. {remedy}") from error
         except BaseException:
             warn(f"a streamed resume was interrupted, so {_MIXED}. {remedy}")
             raise
