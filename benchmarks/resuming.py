@@ -46,6 +46,15 @@ def _with_safetensors(path: Path, model: torch.nn.Module, optimizer: torch.optim
     unflatten_into(safetensors.torch.load_file(path), model, optimizer)
 
 
+def _with_safetensors_copied(
+    path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> None:
+    """The first write to a mapped page is slow, so a copy of the moments can be quicker."""
+    flat = safetensors.torch.load_file(path)
+    flat |= {key: each.clone() for key, each in flat.items() if not key.startswith("model/")}
+    unflatten_into(flat, model, optimizer)
+
+
 def _measure(load: Load, path: Path, prepare: Callable[[Path], None], then_step: bool) -> float:
     with torch.device("meta"):
         model = make_model()
@@ -85,15 +94,16 @@ def resume(setting: Setting) -> list[Row]:
 
     peers: dict[str, tuple[Load, Path]] = {
         "run.resume": (_with_waypost, ours),
-        "safetensors": (_with_safetensors, folder / "flat.safetensors"),
+        "safetensors, mapped": (_with_safetensors, folder / "flat.safetensors"),
+        "safetensors, copied": (_with_safetensors_copied, folder / "flat.safetensors"),
         "torch.load, mapped": (functools.partial(_with_torch, mmap=True), folder / "torch.pt"),
         "torch.load": (_with_torch, folder / "torch.pt"),
     }
     rows = []
     for title, prepare, then_step, targets in (
-        ("Resume and first step, warm cache", read_file, True, (1, 1, None)),
-        ("Resume and first step, cold cache", evict, True, (1, 1, None)),
-        ("Resume alone, warm cache", read_file, False, (None, None, 5)),
+        ("Resume and first step, warm cache", read_file, True, dict.fromkeys(peers, 1)),
+        ("Resume and first step, cold cache", evict, True, dict.fromkeys(peers, 1)),
+        ("Resume alone, warm cache", read_file, False, {"torch.load": 5}),
     ):
         print(f" {title}")
         times = medians(
@@ -105,11 +115,10 @@ def resume(setting: Setting) -> list[Row]:
         )
         seconds = times.pop("run.resume")
         rows += [
-            faster(title, seconds, name, times[name], target)
-            for name, target in zip(times, targets, strict=True)
+            faster(title, seconds, name, times[name], targets.get(name))
+            for name in sorted(times, key=times.__getitem__)
         ]
         if len(rows) == len(times):
-            bars = {f"{name}, unchecked": each for name, each in times.items()}
-            chart = Chart(title, {"Waypost, checked": seconds, **bars})
+            chart = Chart(title, {"Waypost, checked": seconds, **times})
             rows[0] = dataclasses.replace(rows[0], chart=chart)
     return rows
