@@ -9,10 +9,13 @@ import os
 import sys
 import tempfile
 import time
+import traceback
 import unittest
 from pathlib import Path
 
 import torch
+
+from harness import Row
 
 TESTS = Path(__file__).parents[1] / "tests" / "devices"
 
@@ -42,7 +45,14 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         bench = gpu_measures.Bench(Path(folder), args.rounds, args.simulated)
-        rows = [*bench.stall(), *bench.cost(), *bench.resume()]
+        rows, is_complete = [], True
+        for section in (bench.stall, bench.cost, bench.resume):
+            try:
+                rows += section()
+            except Exception as error:  # Time on a GPU is scarce, so the other sections still run.
+                traceback.print_exc()
+                rows.append(Row(section.__name__, f"failed with {type(error).__name__}"))
+                is_complete = False
 
     name = "The simulated device, whose times mean nothing"
     name = name if args.simulated else torch.cuda.get_device_name()
@@ -53,7 +63,7 @@ def main() -> None:
         f"Of {tests.testsRun} tests, {failed} failed and {skipped} were skipped. "
         f"All this took {time.monotonic() - started_s:.0f} s.\n\n{report.table(rows)}"
     )
-    sys.exit(not tests.wasSuccessful())
+    sys.exit(not (tests.wasSuccessful() and is_complete))
 
 
 if __name__ == "__main__":

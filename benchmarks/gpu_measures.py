@@ -134,6 +134,7 @@ class Bench:
         with self._open("blocking", False) as blocking, self._open("overlap", True) as overlapping:
             starts: dict[str, Callable[[], tuple[Wait, Wait]]] = {
                 "no save": lambda: (lambda: None, lambda: None),
+                "no save again": lambda: (lambda: None, lambda: None),
                 "overlap": self._saving(overlapping),
                 "blocking": self._saving(blocking),
                 "DCP with a kept stager": self._dcp(background=False),
@@ -145,7 +146,7 @@ class Bench:
             }
             times = self._medians({name: self._peer(each, count) for name, each in starts.items()})
         # A loss below the floor cannot be told from noise, and counts as the floor.
-        floor_s = times["no save"] / 1000
+        floor_s = max(abs(times["no save"] - times["no save again"]), times["no save"] / 1000)
         lost = {name: max(seconds - times["no save"], floor_s) for name, seconds in times.items()}
         best_dcp = min((name for name in lost if name.startswith("DCP")), key=lost.__getitem__)
         measure = "Training time lost with `overlap=True`"

@@ -38,7 +38,10 @@ def dcp_stager(background: bool, on_gpu: bool = False) -> DefaultStager:
         use_async_staging=background,
         use_non_blocking_copy=on_gpu,
     )
-    return DefaultStager(options)
+    stager = DefaultStager(options)
+    inner: Any = stager._state_dict_stager
+    inner.close = lambda: None  # torch 2.11 calls this after each save, and fails at the next.
+    return stager
 
 
 def start_dcp_staging(state: Any, folder: Path, stager: DefaultStager | None) -> tuple[Wait, Wait]:
