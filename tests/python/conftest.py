@@ -5,6 +5,7 @@ import subprocess
 import warnings
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import waypost
@@ -23,6 +24,11 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The first backward pass starts a thread for each device, after which no fork can train. Once a
+# test has used torch.compile, torch counts a device even without a GPU, so that pass comes first.
+if not torch.cuda.is_available():
+    torch.ones(1, requires_grad=True).sum().backward()
 
 
 # These files take longest. They start first, so that no worker is left with one at the end.
