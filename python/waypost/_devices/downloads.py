@@ -7,7 +7,7 @@ core. It needs nothing from the saving thread, so that one may wait for the save
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from waypost import _core
@@ -37,6 +37,15 @@ def copy_plainly(pieces: Sequence[Piece], memory: _core.Memory) -> None:
         host[at : at + size_bytes].copy_(bytes_in(view, start, size_bytes))
 
 
+def start_copy_thread(work: Callable[[], object]) -> bool:
+    """Returns false if the caller must do the work itself."""
+    with contextlib.suppress(RuntimeError):  # No thread could be started.
+        if threading.main_thread().is_alive():  # Otherwise exit would not wait for the thread.
+            threading.Thread(target=work, name="waypost copy", daemon=False).start()
+            return True
+    return False
+
+
 class Download:
     def __init__(self, memory: _core.Memory, arrival: _core.Arrival) -> None:
         self._memory, self._arrival = memory, arrival
@@ -61,12 +70,10 @@ class Download:
         self._marks.append((copies.mark(), self._memory.size))
 
     def _follow_in_background(self) -> None:
-        with contextlib.suppress(RuntimeError):  # No thread could be started.
-            if threading.main_thread().is_alive():  # Otherwise exit would not wait for the thread.
-                threading.Thread(target=self._follow, name="waypost copy", daemon=False).start()
-                unfinished.add(self)
-                return
-        self._follow()
+        if start_copy_thread(self._follow):
+            unfinished.add(self)
+        else:
+            self._follow()
 
     def _follow(self) -> None:
         try:

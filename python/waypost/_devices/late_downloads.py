@@ -6,7 +6,7 @@
 4. The host sums what has arrived. The save fails by name unless the sums are the same.
 
 The first such download of a process is a trial. The step waits on the host for its result, so that
-a copy that went wrong can be made again plainly. After that, all of them are made plainly.
+a copy that went wrong can be made again plainly. If one did, all later ones are made plainly.
 """
 
 import threading

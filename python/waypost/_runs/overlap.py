@@ -64,11 +64,8 @@ class _Copy:
             self.start()
 
     def start(self) -> None:
-        with contextlib.suppress(RuntimeError):  # No thread could be started.
-            if threading.main_thread().is_alive():  # Otherwise exit would not wait for the thread.
-                threading.Thread(target=self.complete, name="waypost copy", daemon=False).start()
-                return
-        self.complete()
+        if not downloads.start_copy_thread(self.complete):
+            self.complete()
 
     def complete(self) -> None:
         """The first caller makes the copy. If it is interrupted, the next caller continues."""

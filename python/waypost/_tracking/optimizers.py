@@ -218,8 +218,8 @@ class TrackedOptimizer(Tracked):
         optimizers = optimizers_within(self.obj)
         kept = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
         saved = self._with_new_settings_on_devices(saved, restoring)
-        own = self._moments(current, restoring) if has_device_tensors(current) else {}
-        loading = Loading(current, own if has_own_code else {}, None)
+        fills_first = has_own_code and has_device_tensors(current)
+        loading = Loading(current, self._moments(current, restoring) if fills_first else {}, None)
         load: Callable[[], object]
         if has_own_code:
             load = functools.partial(loading.load, self.obj.load_state_dict, saved)
