@@ -17,6 +17,7 @@ import resuming
 import saving
 import scaling
 import store
+import trainer
 import training
 import two_ranks
 from harness import Setting
@@ -25,6 +26,7 @@ SECTIONS = {
     "stall": saving.stall,
     "durable": saving.durable,
     "cost": training.cost,
+    "trainer": trainer.trainer,
     "resume": resuming.resume,
     "batches": batches.batches,
     "small": scaling.small,

@@ -1,11 +1,11 @@
-"""A tiny GPT-2 learns to count, with sealed checkpoints. Kill it at any time, and run it again."""
+"""A tiny GPT-2 learns to count under the Trainer. Kill it at any time, and run it again."""
 
 import argparse
 
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments
 
-from waypost.transformers import SealCheckpoints, latest_checkpoint
+from waypost.transformers import attach
 
 TOKENS = 32
 
@@ -33,11 +33,9 @@ def train(folder: str, steps: int) -> None:
         args,
         train_dataset=rows[:24],
         eval_dataset=rows[24:],
-        callbacks=[SealCheckpoints()],
     )
-    checkpoint = latest_checkpoint(folder)
-    print(f"Resuming from {checkpoint}." if checkpoint else "Starting a new run.")
-    trainer.train(resume_from_checkpoint=checkpoint)
+    attach(trainer)
+    trainer.train(resume_from_checkpoint=True)
     print(f"The best is {trainer.state.best_model_checkpoint}.")
 
 

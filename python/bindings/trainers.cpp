@@ -1,9 +1,51 @@
-// What the plug-ins for other trainers need. See `lightning.py` and `transformers.py`.
-#include "common.hpp"
-#include "foreign/trainer_folder.hpp"
+// What the plug-ins for other trainers need. See `lightning.py` and `transformers/`.
 #include "run/files.hpp"
+#include "run/save/trainer_saves.hpp"
+#include "snapshot.hpp"
 
 namespace waypost::bindings {
+namespace {
+
+// A traceback may keep this object long after training, so closing cannot be left to its end.
+struct OpenTrainerSaves {
+  std::shared_ptr<TrainerSaves> saves;
+};
+
+void bind_trainer_saves(nb::module_& module) {
+  using Self = OpenTrainerSaves;
+  nb::class_<Self>(module, "TrainerSaves")
+      .def_static(
+          "open",
+          [](const Path& path) {
+            return Self{
+                destroyed_without_gil(std::make_shared<TrainerSaves>(real_file_system(), path))};
+          },
+          WithoutGil())
+      .def("scratch", [](Self& self) { return self.saves->scratch(); })
+      .def(
+          "begin",
+          [](Self& self, std::int64_t step, bool blocking) { self.saves->begin(step, blocking); },
+          WithoutGil())
+      .def(
+          "write",
+          [](Self& self, Snapshot& snapshot, const Path& file) {
+            self.saves->write(snapshot.root(), file, &snapshot);
+          },
+          WithoutGil())
+      .def(
+          "publish",
+          [](Self& self, const Path& written, const TrainerSave& save) {
+            self.saves->publish(written, save);
+          },
+          WithoutGil())
+      .def(
+          "seal", [](Self& self, const TrainerSave& save) { self.saves->seal(save); }, WithoutGil())
+      .def(
+          "wait", [](Self& self) { self.saves->wait(); }, WithoutGil())
+      .def("close", [](Self& self) { self.saves.reset(); });
+}
+
+}  // namespace
 
 void bind_trainers(nb::module_& module) {
   module.def(
@@ -13,6 +55,15 @@ void bind_trainers(nb::module_& module) {
   module.def("finish_file_saves", finish_file_saves, WithoutGil());
   module.def("release_file_staging", release_file_staging, WithoutGil());
 
+  nb::class_<TrainerSave>(module, "TrainerSave")
+      .def(
+          "__init__",
+          [](TrainerSave* self, std::int64_t step, Metrics metrics, std::int64_t total_limit,
+             const std::string& best, const Best* ranking) {
+            new (self) TrainerSave{step, std::move(metrics), total_limit, best,
+                                   ranking == nullptr ? std::nullopt : std::optional(*ranking)};
+          },
+          "step"_a, "metrics"_a, "total_limit"_a, "best"_a, "ranking"_a.none());
   nb::class_<TrainerFolder>(module, "TrainerFolder")
       .def_static(
           "open",
@@ -20,14 +71,8 @@ void bind_trainers(nb::module_& module) {
             return std::make_shared<TrainerFolder>(real_file_system(), path, retires);
           },
           "path"_a, "retires"_a = false, WithoutGil())
-      .def(
-          "seal",
-          [](TrainerFolder& folder, std::int64_t step, Metrics metrics, std::int64_t total_limit,
-             const std::string& best, const Best* ranking) {
-            folder.seal({step, std::move(metrics), total_limit, best,
-                         ranking == nullptr ? std::nullopt : std::optional(*ranking)});
-          },
-          "step"_a, "metrics"_a, "total_limit"_a, "best"_a, "ranking"_a.none(), WithoutGil());
+      .def("seal", &TrainerFolder::seal, WithoutGil());
+  bind_trainer_saves(module);
   module.def(
       "newest_sound_trainer_checkpoint",
       [](const Path& path) { return newest_sound_trainer_checkpoint(real_file_system(), path); },

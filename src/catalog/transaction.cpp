@@ -83,6 +83,15 @@ void Transaction::adopt(const std::string& member) {
   enrol(member);
 }
 
+void Transaction::adopt_folder(const Path& written, std::vector<Member> members) {
+  const Path hidden = scratch_path(path(), Scratch::Catalog);
+  scratch_.try_emplace(record_.name, folder_.fs, hidden);
+  folder_.fs.rename(written, hidden, Overwrite::No);
+  // Where a crash could leave both names, clearing up the old one would empty the checkpoint.
+  folder_.fs.sync_directory(written.parent_path());
+  record_.members = std::move(members);
+}
+
 void Transaction::enrol(const std::string& member) {
   const Path path = scratch_of_member(member);
   record_.members.push_back(describe_member(folder_.fs, path, member));

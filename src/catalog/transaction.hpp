@@ -34,6 +34,8 @@ class Transaction {
   Path scratch_path_of(const std::string& member);
   // Syncs the member and takes its checksum.
   void adopt(const std::string& member);
+  // Takes a whole folder on the same disk, with its synced members, for a Shape::Directory.
+  void adopt_folder(const Path& written, std::vector<Member> members);
 
  private:
   friend class Catalog;

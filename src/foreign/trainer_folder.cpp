@@ -8,8 +8,10 @@
 #include "catalog/selection.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/layouts/scan.hpp"
+#include "foreign/replacing.hpp"
 #include "foreign/unsealed.hpp"
 #include "format/reader.hpp"
+#include "io/crc32.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -27,29 +29,10 @@ CatalogOptions trainer_options(FileSystem& fs, const Path& path) {
           is_governed_by};
 }
 
-// Syncs and describes every file under `root / below`. Hidden ones count, since DCP's index is one.
-void add_members(FileSystem& fs, const Path& root, const Path& below, Record& record) {
-  const Path directory = below.empty() ? root : root / below;
-  std::vector<std::string> names = fs.list(directory);
-  std::sort(names.begin(), names.end());
-  for (const std::string& name : names) {
-    const Path path = directory / name;
-    if (is_scratch_name(name, Scratch::Catalog)) {
-      remove_tree(fs, path);  // The manifest of a seal that was cut off.
-    } else if (fs.stat(path, Links::Keep).value_or(FileInfo()).type == FileType::Directory) {
-      add_members(fs, root, below / name, record);
-    } else if (const auto info = fs.stat(path, Links::Resolve);
-               info && info->type == FileType::Regular && below / name != kManifestName) {
-      fs.open(path, OpenMode::Read)->sync();
-      record.members.push_back(describe_member(fs, path, below / name));
-    }
-  }
-  fs.sync_directory(directory);
-}
+std::string name_of(const TrainerSave& save) { return compose("checkpoint-{}", save.step); }
 
 // The Trainer's limit includes the best, so one fewer of the newest stays once that is older.
-std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSave& save,
-                                    const std::string& name) {
+std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSave& save) {
   if (save.total_limit < 1) {
     return {};
   }
@@ -61,9 +44,9 @@ std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSav
   std::vector<KeepRule> rules = {
       Last(std::max<std::int64_t>(save.total_limit - (best_is_older ? 1 : 0), 1))};
   // Not before there is a score: a Best rule that finds none stops all retiring.
-  const Metrics* scores = best != earlier.end() ? &(*best)->record.metrics
-                          : save.best == name   ? &save.metrics
-                                                : nullptr;
+  const Metrics* scores = best != earlier.end()        ? &(*best)->record.metrics
+                          : save.best == name_of(save) ? &save.metrics
+                                                       : nullptr;
   // The Trainer's best may have been pruned, in favour of one that a late report made better.
   Metrics late;
   if (scores == nullptr && !save.best.empty() && inventory.find(save.best) == nullptr) {
@@ -123,15 +106,24 @@ bool awaits_first_seal(const Inventory& inventory) {
 
 }  // namespace
 
-TrainerFolder::TrainerFolder(FileSystem& fs, const Path& path, bool retires)
-    : catalog_(fs, absolute_path(path), trainer_options(fs, absolute_path(path))) {
-  if (retires) {
-    probe_renaming_folders(catalog_.folder(), FolderRename::ToRetire, Mirroring::Impossible);
+TrainerFolder::TrainerFolder(FileSystem& fs, const Path& path, bool renames, Tenure tenure)
+    : catalog_(fs, absolute_path(path), trainer_options(fs, absolute_path(path))), tenure_(tenure) {
+  if (renames) {
+    probe_renaming_folders(folder(), FolderRename::ToRetire, Mirroring::Impossible);
   }
-  catalog_.release();
+  for (const Path& checkpoint : being_replaced(fs, folder().path)) {
+    finish_replacing(fs, checkpoint);
+  }
+  if (tenure_ == Tenure::EachCall) {
+    catalog_.release();
+  }
 }
 
 void TrainerFolder::seal(const TrainerSave& save) {
+  if (tenure_ == Tenure::Lifetime) {
+    catalog_.rescan();
+    return seal_as_writer(save);
+  }
   catalog_.reacquire();
   try {
     seal_as_writer(save);
@@ -142,24 +134,91 @@ void TrainerFolder::seal(const TrainerSave& save) {
   catalog_.release();
 }
 
-void TrainerFolder::seal_as_writer(const TrainerSave& save) {
-  const std::string name = compose("checkpoint-{}", save.step);
+void TrainerFolder::vouch_for(const Path& file, std::uint32_t crc) {
+  if (const auto info = folder().fs.stat(file, Links::Resolve)) {
+    vouched_.emplace_back(*info, crc);
+  }
+}
+
+// Syncs and describes every file under `root / below`. Hidden ones count, since DCP's index is one.
+void TrainerFolder::add_members(const Path& root, const Path& below, std::vector<Member>& members) {
+  FileSystem& fs = folder().fs;
+  const Path directory = below.empty() ? root : root / below;
+  std::vector<std::string> names = fs.list(directory);
+  std::sort(names.begin(), names.end());
+  for (const std::string& name : names) {
+    const Path path = directory / name;
+    if (is_scratch_name(name, Scratch::Catalog)) {
+      remove_tree(fs, path);  // The manifest of a seal that was cut off.
+    } else if (fs.stat(path, Links::Keep).value_or(FileInfo()).type == FileType::Directory) {
+      add_members(root, below / name, members);
+    } else if (const auto info = fs.stat(path, Links::Resolve);
+               info && info->type == FileType::Regular && below / name != kManifestName) {
+      const auto known = std::ranges::find(vouched_, *info, &decltype(vouched_)::value_type::first);
+      if (known != vouched_.end()) {
+        members.push_back({below / name, info->size, crc_text(known->second)});
+        continue;
+      }
+      fs.open(path, OpenMode::Read)->sync();
+      members.push_back(describe_member(fs, path, below / name));
+    }
+  }
+  fs.sync_directory(directory);
+}
+
+std::vector<Member> TrainerFolder::members_of(const Path& checkpoint) {
+  std::vector<Member> members;
+  add_members(checkpoint, {}, members);
+  if (members.empty()) {
+    throw IoError(ENOENT, checkpoint, "expected a checkpoint's files in this folder");
+  }
+  return members;
+}
+
+// Also sets the rules that hold from this save on.
+Draft TrainerFolder::draft_of(const TrainerSave& save) {
   const Inventory& inventory = catalog_.inventory();
-  const Folder& folder = catalog_.folder();
-  catalog_.set_rules(trainer_rules(inventory, save, name), save.ranking);
-  const Entry* replaced = inventory.find(name);
+  catalog_.set_rules(trainer_rules(inventory, save), save.ranking);
+  const Entry* replaced = inventory.find(name_of(save));
   // A save below other steps is a rewind, or a new run in an old folder.
   const auto is_later = [&](const Entry& entry) { return entry.record.step > save.step; };
-  Record record =
-      catalog_.begin_in_place({save.step, save.metrics, replaced != nullptr && replaced->pinned,
-                               lineage_after(inventory, is_later), Shape::Directory, name});
-  add_members(folder.fs, folder.path / name, {}, record);
-  if (record.members.empty()) {
-    throw IoError(ENOENT, folder.path / name, "expected a checkpoint's files in this folder");
-  }
-  folder.fs.sync_directory(folder.path);
-  catalog_.commit_in_place(std::move(record), Shape::Directory, Integrity::sound());
+  return {save.step,
+          save.metrics,
+          replaced != nullptr && replaced->pinned,
+          lineage_after(inventory, is_later),
+          Shape::Directory,
+          name_of(save),
+          Collision::Refuse};
+}
 
+void TrainerFolder::publish(const Path& written, const TrainerSave& save) {
+  std::vector<Member> members = members_of(written);
+  catalog_.rescan();
+  Draft draft = draft_of(save);
+  replace_folder(folder().fs, folder().path / name_of(save), [&] {
+    const auto transaction = catalog_.begin(std::move(draft));
+    transaction->adopt_folder(written, std::move(members));
+    catalog_.commit(*transaction);
+    published_ = transaction->record().commit;
+  });
+}
+
+void TrainerFolder::seal_as_writer(const TrainerSave& save) {
+  const std::optional<std::uint64_t> published = std::exchange(published_, std::nullopt);
+  std::vector<Member> members = members_of(folder().path / name_of(save));
+  vouched_.clear();
+  const Entry* entry = catalog_.inventory().find(name_of(save));
+  if (entry == nullptr || entry->record.commit != published || entry->record.members != members) {
+    Record record = catalog_.begin_in_place(draft_of(save));
+    record.members = std::move(members);
+    folder().fs.sync_directory(folder().path);
+    catalog_.commit_in_place(std::move(record), Shape::Directory, Integrity::sound());
+  }
+  retire(save);
+}
+
+void TrainerFolder::retire(const TrainerSave& save) {
+  const Inventory& inventory = catalog_.inventory();
   // The rules depend on which checkpoints count, so damage that retiring finds has them chosen
   // anew.
   const auto count_damaged = [&] {
@@ -174,7 +233,7 @@ void TrainerFolder::seal_as_writer(const TrainerSave& save) {
     if (count_damaged() == damaged) {
       return;
     }
-    catalog_.set_rules(trainer_rules(inventory, save, name), save.ranking);
+    catalog_.set_rules(trainer_rules(inventory, save), save.ranking);
   }
 }
 
@@ -190,6 +249,12 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
   if (!settings.filename.empty() && settings.convention.layout != kTrainerLayout) {
     fail<UsageError>("{} is not the output_dir of a Trainer: Waypost keeps other checkpoints there",
                      quote_path(folder.path));
+  }
+  for (const Path& checkpoint : being_replaced(fs, folder.path)) {
+    if (!fs.stat(checkpoint, Links::Keep)) {
+      warn(compose("passing over {}, which was being replaced. To use it, rename {} to that",
+                   quote_path(checkpoint), quote_path(set_aside_path(checkpoint))));
+    }
   }
   const auto unsealed = find_unsealed(inventory);
   const auto candidates = trainer_candidates(inventory, unsealed);

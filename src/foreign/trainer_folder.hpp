@@ -1,5 +1,6 @@
-// The output folder of a Hugging Face Trainer, which writes each "checkpoint-<step>" in place.
-// To seal such a checkpoint is to commit it, by syncing its files and adding a manifest: its seal.
+// The output folder of a Hugging Face Trainer, which has a "checkpoint-<step>" folder for each
+// save. To seal such a checkpoint is to commit it, by syncing its files and adding a manifest: its
+// seal.
 #pragma once
 
 #include <optional>
@@ -18,21 +19,41 @@ struct TrainerSave {
   std::optional<Best> ranking{};  // By which it does.
 };
 
-// For one thread at a time. Is the folder's writer only during a call.
+// For one thread at a time.
 class TrainerFolder {
  public:
-  // Creates the folder, and clears up after a kill. Throws as Catalog's constructor does.
-  // `retires` says that seals will come with a limit, for which folders must be renamed.
-  TrainerFolder(FileSystem& fs, const Path& path, bool retires = false);
+  // How long this object is the folder's writer.
+  enum class Tenure : std::uint8_t { EachCall, Lifetime };
 
-  // Makes the folder of that step durable and checksummed, and only then retires sealed ones beyond
-  // the limit. The newest and the best stay, as do all that have no seal.
+  // Creates the folder, and clears up after a kill. Throws as Catalog's constructor does.
+  // `renames` says that folders will be renamed, as retiring and `publish` do.
+  TrainerFolder(FileSystem& fs, const Path& path, bool renames = false,
+                Tenure tenure = Tenure::EachCall);
+
+  const Folder& folder() const { return catalog_.folder(); }
+
+  // Makes the folder of that step durable and checksummed where it lies, and only then retires
+  // sealed ones beyond the limit. The newest and the best stay, as do all that have no seal.
   void seal(const TrainerSave& save);
+
+  // These two are for Tenure::Lifetime. Neither retires anything, so `seal` follows them.
+
+  // Spares the next `publish` and `seal` reading a synced file, as long as the file is unchanged.
+  void vouch_for(const Path& file, std::uint32_t crc);
+  // Seals a hidden folder, and renames it to the step's name, in place of any that has that name.
+  void publish(const Path& written, const TrainerSave& save);
 
  private:
   void seal_as_writer(const TrainerSave& save);
+  Draft draft_of(const TrainerSave& save);
+  void add_members(const Path& root, const Path& below, std::vector<Member>& members);
+  std::vector<Member> members_of(const Path& checkpoint);
+  void retire(const TrainerSave& save);
 
   Catalog catalog_;
+  const Tenure tenure_;
+  std::vector<std::pair<FileInfo, std::uint32_t>> vouched_;
+  std::optional<std::uint64_t> published_;  // The last commit of `publish`, until `seal`.
 };
 
 // The newest folder that passes a check of every byte; nothing in a new run. Warns of those that it

@@ -8,6 +8,11 @@
 #include "io/threads.hpp"
 
 namespace waypost {
+namespace {
+
+std::uint64_t capacity_of(const std::shared_ptr<Buffer>& buffer) { return buffer->bytes().size(); }
+
+}  // namespace
 
 // The slack lets a state grow a little without a new buffer. Untouched, it takes no memory.
 std::uint64_t StagingPool::capacity_for(std::uint64_t size_bytes) const {
@@ -15,20 +20,18 @@ std::uint64_t StagingPool::capacity_for(std::uint64_t size_bytes) const {
   return std::min(roomy, limit_bytes_.value_or(roomy));
 }
 
-std::shared_ptr<Buffer> StagingPool::lease(std::uint64_t size_bytes) {
+std::shared_ptr<Buffer> StagingPool::lease(std::uint64_t size_bytes, bool beside_others) {
   stop_prefaulting();
   if (limit_bytes_ && size_bytes > *limit_bytes_) {
     return nullptr;
   }
   const std::uint64_t capacity = capacity_for(size_bytes);
   const std::uint64_t limit = limit_bytes_.value_or(std::max(capacity, kAlwaysAllowedBytes));
-  const auto fitting = [&] {
-    return std::find_if(idle_.begin(), idle_.end(),
-                        [&](const auto& buffer) { return buffer->bytes().size() >= size_bytes; });
-  };
+  const auto fitting = [&] { return std::ranges::lower_bound(idle_, size_bytes, {}, capacity_of); };
   std::unique_lock lock(mutex_);
-  wait_until(returned_, lock,
-             [&] { return fitting() != idle_.end() || leased_bytes_ + capacity <= limit; });
+  wait_until(returned_, lock, [&] {
+    return beside_others || fitting() != idle_.end() || leased_bytes_ + capacity <= limit;
+  });
 
   std::shared_ptr<Buffer> buffer;
   if (const auto found = fitting(); found != idle_.end()) {
@@ -53,7 +56,7 @@ std::shared_ptr<Buffer> StagingPool::lease(std::uint64_t size_bytes) {
 void StagingPool::give_back(const std::shared_ptr<Buffer>& buffer) {
   const std::lock_guard lock(mutex_);
   leased_bytes_ -= buffer->bytes().size();
-  idle_.push_back(buffer);
+  idle_.insert(std::ranges::upper_bound(idle_, capacity_of(buffer), {}, capacity_of), buffer);
   returned_.notify_all();
 }
 

@@ -23,7 +23,9 @@ class StagingPool {
   ~StagingPool() { clear(); }
 
   // Waits until there is room. Returns null if there never will be, and the caller then streams.
-  std::shared_ptr<Buffer> lease(std::uint64_t size_bytes);
+  // A lease that is `beside_others` is part of the same snapshot as all that are out, and so waits
+  // for none of them.
+  std::shared_ptr<Buffer> lease(std::uint64_t size_bytes, bool beside_others = false);
   void give_back(const std::shared_ptr<Buffer>& buffer);
 
   // Takes a new buffer's page faults in the background, so that the first save need not.
@@ -40,7 +42,7 @@ class StagingPool {
   const std::optional<std::uint64_t> limit_bytes_;
   std::mutex mutex_;
   std::condition_variable returned_;
-  std::vector<std::shared_ptr<Buffer>> idle_;
+  std::vector<std::shared_ptr<Buffer>> idle_;  // The smallest comes first.
   std::uint64_t leased_bytes_ = 0;
   std::thread prefaulter_;
   std::atomic<bool> stop_prefaulter_ = false;

@@ -159,14 +159,17 @@ void SimulatedDisk::rename(const Path& from, const Path& to, Overwrite overwrite
   const Place source = find(from, Links::Keep);
   const Place target = find(to, Links::Keep);
   const int code = source.inode == kNone                                 ? ENOENT
-                   : source.folder != target.folder                      ? EXDEV
                    : target.inode != kNone && overwrite == Overwrite::No ? EEXIST
                    : nodes_[target.inode]->type == FileType::Directory   ? EISDIR
                                                                          : 0;
   if (code != 0) {
     throw IoError(code, to, "could not rename");
   }
-  change({source.folder, {{source.name, kNone}, {target.name, source.inode}}});
+  if (source.folder == target.folder) {
+    return change({source.folder, {{source.name, kNone}, {target.name, source.inode}}});
+  }
+  change({target.folder, {{target.name, source.inode}}});
+  change({source.folder, {{source.name, kNone}}});
 }
 
 void SimulatedDisk::remove(const Path& path) {

@@ -2,7 +2,8 @@
 // - A file's contents last only once the file is synced. Until then each write may be dropped or
 //   torn, whatever becomes of the others. A sync that fails may lose them for good.
 // - A name lasts only once its folder is synced. Until then each change of a name may be dropped,
-//   whatever becomes of the others. A rename is atomic, and stays within one folder.
+//   whatever becomes of the others. A rename within one folder is atomic. Between two folders, it
+//   is a change to each.
 // - A file that is renamed and removed may come back under its old name, with its blocks reused.
 #pragma once
 

@@ -43,6 +43,8 @@ struct Member {
   bool has_trailer = false;
   std::string scratch{};  // In a group: its hidden name until it is moved into place.
   bool imported = false;  // Another program wrote it, and `checksum` covers only its end.
+
+  bool operator==(const Member&) const = default;
 };
 
 // The step of a checkpoint that has none, in a folder with a Convention.

@@ -28,6 +28,9 @@ void run_streaming(SaveJob& job, Feeder* feeder) {
 
 void Writer::join() {
   std::unique_lock lock(mutex_);
+  if (held_back_) {
+    start_working();
+  }
   std::thread thread = std::move(thread_);
   lock.unlock();
   if (thread.joinable()) {
@@ -37,7 +40,8 @@ void Writer::join() {
 
 std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, bool blocking) {
   throw_failure();
-  const std::shared_ptr<Buffer> staging = blocking ? nullptr : staging_.lease(job.plan.size);
+  const std::shared_ptr<Buffer> staging =
+      blocking ? nullptr : staging_.lease(job.plan.size, in_batch_);
   if (!staging) {
     drain();
     throw_failure();
@@ -70,8 +74,14 @@ std::shared_ptr<detail::Outcome> Writer::submit(SaveJob job, Feeder* feeder, boo
   }
 }
 
+void Writer::begin_batch() {
+  const std::lock_guard lock(mutex_);
+  in_batch_ = true;
+}
+
 void Writer::after_saves(std::string label, const Path& path, std::function<void(bool)> action) {
   const std::lock_guard lock(mutex_);
+  in_batch_ = false;
   auto instead = [earlier = watched_, action = std::move(action)] {
     action(std::none_of(earlier.begin(), earlier.end(),
                         [](const Watched& each) { return each.outcome->has_failed(); }));
@@ -79,13 +89,22 @@ void Writer::after_saves(std::string label, const Path& path, std::function<void
   enqueue({{std::move(label), path, {}, {}}, nullptr, nullptr, std::move(instead)});
 }
 
-std::shared_ptr<detail::Outcome> Writer::enqueue(Queued queued) {
+void Writer::start_working() {
   if (!working_) {
     if (thread_.joinable()) {
       thread_.join();
     }
     thread_ = start_thread([this] { work(); });
     working_ = true;
+  }
+  held_back_ = false;
+}
+
+std::shared_ptr<detail::Outcome> Writer::enqueue(Queued queued) {
+  if (in_batch_) {
+    held_back_ = true;
+  } else {
+    start_working();
   }
   auto outcome = std::make_shared<detail::Outcome>(queued.job.label);
   watched_.push_back({queued.job.path, outcome});
@@ -143,6 +162,9 @@ std::exception_ptr Writer::write(Queued queued, std::shared_ptr<Buffer>& unretur
 
 void Writer::drain(std::optional<Seconds> timeout) {
   std::unique_lock lock(mutex_);
+  if (held_back_) {
+    start_working();
+  }
   const std::deque<Watched> watched = watched_;
   lock.unlock();
   if (watched.empty() || watched.back().outcome->await(timeout)) {

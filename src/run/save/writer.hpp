@@ -44,8 +44,12 @@ class Writer {
   // is durable. First throws any failure that nobody was told of.
   std::shared_ptr<detail::Outcome> submit(SaveJob job, Feeder* feeder, bool blocking);
 
+  // The saves that follow are the files of one snapshot. They share the memory for one, and none is
+  // written before `after_saves` or a wait, so that copying has every core. Call it after `drain`.
+  void begin_batch();
+
   // Runs `action` in its turn, after the saves so far, and tells it whether all that were
-  // unfinished or unreported became durable. It counts as a save to `path`, and must not throw.
+  // unfinished or unreported became durable. It counts as a save to `path`, and fails as one.
   void after_saves(std::string label, const Path& path, std::function<void(bool)> action);
 
   // Waits for the saves so far. Throws TimeoutError, but not their failures.
@@ -74,7 +78,9 @@ class Writer {
     std::shared_ptr<detail::Outcome> outcome;
   };
 
-  std::shared_ptr<detail::Outcome> enqueue(Queued queued);  // The caller holds `mutex_`.
+  // The caller of these two holds `mutex_`.
+  std::shared_ptr<detail::Outcome> enqueue(Queued queued);
+  void start_working();
   void work();
   std::exception_ptr write(Queued queued, std::shared_ptr<Buffer>& unreturned);
 
@@ -83,6 +89,8 @@ class Writer {
   std::deque<std::pair<Queued, std::shared_ptr<detail::Outcome>>> queue_;
   std::deque<Watched> watched_;  // Unfinished, or failed with nobody told.
   bool working_ = false;
+  bool in_batch_ = false;
+  bool held_back_ = false;  // The queue has saves of a batch, and no thread is to take them yet.
   std::atomic<std::thread::id> worker_;  // That of `thread_`, while it works.
   std::thread thread_;  // Lives only while there is work, so that forking is usually clean.
 };

@@ -1,126 +1,35 @@
-"""waypost.transformers under the real Trainer."""
+"""SealCheckpoints and latest_checkpoint under the real Trainer."""
 
 import errno
-import os
-import resource
-import runpy
 import shutil
 import signal
-import socket
-import sys
 import time
 from pathlib import Path
 
 import pytest
-import torch
 
 import waypost
-from support import ROOT, assert_same, cli, cli_json, damage, flip, names
-from support.faults import RENAMES, Ext4Image, child, in_child, refuse
-
-os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-pytest.importorskip("transformers")
-from transformers import (
-    GPT2Config,
+from support import assert_same, cli, cli_json, damage, flip
+from support.faults import RENAMES, Ext4Image, in_child, refuse
+from support.hugging_face import (
+    RANKED,
     GPT2LMHeadModel,
-    Trainer,
-    TrainerCallback,
-    TrainingArguments,
+    On,
+    die,
+    die_in_the_optimizers_file,
+    killed,
+    latest,
+    latest_checkpoint,
+    make,
+    needs_stop_saves,
+    on_two_ranks,
+    preempt,
+    rows,
+    steps,
+    train,
 )
 
-from waypost.transformers import SealCheckpoints, latest_checkpoint
-
-ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(32).reshape(8, 4) % 16]
-SCORES = {2: 5.0, 4: 1.0, 6: 4.0, 8: 3.0, 10: 2.0}
-RANKED = {
-    "eval_strategy": "steps",
-    "eval_steps": 2,
-    "load_best_model_at_end": True,
-    "metric_for_best_model": "score",
-    "greater_is_better": False,
-}
-
-
-class On(TrainerCallback):
-    """Acts at one event of one step."""
-
-    def __init__(self, event, step, action):
-        setattr(self, event, lambda args, state, control, **_: self.act(state))
-        self.step, self.action = step, action
-
-    def act(self, state):
-        if state.global_step == self.step:
-            self.action()
-
-
-def make(folder, *callbacks, seal=True, **options):
-    torch.manual_seed(0)
-    config = GPT2Config(
-        vocab_size=16, n_positions=4, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
-    )
-    fixed = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "learning_rate": 0.01}
-    usual = {"max_steps": 10, "save_steps": 2, "per_device_train_batch_size": 2}
-    trainer = Trainer(
-        GPT2LMHeadModel(config),
-        TrainingArguments(str(folder), **{**fixed, **usual, **options}),
-        train_dataset=ROWS,
-        eval_dataset=ROWS[:1],
-        compute_metrics=lambda _: {"score": SCORES.get(trainer.state.global_step, 9.0)},
-        callbacks=[*callbacks, *([SealCheckpoints()] if seal else [])],
-    )
-    return trainer
-
-
-def train(folder, *callbacks, resume=None, **options):
-    trainer = make(folder, *callbacks, **options)
-    trainer.train(resume_from_checkpoint=resume and str(resume))
-    return trainer
-
-
-def steps(folder):
-    return sorted(int(name.removeprefix("checkpoint-")) for name in names(folder))
-
-
-def latest(folder):
-    return int(latest_checkpoint(folder).rpartition("-")[2])
-
-
-def rows(folder, status=0):
-    listing = cli_json("ls", folder, status=status)
-    return {row["step"]: row["status"] for row in listing["checkpoints"]}
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def killed(function, by=signal.SIGKILL):
-    with child(function) as process:
-        process.join(120)
-        assert process.exitcode == -by
-
-
-def die_in_the_optimizers_file():
-    """The weights are written first, and are smaller."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """As in a forked child, so that sums come out the same."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    """The weights after a training that nothing disturbed."""
-    return train(tmp_path_factory.mktemp("whole"), save_strategy="no").model.state_dict()
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.mark.parametrize(
@@ -266,14 +175,15 @@ def test_a_damaged_seal_is_damage_to_every_tool(folder):
         assert latest(folder) == 2
 
 
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("jit", [False, pytest.param(True, marks=needs_stop_saves)])
 def test_a_folder_that_another_program_touches_is_not_sealed_again(folder, jit):
     def touch():
         weights = folder / "checkpoint-2" / "model.safetensors"
         flip(weights, weights.stat().st_size - 1)
         (folder / "checkpoint-2" / "trainer_state.json").touch()
 
-    train(folder, On("on_train_end", 6, touch), max_steps=6, enable_jit_checkpoint=jit)
+    options = {"enable_jit_checkpoint": True} if jit else {}
+    train(folder, On("on_train_end", 6, touch), max_steps=6, **options)
     assert latest(folder) == 6
     cli("verify", folder / "checkpoint-2", status=1)
 
@@ -345,19 +255,12 @@ def test_subfolders_are_sealed_and_a_copy_resumes(tmp_path, folder):
         latest_checkpoint(copy.parent)
 
 
+@needs_stop_saves
 @pytest.mark.parametrize("save_steps", [2, 100])
 def test_a_save_on_sigterm_is_sealed(folder, save_steps):
     def job():
-        def preempt():
-            (jit,) = [each for each in trainer.callback_handler.callbacks if "JIT" in str(each)]
-            jit.jit_manager.kill_wait = 0
-            os.kill(os.getpid(), signal.SIGTERM)
-            while not jit.jit_manager.is_checkpoint_requested:
-                time.sleep(0.01)
-
-        trainer = make(
-            folder, On("on_step_end", 3, preempt), enable_jit_checkpoint=True, save_steps=save_steps
-        )
+        stop = On("on_step_end", 3, lambda: preempt(trainer))
+        trainer = make(folder, stop, enable_jit_checkpoint=True, save_steps=save_steps)
         trainer.train()
 
     in_child(job)
@@ -366,6 +269,7 @@ def test_a_save_on_sigterm_is_sealed(folder, save_steps):
     assert latest(folder) == steps(folder)[-1]
 
 
+@needs_stop_saves
 def test_a_kill_while_a_save_on_sigterm_writes_over_the_newest_leaves_another(folder):
     def job():
         def preempt():
@@ -383,21 +287,12 @@ def test_a_kill_while_a_save_on_sigterm_writes_over_the_newest_leaves_another(fo
 
 
 def test_the_seal_waits_for_the_files_of_every_rank(folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
     def rank(number):
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-        os.environ.update(RANK=str(number), LOCAL_RANK=str(number), OMP_NUM_THREADS="1")
-        os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
         slow = On("on_step_end", 4, lambda: time.sleep(number * 0.5))
         trainer = train(folder, slow, max_steps=4, save_total_limit=1, ddp_backend="gloo")
         assert (trainer.args.world_size, latest(folder)) == (2, 4)
 
-    with child(rank, 0) as first, child(rank, 1) as second:
-        for process in (first, second):
-            process.join(120)
-            assert process.exitcode == 0
+    on_two_ranks(rank)
     (row,) = cli_json("ls", folder)["checkpoints"]
     assert {"checkpoint-4/rng_state_0.pth", "checkpoint-4/rng_state_1.pth"} < set(row["files"])
 
@@ -410,13 +305,3 @@ def test_the_wrong_folder_is_refused(tmp_path, run, folder):
     train(tmp_path / "out", max_steps=2)
     with pytest.raises(ValueError, match="pass the output_dir"):
         latest_checkpoint(tmp_path / "out" / "checkpoint-2")
-
-
-@pytest.mark.usefixtures("unwarned")
-def test_the_example_resumes(folder, monkeypatch, capsys):
-    example = str(ROOT / "examples" / "train_with_transformers.py")
-    for count in (10, 30):
-        monkeypatch.setattr(sys, "argv", [example, str(folder), f"--steps={count}"])
-        runpy.run_path(example, run_name="__main__")
-    assert f"Resuming from {folder / 'checkpoint-10'}" in capsys.readouterr().out
-    assert steps(folder) == [20, 30]

@@ -1,28 +1,15 @@
-"""Sealed checkpoints for the Hugging Face Trainer. To seal a folder is to sync and checksum it.
-
-trainer = Trainer(..., callbacks=[SealCheckpoints()])
-trainer.train(resume_from_checkpoint=latest_checkpoint(args.output_dir))
-"""
+"""Seals the checkpoints that a Trainer writes in place. To seal is to sync and checksum."""
 
 import numbers
 from pathlib import Path
 from typing import Any
 
-try:
-    from transformers import TrainerCallback, TrainerState, TrainingArguments
-except ModuleNotFoundError as error:
-    if error.name != "transformers":
-        raise
-    raise ModuleNotFoundError(
-        "waypost.transformers needs Transformers; run: pip install 'waypost[transformers]'",
-        name=error.name,
-    ) from None
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from waypost import _core
 from waypost._arguments import PathLike, to_path
 from waypost._errors import relaying, warn
-
-__all__ = ["SealCheckpoints", "latest_checkpoint"]
+from waypost.transformers._ranks import wait_for_all_ranks
 
 # This attribute of the arguments keeps `save_total_limit` during training. They outlive the
 # callback when training fails and is tried again.
@@ -64,13 +51,10 @@ class SealCheckpoints(TrainerCallback):
             return
         if args.should_save:
             limit = args.save_total_limit or getattr(args, _LIMIT, 0)
-            self._folder = _core.TrainerFolder.open(_output_dir(args), retires=limit > 0)
+            self._folder = _core.TrainerFolder.open(output_dir_of(args), retires=limit > 0)
             self._seen = _save_times(args)
             self._sealed_step = state.global_step
-        # The Trainer would rotate before `on_save`, when the new folder is not yet durable.
-        if args.save_total_limit is not None:
-            setattr(args, _LIMIT, args.save_total_limit)
-            args.save_total_limit = None
+        take_over_limit(args)
         self.on_step_end(args, state, control)
 
     def on_step_end(
@@ -87,7 +71,7 @@ class SealCheckpoints(TrainerCallback):
     ) -> None:
         """Waits for all ranks, seals the new folder, and rotates."""
         if self._active:
-            _wait_for_all_ranks(args)  # Each rank writes files of its own.
+            wait_for_all_ranks(args)  # Each rank writes files of its own.
             self._seal(args, state, {state.global_step})
 
     @relaying
@@ -97,49 +81,65 @@ class SealCheckpoints(TrainerCallback):
         """Seals what is left, and hands `save_total_limit` back."""
         if not self._active:
             return
-        _wait_for_all_ranks(args)
+        wait_for_all_ranks(args)
         self._seal(args, state, set())
-        _wait_for_all_ranks(args)
-        args.save_total_limit = vars(args).pop(_LIMIT, None)
+        wait_for_all_ranks(args)
+        hand_back_limit(args)
         self._active, self._folder = False, None
         # No event comes between the last save and the load, so the check has to follow it.
-        if args.load_best_model_at_end and state.best_model_checkpoint:
-            _core.check_loaded_best(state.best_model_checkpoint)
+        check_loaded_best(args, state)
 
     def _seal(self, args: TrainingArguments, state: TrainerState, steps: set[int]) -> None:
         if self._folder is None:
             return
-        best = Path(state.best_model_checkpoint or "").name
-        limit = getattr(args, _LIMIT, 0)
-        times = _save_times(args)
+        times, least_kept = _save_times(args), 1
         if getattr(args, "enable_jit_checkpoint", False):
             # A save on SIGTERM comes with no `on_save`. Folders outside this stretch of steps were
             # touched or copied in by somebody else, and a seal would vouch for them.
             changed = {step for step, _ in times.items() - self._seen.items()}
             steps = steps | {at for at in changed if self._sealed_step <= at <= state.global_step}
             # Such a save may overwrite the newest folder when a kill is likely, so two are kept.
-            limit = 2 if limit == 1 else limit
+            least_kept = 2
         for step in sorted(steps):
-            self._folder.seal(step, _metrics_at(state, step), limit, best, _ranking(args))
+            self._folder.seal(describe_save(args, state, step, least_kept))
             self._sealed_step = step
         self._seen = times
 
 
-def _output_dir(args: TrainingArguments) -> Path:
+def output_dir_of(args: TrainingArguments) -> Path:
     return to_path(args.output_dir or "", "output_dir")
 
 
-def _wait_for_all_ranks(args: TrainingArguments) -> None:
-    if args.world_size > 1:
-        ranks: Any = args.distributed_state
-        ranks.wait_for_everyone()
+def take_over_limit(args: TrainingArguments) -> None:
+    """The Trainer would delete older checkpoints while the new one is not yet durable."""
+    if args.save_total_limit is not None:
+        setattr(args, _LIMIT, args.save_total_limit)
+        args.save_total_limit = None
+
+
+def hand_back_limit(args: TrainingArguments) -> None:
+    args.save_total_limit = vars(args).pop(_LIMIT, args.save_total_limit)
+
+
+def describe_save(
+    args: TrainingArguments, state: TrainerState, step: int, least_kept: int = 1
+) -> _core.TrainerSave:
+    limit = getattr(args, _LIMIT, 0)
+    best = Path(state.best_model_checkpoint or "").name
+    kept = max(limit, least_kept) if limit > 0 else 0
+    return _core.TrainerSave(step, _metrics_at(state, step), kept, best, _ranking(args))
+
+
+def check_loaded_best(args: TrainingArguments, state: TrainerState) -> None:
+    if args.load_best_model_at_end and state.best_model_checkpoint:
+        _core.check_loaded_best(state.best_model_checkpoint)
 
 
 def _save_times(args: TrainingArguments) -> dict[int, int]:
     """When the Trainer last finished writing the folder of each step."""
     return {
         int(step): path.stat().st_mtime_ns
-        for path in _output_dir(args).glob("checkpoint-*/trainer_state.json")
+        for path in output_dir_of(args).glob("checkpoint-*/trainer_state.json")
         if (step := path.parent.name.removeprefix("checkpoint-")).isdecimal()
     }
 

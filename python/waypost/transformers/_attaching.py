@@ -1,0 +1,236 @@
+"""`attach`: has Waypost write a Trainer's checkpoints, by the steps in `trainer_saves.hpp`."""
+
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from waypost import _core
+from waypost._codec.encode import encoded
+from waypost._devices.pinning import unpin_released
+from waypost._errors import relaying, warn
+from waypost._files import verify
+from waypost.transformers import _internals
+from waypost.transformers._ranks import from_first_rank, on_any_rank, wait_for_all_ranks
+from waypost.transformers._readers import may_be_used_at_once
+from waypost.transformers._sealing import (
+    SealCheckpoints,
+    check_loaded_best,
+    describe_save,
+    hand_back_limit,
+    latest_checkpoint,
+    output_dir_of,
+    take_over_limit,
+)
+
+_Trainer = TypeVar("_Trainer", bound=Trainer)
+
+
+def attach(trainer: _Trainer, *, wait: bool | None = None) -> _Trainer:
+    """Makes a Trainer save in the background, into its usual folders. Returns the same Trainer.
+
+    `train(resume_from_checkpoint=True)` then takes the newest sound checkpoint, and starts anew if
+    there is none yet. A failed background save is raised by the next save, or when training ends.
+
+    Args:
+        wait: Whether a save is durable before training goes on. By default it is only where a
+            callback or a subclass may use the files at once. A push to the hub always waits.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"attach takes a Trainer, and not {type(trainer).__name__}")
+    if not isinstance(wait, bool | None):
+        raise TypeError(f"wait must be True, False or None, not {wait!r}")
+    _core.refuse_in_drill("the Transformers Trainer")
+    _internals.hook(trainer, _Attachment(trainer, wait))
+    return trainer
+
+
+def _warn_of_sealing(cause: str) -> None:
+    warn(
+        f"attach cannot save in the background with {cause}. The Trainer writes each checkpoint "
+        "while training waits, and it is sealed afterwards"
+    )
+
+
+class _Attachment:
+    """Stays with a trainer, and gives each call of `train` its way of saving."""
+
+    def __init__(self, trainer: Any, wait: bool | None) -> None:
+        self._trainer, self._wait = trainer, wait
+        self._saves: _Saves | None = None
+
+    @relaying
+    def train(self, stock: Callable[[Any], Any], resume_from_checkpoint: Any) -> Any:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        if _internals.is_searching(trainer):
+            warn("the checkpoints of a hyperparameter search are left to the Trainer")
+            return stock(resume_from_checkpoint)
+        sealers = [each for each in handler.callbacks if isinstance(each, SealCheckpoints)]
+        others = [each for each in handler.callbacks if each not in sealers]
+        added: list[TrainerCallback] = []
+        try:
+            if unknown := _internals.unknown_setup(trainer):
+                _warn_of_sealing(unknown)
+                added += [SealCheckpoints()]
+                handler.callbacks = [*others, *added]
+            else:
+                self._saves = _Saves(trainer, self._wait)
+                added += self._saves.callbacks
+                handler.callbacks = [added[0], *others, added[1]]
+            return stock(self._choose_checkpoint(resume_from_checkpoint))
+        finally:
+            handler.callbacks = [each for each in handler.callbacks if each not in added + sealers]
+            handler.callbacks += sealers
+            hand_back_limit(trainer.args)
+            saves, self._saves = self._saves, None
+            if saves is not None:
+                saves.close()
+
+    def _choose_checkpoint(self, source: Any) -> Any:
+        args = self._trainer.args
+        if source is True:
+            return from_first_rank(args, lambda: latest_checkpoint(args.output_dir))
+        is_sealed = source and os.path.exists(os.path.join(source, ".waypost-record"))
+        if is_sealed and args.should_save and not (report := verify(source)):
+            warn(f"resuming from {str(source)!r}, which is damaged: {report.problems[0]}")
+        return source
+
+    def save(self, stock: Callable[[], object]) -> None:
+        if self._saves is None:
+            stock()
+        else:
+            self._saves.save(stock)
+
+    def load_best(self, stock: Callable[[], object]) -> None:
+        if self._saves is not None:
+            self._saves.finish()
+        stock()
+
+
+class _Saves:
+    """The saves of one call of `train`. Every rank makes the same calls, and rank 0 writes."""
+
+    def __init__(self, trainer: Any, wait: bool | None) -> None:
+        self._trainer, self._args, self._wait = trainer, trainer.args, wait
+        self._writer: _core.TrainerSaves | None = None
+        self._scratch = from_first_rank(self._args, self._open)
+        self._numbers = itertools.count()
+        self._has_waited: bool | None = None  # Of the save that `seal` has yet to follow, if any.
+        self.stop_save = _internals.StopSave.take_over(trainer, self._finish_stop_save)
+        self.callbacks = [_Before(self), _After(self)]
+
+    def _open(self) -> Path:
+        self._writer = _core.TrainerSaves.open(output_dir_of(self._args))
+        return self._writer.scratch()
+
+    def _must_wait(self) -> bool:
+        is_pushed = self._args.push_to_hub and self._args.hub_strategy != "end"
+        if is_pushed or _internals.has_offloaded_weights(self._trainer):
+            return True
+        if self._wait is not None:
+            return self._wait
+        return may_be_used_at_once(self._trainer, self.callbacks)
+
+    @relaying
+    def save(self, stock: Callable[[], object]) -> None:
+        args, state, writer = self._args, self._trainer.state, self._writer
+        written = self._scratch / str(next(self._numbers)) / f"checkpoint-{state.global_step}"
+        waits = self._must_wait()
+        if writer is not None:
+            writer.begin(state.global_step, waits)
+        hand_back_limit(args)  # The arguments are saved too. The hidden folder has none to rotate.
+        try:
+            with (
+                _internals.diverted(self._trainer, written.parent) as push,
+                _internals.large_files_written_by(self._write, written),
+            ):
+                stock()
+                wait_for_all_ranks(args)  # Each rank writes files of its own.
+        finally:
+            take_over_limit(args)
+        if writer is not None:
+            writer.publish(written, describe_save(args, state, state.global_step))
+        self._has_waited = waits
+        wait_for_all_ranks(args)
+        push()
+
+    def _write(self, value: Any, path: Path) -> None:
+        assert self._writer is not None, "only rank 0 saves weights and optimizers"
+        with encoded(value, vet=False) as snapshot:
+            self._writer.write(snapshot, path)
+
+    @relaying
+    def seal(self) -> None:
+        """Takes in what callbacks have changed since a save that waited, and retires."""
+        args, state = self._args, self._trainer.state
+        has_waited, self._has_waited = self._has_waited, None
+        wait_for_all_ranks(args)
+        if self._writer is None or has_waited is False:
+            return
+        if not (output_dir_of(args) / f"checkpoint-{state.global_step}").is_dir():
+            return  # A subclass has chosen not to save.
+        if has_waited is None:
+            _warn_of_sealing("a subclass whose _save_checkpoint does not call super()")
+        self._writer.seal(describe_save(args, state, state.global_step))
+
+    @relaying
+    def finish(self) -> None:
+        """On return, every rank can open every checkpoint."""
+        from_first_rank(self._args, self._wait_for_writer)
+
+    def _wait_for_writer(self) -> None:
+        if self._writer is not None:
+            self._writer.wait()
+
+    def _finish_stop_save(self) -> None:
+        self.seal()
+        self.finish()
+
+    def close(self) -> None:
+        if self.stop_save is not None:
+            self.stop_save.hand_back()
+        try:
+            self._wait_for_writer()
+        finally:
+            if self._writer is not None:
+                self._writer.close()
+            unpin_released()
+
+
+class _Before(TrainerCallback):
+    """Comes before the other callbacks."""
+
+    def __init__(self, saves: _Saves) -> None:
+        self._saves = saves
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        take_over_limit(args)
+
+    def on_step_end(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        if (stop_save := self._saves.stop_save) is not None:
+            stop_save.is_checkpoint_requested = on_any_rank(args, stop_save.has_signal())
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any
+    ) -> None:
+        self._saves.finish()
+
+
+class _After(TrainerCallback):
+    """Comes after the other callbacks."""
+
+    def __init__(self, saves: _Saves) -> None:
+        self._saves = saves
+
+    def on_save(self, *_: Any, **kwargs: Any) -> None:
+        self._saves.seal()
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any
+    ) -> None:
+        check_loaded_best(args, state)
