@@ -1,3 +1,4 @@
+#include <nanobind/stl/unique_ptr.h>
 
 #include "format/pickle/slots.hpp"
 #include "io/parallel_write.hpp"
@@ -8,15 +9,6 @@
 
 namespace waypost::bindings {
 namespace {
-
-Tensor::Shape to_shape(nb::handle sizes) {
-  const auto tuple = nb::cast<nb::tuple>(sizes);
-  Tensor::Shape shape(tuple.size());
-  for (std::size_t d = 0; d < shape.size(); ++d) {
-    shape[d] = nb::cast<std::int64_t>(tuple[d]);
-  }
-  return shape;
-}
 
 class CallbackSink final : public Sink {
  public:
@@ -45,6 +37,22 @@ Snapshot::Snapshot(const nb::bytes& pickle, const nb::list& rows, nb::object dev
     table.emplace_back(to_tensor(nb::cast<nb::tuple>(row)));
   }
   root_ = from_slots({pickle.c_str(), pickle.size()}, table, cycles_);
+}
+
+std::unique_ptr<Snapshot> Snapshot::of_plain(nb::handle value, const TorchTypes& torch,
+                                             nb::list& owners, nb::handle row_of,
+                                             nb::object devices) {
+  std::unique_ptr<Snapshot> snapshot(new Snapshot(std::move(devices)));
+  auto root = from_plain(value, torch, owners, [&](nb::handle tensor) -> std::optional<Tensor> {
+    const nb::object row = row_of(tensor);
+    return row.is_none() ? std::nullopt
+                         : std::optional(snapshot->to_tensor(nb::cast<nb::tuple>(row)));
+  });
+  if (!root) {
+    return nullptr;
+  }
+  snapshot->root_ = *std::move(root);
+  return snapshot;
 }
 
 Tensor Snapshot::to_tensor(const nb::tuple& row) {
@@ -117,6 +125,15 @@ void bind_saving(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot")
       .def(nb::init<const nb::bytes&, const nb::list&, nb::object>(), "pickle"_a, "rows"_a,
            "devices"_a)
+      .def_static(
+          "of_plain",
+          [](nb::handle value, nb::dict roles, nb::dict codes, nb::object layout, nb::list owners,
+             nb::handle row_of, nb::object devices) {
+            const TorchTypes torch{std::move(roles), std::move(codes), std::move(layout)};
+            return Snapshot::of_plain(value, torch, owners, row_of, std::move(devices));
+          },
+          "value"_a.none(), "roles"_a, "codes"_a, "layout"_a.none(), "owners"_a, "row_of"_a,
+          "devices"_a)
       .def("suspects",
            [](const Snapshot& snapshot, const AllowedNames& allowed) {
              nb::list suspects;

@@ -5,6 +5,7 @@
 
 #include "common.hpp"
 #include "io/plan.hpp"
+#include "plain_values.hpp"
 #include "run/save/late_copy.hpp"
 #include "value/cycle_guard.hpp"
 
@@ -16,6 +17,10 @@ class Snapshot final : public Feeder {
   // `_codec/encode.py` describes the rows. `devices` is the `DeviceTensors` that copies those
   // that are not in host memory.
   Snapshot(const nb::bytes& pickle, const nb::list& rows, nb::object devices);
+  // Does without a pickle, if `value` is plain. `row_of` gives a tensor's row, or None.
+  static std::unique_ptr<Snapshot> of_plain(nb::handle value, const TorchTypes& torch,
+                                            nb::list& owners, nb::handle row_of,
+                                            nb::object devices);
 
   const Value& root() const { return root_; }
 
@@ -28,6 +33,8 @@ class Snapshot final : public Feeder {
   std::string describe_breach(const std::set<std::pair<std::size_t, std::uint64_t>>& changed) const;
 
  private:
+  explicit Snapshot(nb::object devices) : devices_(std::move(devices)) {}
+
   nb::list request_rows(const Buffer& buffer, std::span<const FeedRequest> requests) const;
   Tensor to_tensor(const nb::tuple& row);
 

@@ -152,23 +152,6 @@ std::string to_key(nb::handle key) {
   return text;
 }
 
-std::optional<Value> to_scalar(nb::handle value) {
-  std::int64_t integer = 0;
-  if (value.is_none()) {
-    return Value();
-  }
-  if (PyBool_Check(value.ptr())) {
-    return value.ptr() == Py_True;
-  }
-  if (PyFloat_CheckExact(value.ptr())) {
-    return PyFloat_AS_DOUBLE(value.ptr());
-  }
-  if (PyLong_CheckExact(value.ptr()) && nb::try_cast(value, integer)) {
-    return integer;
-  }
-  return std::nullopt;
-}
-
 Loader loader_of(Value value, const std::string& store) {
   return Loader(Reader(std::move(value), "the store " + quote(store)));
 }

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "loading.hpp"
+#include "plain_values.hpp"
 #include "store/store.hpp"
 
 namespace waypost::bindings {
 
 std::string to_key(nb::handle key);
-// Returns nothing for a value that has to be pickled.
-std::optional<Value> to_scalar(nb::handle value);
 
 // `store` is the name that messages give.
 Loader loader_of(Value value, const std::string& store);

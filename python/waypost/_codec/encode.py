@@ -1,5 +1,7 @@
 """Turns a Python value into a pickle and a tensor table, with the stock pickler.
 
+A value of plain containers and torch tensors needs no pickle; see `bindings/plain_values.hpp`.
+
 A row of the table is `(place, dtype, shape, strides, role, requires_grad)`. The place is a host
 address, or for a device `(storage number, offset, storage size, device)`.
 
@@ -82,6 +84,8 @@ class _Pickler(_Base):
         self._numpy: Any = sys.modules.get("numpy")
         self._roles: dict[type, int] = {}
         self._scalar_types: set[type] = set()  # Those of NumPy's that were met, and have two forms.
+        self._real_codes: dict[Any, int] = {}
+        self._strided = None
         if self._torch is not None:
             self._codes = torch_codes()
             self._real_codes = _real_codes()
@@ -129,6 +133,15 @@ class _Pickler(_Base):
             self.has_met_object = True
         inherited = getattr(super(), "reducer_override", None)
         return inherited(obj) if inherited else NotImplemented
+
+    def snapshot_of_plain(self, value: Any) -> _core.Snapshot | None:
+        """Takes the place of `dump`, and returns None if the value is not plain."""
+        torch_types = self._roles, self._real_codes, self._strided
+        return _core.Snapshot.of_plain(value, *torch_types, self.alive, self._row_of, self.devices)
+
+    def _row_of(self, tensor: Any) -> tuple[Any, ...] | None:
+        recipe = self._reduce_tensor(tensor, self._roles[type(tensor)])
+        return None if recipe is NotImplemented else self.rows[-1]
 
     def has_lost_memory(self) -> bool:
         """Whether an object's own code has resized a storage that a row already points into."""
@@ -293,9 +306,13 @@ def encoded(
     """Gives a snapshot that points into the tensors, and so is valid only inside the block."""
     devices = devices or DeviceTensors()
     with collector_paused():
-        snapshot, _owners = _encode(value, _pickler_class(pickler), devices)
-    if vet:
-        _warn_of_unsafe_classes(snapshot)
+        plain = _pickler_class(pickle.Pickler)(io.BytesIO(), devices)
+        # Another pickler may have its own way with any value.
+        snapshot = plain.snapshot_of_plain(value) if pickler is pickle.Pickler else None
+        if snapshot is None:
+            snapshot, _owners = _encode(value, _pickler_class(pickler), devices)
+            if vet:
+                _warn_of_unsafe_classes(snapshot)
     try:
         yield snapshot
     finally:

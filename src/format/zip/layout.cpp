@@ -89,15 +89,33 @@ void put_end_records(std::string& out, std::uint64_t count, std::uint64_t offset
   put<std::uint16_t>(out, kTrailerBytes);
 }
 
+// Where the padding starts that aligns the entry's data.
+std::uint64_t end_of_local_fields(const ZipEntry& entry) {
+  return entry.header_offset + kLocalHeaderBytes + kZipFolder.size() + entry.name.size() +
+         zip64_field({entry.size, entry.size}).size() + 4;
+}
+
 }  // namespace
+
+std::uint64_t data_offset_of(const ZipEntry& entry) {
+  return round_up(end_of_local_fields(entry), kDataAlignment);
+}
+
+std::uint64_t directory_bytes(std::span<const ZipEntry> entries) {
+  static const std::uint64_t when_empty = directory({}, 0).size();
+  std::uint64_t size = when_empty;
+  for (const ZipEntry& entry : entries) {
+    size += kCentralHeaderBytes + kZipFolder.size() + entry.name.size() +
+            zip64_field({entry.size, entry.size, entry.header_offset}).size();
+  }
+  return size;
+}
 
 std::string local_header(const ZipEntry& entry) {
   const std::string zip64 = zip64_field({entry.size, entry.size});
-  const std::uint64_t unpadded = entry.header_offset + kLocalHeaderBytes + kZipFolder.size() +
-                                 entry.name.size() + zip64.size() + 4;
-  const std::size_t padding = round_up(unpadded, kDataAlignment) - unpadded;
+  const std::size_t padding = data_offset_of(entry) - end_of_local_fields(entry);
   std::string out;
-  out.reserve(unpadded - entry.header_offset + padding);
+  out.reserve(data_offset_of(entry) - entry.header_offset);
   put<std::uint32_t>(out, kLocalSignature);
   put_common(out, entry, 0, zip64.size() + 4 + padding);
   out.append(kZipFolder).append(entry.name).append(zip64).append("FB");  // torch's padding field.

@@ -26,6 +26,7 @@ inline constexpr std::uint32_t kLocator64Signature = 0x07064B50;
 inline constexpr std::uint32_t kOverflow32 = 0xFFFFFFFF;
 inline constexpr std::uint16_t kZip64Field = 1;
 inline constexpr std::size_t kLocalHeaderBytes = 30;
+inline constexpr std::size_t kCentralHeaderBytes = 46;
 inline constexpr std::size_t kEndBytes = 22;
 
 // The trailer is the zip comment that ends a Waypost file:
@@ -45,10 +46,12 @@ struct ZipEntry {
 
 // The header is padded so that the data starts on a multiple of 64.
 std::string local_header(const ZipEntry& entry);
+std::uint64_t data_offset_of(const ZipEntry& entry);
 // The descriptor comes after the data and holds its checksum, so a file is written in one pass.
 std::string data_descriptor(const ZipEntry& entry);
 // Returns the central directory, the end records and the trailer.
 std::string directory(std::span<const ZipEntry> entries, std::uint64_t offset);
+std::uint64_t directory_bytes(std::span<const ZipEntry> entries);
 
 // The digest covers the names, sizes and checksums of all other entries in any order, so it
 // survives re-zipping.

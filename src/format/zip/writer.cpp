@@ -72,7 +72,7 @@ Plan plan_zip(std::vector<ZipInput> inputs) {
   entries.reserve(inputs.size() + 1);
   const auto add = [&](std::string name, std::uint64_t size) {
     ZipEntry& entry = entries.emplace_back(ZipEntry{std::move(name), size, plan.size});
-    entry.data_offset = entry.header_offset + local_header(entry).size();
+    entry.data_offset = data_offset_of(entry);
     plan.size = end_of(entry);
     return entry.data_offset;
   };
@@ -81,7 +81,7 @@ Plan plan_zip(std::vector<ZipInput> inputs) {
     plan.parts.push_back({add(std::move(input.name), size), size, std::move(input.contents)});
   }
   add(std::string(kDigestEntry), kCrcTextBytes);
-  plan.size += directory(entries, plan.size).size();
+  plan.size += directory_bytes(entries);
   plan.framing = std::make_unique<ZipFraming>(std::move(entries));
   return plan;
 }
