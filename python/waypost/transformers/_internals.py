@@ -15,8 +15,11 @@ from pathlib import Path
 from typing import Any, Protocol
 from unittest.mock import patch
 
+import numpy
+import torch
 import transformers
 from transformers import Trainer
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 # The releases from the first up to, but without, the second.
 KNOWN_VERSIONS = (4, 46), (6, 0)
@@ -67,6 +70,23 @@ class Hooked(Trainer):
     def _load_best_model(self) -> None:
         self.waypost_hooks.load_best(super()._load_best_model)
 
+    def _load_rng_state(self, checkpoint: Any) -> None:
+        with loadable_rng_state():
+            super()._load_rng_state(checkpoint)
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+def loadable_rng_state() -> contextlib.AbstractContextManager[object]:
+    """Before 4.47, the Trainer saves a NumPy array that torch 2.6 and later refuse to load."""
+    if _version() >= (4, 47):
+        return contextlib.nullcontext()
+    array = numpy.zeros(1, numpy.uint32)
+    needed: list[Any] = [array.__reduce__()[0], numpy.ndarray, numpy.dtype, type(array.dtype)]
+    return torch.serialization.safe_globals(needed)
+
 
 def hook(trainer: Any, hooks: Hooks) -> None:
     if not isinstance(trainer, Hooked):
@@ -82,15 +102,14 @@ def is_searching(trainer: Any) -> bool:
 
 def unknown_setup(trainer: Any) -> str | None:
     """What keeps this trainer's saves from being taken over, if anything does."""
-    version = transformers.__version__
     first, end = KNOWN_VERSIONS
-    if not first <= tuple(map(int, version.split(".")[:2])) < end:
-        return f"Transformers {version}"
+    if not first <= _version() < end:
+        return f"Transformers {transformers.__version__}"
     strategy: str = trainer.accelerator.distributed_type.value
     if strategy != "NO" and not strategy.startswith("MULTI_"):
         return strategy
     is_sharded = getattr(trainer, "is_distributed_loading_by_transformers", False)
-    if is_sharded or transformers.utils.is_sagemaker_mp_enabled():
+    if is_sharded or is_sagemaker_mp_enabled():
         return "model parallelism"
     if trainer.args.save_on_each_node:
         return "save_on_each_node"

@@ -55,7 +55,8 @@ def train(folder, *callbacks, resume=True, **options):
 
 def stock(folder, *callbacks, resume=None, **options):
     trainer = make(folder, *callbacks, seal=False, **options)
-    trainer.train(resume_from_checkpoint=resume)
+    with _internals.loadable_rng_state():
+        trainer.train(resume_from_checkpoint=resume)
     return trainer
 
 
@@ -360,18 +361,17 @@ class SavesByItself(Trainer):
 
 
 @pytest.mark.parametrize(
-    ("options", "version", "cause"),
+    ("options", "versions", "cause"),
     [
-        ({}, "6.0.0.dev0", "Transformers 6.0.0.dev0"),
+        ({}, ((3, 0), (4, 0)), r"Transformers \d"),
         ({"save_on_each_node": True}, None, "save_on_each_node"),
         ({"kind": SavesByItself}, None, "a subclass"),
     ],
 )
 def test_what_is_unknown_is_sealed_with_a_warning(
-    folder, whole, monkeypatch, options, version, cause
+    folder, whole, monkeypatch, options, versions, cause
 ):
-    if version:
-        monkeypatch.setattr(_internals.transformers, "__version__", version)
+    monkeypatch.setattr(_internals, "KNOWN_VERSIONS", versions or _internals.KNOWN_VERSIONS)
     for max_steps in (4, 6):
         with pytest.warns(UserWarning, match=f"background with {cause}"):
             trainer = train(folder, max_steps=max_steps, save_total_limit=2, **options)
@@ -426,6 +426,10 @@ def test_two_ranks_resume_exactly(tmp_path, stop):
             assert trainer.train().global_step == 5
 
     def second(rank):
+        # Older Trainers load the optimizer to "cpu:0", which torch does not know.
+        torch.serialization.register_package(
+            99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+        )
         resumed = train(folder, **options)
         assert Path(resumed.state.best_model_checkpoint) == folder / "checkpoint-4"
         theirs = make(tmp_path / "stock", seal=False, **options)
@@ -463,7 +467,8 @@ def test_the_private_names_that_attach_uses_are_still_there():
     """If this fails, Transformers or PEFT has changed: mend waypost/transformers/_internals.py."""
     pytest.importorskip("peft")
     methods = {*_internals.SAVING_METHODS, "_get_output_dir", "_push_from_checkpoint"}
-    assert methods - {"_save_scaler"} | {"_load_best_model"} <= vars(Trainer).keys()
+    methods |= {"_load_best_model", "_load_rng_state"}
+    assert methods - {"_save_scaler"} <= vars(Trainer).keys()  # Older versions save no scaler.
     for module, name in _internals.FILE_WRITERS:
         assert callable(getattr(importlib.import_module(module), name))
 

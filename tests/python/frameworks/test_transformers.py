@@ -20,6 +20,7 @@ from support.hugging_face import (
     killed,
     latest,
     latest_checkpoint,
+    loadable_rng_state,
     make,
     needs_stop_saves,
     on_two_ranks,
@@ -127,7 +128,8 @@ def test_the_limit_outlives_a_failed_training(folder):
         trainer.train()
     trainer.remove_callback(crash)
     trainer.args.restore_callback_states_from_checkpoint = True  # Makes a new callback.
-    trainer.train(resume_from_checkpoint=latest_checkpoint(folder))
+    with loadable_rng_state():
+        trainer.train(resume_from_checkpoint=latest_checkpoint(folder))
     assert (steps(folder), trainer.args.save_total_limit) == ([8, 10], 2)
 
 

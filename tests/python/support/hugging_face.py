@@ -18,6 +18,7 @@ pytest.importorskip("transformers")
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from waypost.transformers import SealCheckpoints, latest_checkpoint
+from waypost.transformers._internals import loadable_rng_state
 
 needs_stop_saves = pytest.mark.skipif(
     not hasattr(TrainingArguments, "enable_jit_checkpoint"),
@@ -76,7 +77,8 @@ def make(folder, *callbacks, seal=True, kind=Trainer, model=gpt2, **options):
 
 def train(folder, *callbacks, resume=None, **options):
     trainer = make(folder, *callbacks, **options)
-    trainer.train(resume_from_checkpoint=resume and str(resume))
+    with loadable_rng_state():
+        trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer
 
 
