@@ -1,5 +1,6 @@
 #include "value/walk.hpp"
 
+#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -130,7 +131,8 @@ NestingScope::NestingScope(std::size_t& depth) : depth_(depth) {
 }
 
 void walk(const Value& root, const std::function<void(const Value&, const KeyPath&)>& visit) {
-  std::unordered_set<const void*> seen;
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<const void*> seen(&arena);
   KeyPath path;
   std::size_t depth = 0;
   const Visit step = [&](Value& node, const Value& key) {

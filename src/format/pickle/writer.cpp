@@ -120,17 +120,18 @@ void PickleWriter::counted(Op code, std::string_view data) {
 }
 
 template <class Write>
-void PickleWriter::shared_text(const std::string& key, const Write& write_first) {
-  if (const auto known = texts_.find(key); known != texts_.end()) {
+void PickleWriter::shared_text(const Write& write_first) {
+  if (const auto known = texts_.find(key_); known != texts_.end()) {
     return memo(Op::BinGet, Op::LongBinGet, known->second);
   }
   write_first();
-  texts_.emplace(key, memo_size_);
+  texts_.emplace(key_, memo_size_);
   memo(Op::BinPut, Op::LongBinPut, memo_size_++);
 }
 
 void PickleWriter::word(const std::string& utf8) {
-  shared_text("\n" + utf8, [&] { text(utf8); });
+  key_.assign("\n").append(utf8);
+  shared_text([&] { text(utf8); });
 }
 
 void PickleWriter::name(std::string_view module, std::string_view qualified_name) {
@@ -140,11 +141,10 @@ void PickleWriter::name(std::string_view module, std::string_view qualified_name
     name("builtins", "getattr");
   }
   std::size_t end = qualified_name.find('.');
-  std::string lines(module);
-  lines.append("\n").append(qualified_name.substr(0, end)).append("\n");
-  shared_text(lines, [&] {
+  key_.assign(module).append("\n").append(qualified_name.substr(0, end)).append("\n");
+  shared_text([&] {
     op(Op::Global);
-    out_ += lines;
+    out_ += key_;
   });
   while (end != std::string_view::npos) {
     const std::size_t start = end + 1;

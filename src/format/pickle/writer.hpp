@@ -2,6 +2,7 @@
 // LibTorch both read.
 #pragma once
 
+#include <memory_resource>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -47,10 +48,12 @@ class PickleWriter {
   void dict(const Value& node);
   void memo(Op short_form, Op long_form, std::uint32_t index);
   template <class Write>
-  void shared_text(const std::string& key, const Write& write_first);
+  void shared_text(const Write& write_first);
 
   std::string out_;
-  std::unordered_map<const void*, std::uint32_t> nodes_;
+  std::pmr::monotonic_buffer_resource arena_;  // Saves an allocation for each node.
+  std::pmr::unordered_map<const void*, std::uint32_t> nodes_{&arena_};
+  std::string key_;  // What `shared_text` looks up. It is kept for its memory.
   std::unordered_map<std::string, std::uint32_t> texts_;
   std::uint32_t memo_size_ = 0;
   std::size_t depth_ = 0;

@@ -221,7 +221,8 @@ class TorchPickler final : public PickleWriter {
   const StorageLayout& layout_;
   std::span<const std::string> keys_;
   const std::unordered_set<const Tensor*>& arrays_;  // Those that belong to objects.
-  std::unordered_map<const Tensor*, const Placement*> placements_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<const Tensor*, const Placement*> placements_{&arena_};
 };
 
 }  // namespace

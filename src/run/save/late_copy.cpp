@@ -1,6 +1,7 @@
 #include "run/save/late_copy.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 #include <set>
 #include <utility>
@@ -21,9 +22,11 @@ bool lies_before(LateCopy::Region a, LateCopy::Region b) {
 }
 
 // The kernel cannot read some memory that a driver has mapped, though the process can.
-bool can_be_guarded(LateCopy::Region region) {
-  std::array<std::byte, 1> first{};
-  return guarded_copy(first, std::array{region.first(1)});
+bool can_be_guarded(std::span<const LateCopy::Region> regions) {
+  std::vector<LateCopy::Region> firsts(regions.size());
+  std::ranges::transform(regions, firsts.begin(), [](auto region) { return region.first(1); });
+  std::vector<std::byte> bytes(firsts.size());
+  return guarded_copy(bytes, firsts);
 }
 
 }  // namespace
@@ -42,6 +45,7 @@ std::string describe_breach(const Value& root, const std::function<bool(const Te
 }
 
 LateCopy::LateCopy(std::vector<Region> offered) : offered_(std::move(offered)) {
+  std::erase_if(offered_, [](Region region) { return region.size() < kLeastBytes; });
   std::sort(offered_.begin(), offered_.end(), lies_before);
 }
 
@@ -66,6 +70,7 @@ LateCopy::Samples LateCopy::samples_of(Region region) {
 
 void LateCopy::take(Plan& plan) {
   pieces_.reserve(offered_.size());
+  const bool are_all_guarded = offered_.size() <= IOV_MAX && can_be_guarded(offered_);
   for (Part& part : plan.parts) {
     if (part.size < kLeastBytes || part.source.storage->data == nullptr ||
         !part.source.is_contiguous()) {
@@ -73,7 +78,7 @@ void LateCopy::take(Plan& plan) {
     }
     const Region source(part.source.data(), part.size);
     if (std::binary_search(offered_.begin(), offered_.end(), source, lies_before) &&
-        can_be_guarded(source)) {
+        (are_all_guarded || can_be_guarded({&source, 1}))) {
       pieces_.push_back({source, part.offset, samples_of(source)});
       part.source = Tensor();
     }
