@@ -20,6 +20,7 @@ from waypost._runs.rules import Best, Every, Last
 from waypost._runs.run import Run
 from waypost._runs.view import RunView, open
 from waypost._stores.local import SharedStore
+from waypost._templates.ref import Ref
 from waypost._tracking import Trainable
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "MismatchError",
     "Opaque",
     "Pending",
+    "Ref",
     "Report",
     "Run",
     "RunView",

@@ -42,7 +42,7 @@ class Checkpoint:
         return info
 
     def load(self, map_location: Any = None, **options: Any) -> Any:
-        """Takes the arguments of `waypost.load`."""
+        """Takes the arguments of `waypost.load`, such as `keys=` and `like=`."""
         return load(self.path, map_location, **options)
 
     def __fspath__(self) -> str:

@@ -13,10 +13,13 @@ from waypost import _core
 from waypost._arguments import PathLike, check_choice, to_names, to_path
 from waypost._codec.decode import Decoding, decode, has_torch
 from waypost._codec.encode import encoded
+from waypost._codec.jax_arrays import with_pickled_keys
 from waypost._codec.safety import allowed_classes, is_safety_forced
 from waypost._errors import DamagedError, UsageError, also, as_runtime_error_too, relaying
 from waypost._pending import Pending, to_pending
 from waypost._streams import check_binary, read_next_file, write_all
+from waypost._templates.loading import load_like
+from waypost._templates.storing import without_refs
 from waypost._urls import Url, is_url
 
 _PICKLE_ARGS = {"fix_imports", "encoding", "errors", "buffers"}
@@ -63,6 +66,11 @@ def _is_storage(obj: object) -> bool:
     return torch is not None and isinstance(obj, torch.TypedStorage | torch.UntypedStorage)
 
 
+def _as_stored(obj: Any) -> Any:
+    plain = without_refs(obj)
+    return with_pickled_keys(obj) if plain is obj else plain
+
+
 @relaying
 def save(
     obj: Any,
@@ -79,7 +87,7 @@ def save(
     The `Pickler` of `pickle_module` is used. The later arguments only pick an encoding, and are
     ignored.
     """
-    pickler = _class_in(pickle_module, "Pickler")
+    pickler, obj = _class_in(pickle_module, "Pickler"), _as_stored(obj)
     if not hasattr(f, "write"):
         path = to_path(f, "the file to save to")
         with encoded(obj, pickler=pickler) as snapshot:
@@ -107,7 +115,7 @@ def save_async(obj: Any, path: PathLike) -> Pending[Path]:
     First raises the failure of an earlier call, if nobody has waited for that one.
     """
     target = to_path(path, "the file to save to")
-    with encoded(obj) as snapshot:
+    with encoded(_as_stored(obj)) as snapshot:
         return to_pending(_core.save_async(snapshot, target), Path)
 
 
@@ -166,6 +174,7 @@ def load(
     allow: Iterable[Any] = (),
     unknown: Literal["error", "opaque"] = "error",
     framework: Literal["auto", "torch", "numpy"] = "auto",
+    like: Any = None,
     **pickle_load_args: Any,
 ) -> Any:
     """Stands in for `torch.load`. Checks checksums, and runs none of the file's code.
@@ -183,6 +192,8 @@ def load(
         allow: More classes and functions, or their full names, that may be built.
         unknown: Whether any other class raises `UnsafeError` or comes back as an `Opaque`.
         framework: What tensors become. "auto" is torch if it is installed.
+        like: A template of the result, as the value of a `Ref` is for a resume: it gives the
+            classes, frameworks and shardings. Only the top-level entries that it has are read.
         pickle_load_args: These go to the `Unpickler`. `encoding` and `errors` have no effect.
     """
     unpickler = _class_in(pickle_module, "Unpickler")
@@ -209,7 +220,7 @@ def load(
         unpickler,
         pickle_load_args,
     )
-    return decode(loader, how)
+    return decode(loader, how) if like is None else load_like(loader, how, like, keys is not None)
 
 
 @relaying

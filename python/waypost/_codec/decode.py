@@ -21,6 +21,7 @@ from waypost._codec.homes import Homes
 from waypost._codec.safety import Allowed
 from waypost._devices import uploads
 from waypost._errors import Error, UnsafeError, in_place_of
+from waypost._jax.tagged import without_tags
 
 if TYPE_CHECKING:
     _Base = pickle.Unpickler
@@ -171,4 +172,4 @@ def decode(loader: _core.Loader, how: Decoding) -> Any:
     except Exception as error:
         message = f"cannot rebuild the objects in {loader.name}: {error!r}"
         raise in_place_of(error, Error, message) from error
-    return value
+    return without_tags(value, data)

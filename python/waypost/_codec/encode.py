@@ -22,10 +22,12 @@ from typing import TYPE_CHECKING, Any
 from waypost import _core, _slots
 from waypost._codec.collector import collector_paused
 from waypost._codec.dtypes import numpy_code, torch_codes
+from waypost._codec.jax_arrays import Recipe, reduce_jax_array
 from waypost._codec.safety import allowed_classes
 from waypost._devices.memory import is_freed, lacks_memory
 from waypost._devices.staging import DeviceTensors
 from waypost._errors import UsageError, in_place_of, warn
+from waypost._jax.arrays import UnreadableArray, is_jax_array
 from waypost._opaque import Opaque
 from waypost._slots import Role
 from waypost._trees import KeyPath, dotted, walk
@@ -108,6 +110,8 @@ class _Pickler(_Base):
             self.alive.append(storage)
             rows.append((address, code, obj.shape, obj.stride(), role, obj.requires_grad))
             return _slots.tensor, (len(rows) - 1,)
+        if type(obj) is Recipe:
+            return obj.parts
         if type(obj) in self._scalar_types:
             return _slots.either, (obj.item(), *obj.__reduce__())
         if isinstance(obj, Opaque):
@@ -126,9 +130,8 @@ class _Pickler(_Base):
             if isinstance(obj, numpy.generic) and _has_plain_form(obj):
                 self._scalar_types.add(type(obj))
                 return self.reducer_override(obj)
-            if _is_jax_array(obj):
-                array = numpy.asarray(obj)
-                return _slots.either, (array, sys.modules["jax"].numpy.asarray, (array.view(),))
+            if is_jax_array(obj):
+                return reduce_jax_array(obj, self._slot, self.devices)
         if type(obj) not in (OrderedDict, FunctionType, type):
             self.has_met_object = True
         inherited = getattr(super(), "reducer_override", None)
@@ -216,11 +219,6 @@ class _Pickler(_Base):
         return self._small_array_bytes <= _ALL_SMALL_ARRAYS_BYTES
 
 
-def _is_jax_array(obj: Any) -> bool:
-    array_type = getattr(sys.modules.get("jax"), "Array", ())
-    return isinstance(obj, array_type) and numpy_code(obj.dtype) is not None
-
-
 def _has_plain_form(scalar: Any) -> bool:
     return numpy_code(scalar.dtype) is not None or isinstance(scalar, str | bytes)
 
@@ -286,6 +284,9 @@ def _encode(
             f"cannot save {where!r}: a tensor there lacks the memory for its values, as when FSDP "
             "or offloading has freed its storage. Save while it is gathered, or leave it out"
         ) from None
+    except UnreadableArray as error:
+        where = _unpicklable_part(value, pickler_class) or "the value"
+        raise UsageError(f"cannot save {where!r}: the JAX array there {error}") from None
     except RecursionError:
         raise
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:

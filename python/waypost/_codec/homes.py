@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from waypost import _core
-from waypost._codec.dtypes import numpy_code, torch_codes, torch_dtype
+from waypost._codec.dtypes import numpy_code, numpy_dtype, torch_codes, torch_dtype
 from waypost._devices.memory import is_dense, memory_of
+from waypost._jax.placing import new_buffer
 from waypost._slots import Role, View
 
 
@@ -32,6 +33,11 @@ class Form(NamedTuple):
             strides, is_row_major = array.stride(), array.is_contiguous()
         is_same_order = is_row_major if self.strides is None else strides == self.strides
         return bool(is_same_type and is_same_order and is_dense(array))
+
+    def allocate_for_jax(self) -> Any:
+        """A buffer that JAX can take without a copy, or None if the form does not suit one."""
+        is_plain = self.is_numpy and self.strides is None
+        return new_buffer(self.shape, numpy_dtype(self.dtype)) if is_plain else None
 
     def allocate(self, device: Any) -> Any:
         import torch

@@ -6,7 +6,7 @@ describe a view, and `size` of its row-major bytes from `start` are to go to `at
 
 import contextlib
 import math
-from typing import Any
+from typing import Any, Protocol
 
 from waypost import _core
 from waypost._devices.copies import Copies, byte_view, wait_for
@@ -21,6 +21,17 @@ def _is_row_major(shape: list[int], strides: list[int]) -> bool:
     return all(size == 1 or stride == math.prod(shape[at + 1 :]) for at, (size, stride) in axes)
 
 
+class Source(Protocol):
+    """An array of another framework, which can copy its own bytes."""
+
+    size_bytes: int
+
+    def copy_to(
+        self, memory: _core.Memory, start: int, size_bytes: int, at: int
+    ) -> list[tuple[int, int, int]]:
+        """Returns the copies that it leaves to `copy_memory`."""
+
+
 class DeviceTensors:
     def __init__(self) -> None:
         self.agreement: Agreement | None = None  # Set only during a save with `overlap=True`.
@@ -28,13 +39,23 @@ class DeviceTensors:
         self._numbers: dict[tuple[Any, int], int] = {}  # By device and address.
         self._tensors: dict[int, Any] = {}  # By number, for other devices.
         self._fetched: tuple[int, Any] = (-1, None)  # The bytes of the last of those.
+        self._sources: dict[int, Source] = {}  # By number.
         self._until_closed = contextlib.ExitStack()
+
+    def _next_number(self) -> int:
+        return len(self._storages) + len(self._tensors) + len(self._sources)
+
+    def add_source(self, source: Source) -> tuple[int, int, int, str]:
+        """Returns the place for the source's row, which must be row-major."""
+        number = self._next_number()
+        self._sources[number] = source
+        return number, 0, source.size_bytes, "cpu"
 
     def add(self, tensor: Any) -> tuple[tuple[int, int, int, str], tuple[int, ...]]:
         """Returns the place and the strides for the tensor's row."""
         import torch
 
-        number = len(self._storages) + len(self._tensors)
+        number = self._next_number()
         if not has_streams(tensor):
             # Each such tensor counts as a storage of its own. They are tagged as CPU tensors, which
             # any torch can load.
@@ -85,8 +106,11 @@ class DeviceTensors:
     ) -> list[tuple[tuple[int, int], Piece]]:
         """Returns the pieces that are for side streams, with their storages' numbers and their
         offsets there. The others are copied at once."""
-        deferred = []
+        deferred, on_host = [], []
         for number, width, shape, strides, offset, start, at, size in requests:
+            if number in self._sources:
+                on_host += self._sources[number].copy_to(memory, start, size, at)
+                continue
             if number in self._tensors:
                 copy_plainly([Piece(self._fetch(number), start, size, at)], memory)
                 continue
@@ -99,6 +123,8 @@ class DeviceTensors:
                 copy_plainly([piece], memory)
             else:
                 deferred.append(((number, offset * width), piece))
+        if on_host:
+            _core.copy_memory(on_host)
         return deferred
 
     def _fetch(self, number: int) -> Any:
@@ -113,5 +139,6 @@ class DeviceTensors:
 
     def close(self) -> None:
         self.agreement, self._fetched = None, (-1, None)
+        self._sources.clear()  # JAX cannot donate a buffer while a view of it is held.
         self._until_closed.close()
         unpin_released()

@@ -12,6 +12,13 @@ def is_array(obj: Any) -> bool:
     return is_tensor(obj) or is_a(obj, "numpy", "ndarray")
 
 
+def is_stepped(obj: Any, restoring: Restoring) -> bool:
+    """Whether this is a tensor that an optimizer may hold, so that no other can take its place."""
+    if not is_tensor(obj):
+        return False
+    return bool(obj.requires_grad and obj.is_leaf) or id(obj) in restoring.stepped_ids()
+
+
 def is_view(array: Any) -> bool:
     return (array._base if is_tensor(array) else array.base) is not None
 

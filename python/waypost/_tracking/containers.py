@@ -10,13 +10,16 @@ import argparse
 import dataclasses
 import enum
 import inspect
+import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Mapping, MutableMapping
 from typing import Any
 
-from waypost._errors import some
-from waypost._tracking.arrays import TrackedArray, can_fill, is_array, is_view
+from waypost._errors import MismatchError, some
+from waypost._jax.arrays import is_jax_array, is_jax_leaf
+from waypost._jax.placing import STRONG, WEAK
+from waypost._tracking.arrays import TrackedArray, can_fill, is_array, is_stepped, is_view
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_stateful, is_tensor
 from waypost._tracking.in_place import on_devices
 from waypost._tracking.registry import track_object, track_stateful
@@ -28,19 +31,20 @@ _MOST_LEVELS = 8
 _STOCK_DICTS = (dict, OrderedDict, defaultdict, Counter)
 
 
-def _is_stepped(obj: Any, restoring: Restoring) -> bool:
-    """Whether this is a tensor that an optimizer may hold, so that no other can take its place."""
-    if not is_tensor(obj):
-        return False
-    return bool(obj.requires_grad and obj.is_leaf) or id(obj) in restoring.stepped_ids()
+def _is_small(container: Any, _: Any) -> bool:
+    return is_built_in(container) and len(container) <= _MOST_ITEMS
 
 
 def _holds_stepped(tree: Any, restoring: Restoring) -> bool:
-    def is_small(container: Any, _: Any) -> bool:
-        return is_built_in(container) and len(container) <= _MOST_ITEMS
+    nodes = walk(tree, enter=_is_small)
+    return any(is_stepped(value, restoring) for _, value, _ in nodes)
 
-    nodes = walk(tree, enter=is_small)
-    return any(_is_stepped(value, restoring) for _, value, _ in nodes)
+
+def _placed(path: str, saved: Any, current: Any, restoring: Restoring) -> Any:
+    try:
+        return on_devices(saved, current, restoring.origins)
+    except MismatchError as error:
+        restoring.refuse(path, str(error))
 
 
 def _is_constant(value: Any) -> bool:
@@ -120,9 +124,9 @@ def adapt(path: str, obj: Any) -> Tracked:
     if is_stateful(obj) and not isinstance(obj, type):  # A proxy forwards the two methods.
         return track_stateful(path, obj)
     raise TypeError(
-        f"cannot track {path!r}: this {type(obj).__name__} cannot be restored in place. Give it "
-        f"state_dict and load_state_dict, or pass it as save(step, state={{{path!r}: ...}}) and "
-        "read it back with resume().load()"
+        f"cannot track {path!r}: this {type(obj).__name__} cannot be restored in place. Track "
+        "waypost.Ref(value) and assign its .value, give it state_dict and load_state_dict, or pass "
+        f"it as save(step, state={{{path!r}: ...}}) and read it back with resume().load()"
     )
 
 
@@ -143,7 +147,22 @@ class _Container(Tracked):
 
     def size_bytes(self) -> int:
         values = self._contents().values() if isinstance(self, TrackedFields) else self.obj
-        return sum(TrackedArray("", each).size_bytes() for each in values if is_array(each))
+        own = sum(TrackedArray("", each).size_bytes() for each in values if is_array(each))
+        return own + sum(each.nbytes for each in self._jax_leaves().values() if is_jax_array(each))
+
+    def _jax_leaves(self) -> dict[str, Any]:
+        """Those that no holder has, by path."""
+        if sys.modules.get("jax") is None or (
+            isinstance(self, TrackedItems) and len(self.obj) > _MOST_ITEMS
+        ):
+            return {}
+        holders = self._holders()
+        values = {key: each for key, each in self._contents().items() if key not in holders}
+        nodes = walk(values, enter=_is_small)
+        return {dotted((self.path, *keys)): each for keys, each, _ in nodes if is_jax_leaf(each)}
+
+    def jax_paths(self) -> list[str]:
+        return list(self._jax_leaves())
 
     def capture(self, capturing: Capturing) -> Any:
         holders = self._holders()
@@ -165,7 +184,7 @@ class _Container(Tracked):
                 restoring.refuse(path, "it was an object with state; create it before resuming")
             inner = holders.get(key) or self._in_place(path, current, value, restoring)
             if inner is None:
-                value = on_devices(value, current, restoring.origins)
+                value = _placed(path, value, current, restoring)
                 restored[key] = restoring.selection.merge(path, current, value)
             else:
                 if isinstance(inner, TrackedItems):
@@ -177,7 +196,7 @@ class _Container(Tracked):
                 continue
             if not restoring.selection.wants(restoring.selection.inside(self.path, key)):
                 restored[key] = current
-            elif key in holders or is_record(self.obj) or _is_stepped(current, restoring):
+            elif key in holders or is_record(self.obj) or is_stepped(current, restoring):
                 to_skip = [restoring.selection.inside(self.path, key)]
                 restoring.refuse_or_warn(self.path, f"the file lacks {key!r}", to_skip)
                 restored[key] = current
@@ -194,7 +213,7 @@ class _Container(Tracked):
         both_dicts = isinstance(current, MutableMapping) and isinstance(saved, Mapping)
         inner: Tracked | None = None
         is_sequence = isinstance(current, list | deque | set | tuple)
-        if _is_stepped(current, restoring) or (is_array(current) and self._is_fixed()):
+        if is_stepped(current, restoring) or (is_array(current) and self._is_fixed()):
             inner = TrackedArray(path, current)
         elif self.level >= _MOST_LEVELS:
             return None
@@ -202,7 +221,7 @@ class _Container(Tracked):
             return None  # A list's items may be shared with other code, so they are replaced.
         elif both_dicts:
             inner = TrackedFields(path, current)
-        elif is_array(current):
+        elif is_array(current) and restoring.origins.get(id(saved)) not in (STRONG, WEAK):
             array = TrackedArray(path, current)
             writable = not is_view(current) and (is_tensor(current) or current.flags.writeable)
             inner = array if restoring.source or (writable and array.fits(saved)) else None
@@ -285,7 +304,7 @@ class TrackedItems(_Container):
         return {
             f"{self.path}.{index}": item
             for index, item in items
-            if _is_stepped(item, restoring) and can_fill(item)
+            if is_stepped(item, restoring) and can_fill(item)
         }
 
     def capture(self, capturing: Capturing) -> Any:
@@ -303,7 +322,7 @@ class TrackedItems(_Container):
             restored = self._restored(dict(enumerate(saved)), restoring)
             after = [restored[index] for index in sorted(restored)]
         else:
-            after = on_devices(list(saved), before, restoring.origins)
+            after = _placed(self.path, list(saved), before, restoring)
         if is_tuple:
             if len(after) == len(before) and all(map(_is_same, after, before)):
                 return

@@ -8,7 +8,8 @@ from typing import Any
 from waypost._errors import warn
 from waypost._tracking.base import Capturing
 from waypost._tracking.containers import TrackedFields, TrackedItems
-from waypost._tracking.inventory import Inventory
+from waypost._tracking.inventory import Inventory, descend
+from waypost._tracking.refs import TrackedRef
 from waypost._tracking.schedules import warn_of_unsaved_schedules
 from waypost._tracking.unheld import OptimizersInModules, UnheldTensors
 
@@ -61,6 +62,8 @@ class ExactnessChecks:
             name = tracked.path
             if tracked.level or not isinstance(tracked, TrackedFields | TrackedItems):
                 continue
+            if any(isinstance(each, TrackedRef) for each in descend(tracked)):
+                continue
             try:
                 leaves = jax.tree_util.tree_leaves(entries[name])
             except (TypeError, ValueError):  # It is no JAX tree, as with keys that have no order.
@@ -70,7 +73,7 @@ class ExactnessChecks:
             if arrays and earlier == [id(array) for array in arrays]:
                 warn(
                     f"{name!r} holds the very same JAX arrays as at the last save. If the loop "
-                    "rebinds it, the tracked one is stale: pass it as "
-                    f"save(step, state={{{name!r}: ...}}) instead"
+                    "rebinds it, the tracked one is stale: track a waypost.Ref of it and assign "
+                    f"that one's .value, or pass it as save(step, state={{{name!r}: ...}}) instead"
                 )
             self._jax_leaves[name] = [weakref.ref(array) for array in arrays]

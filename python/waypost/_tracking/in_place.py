@@ -22,6 +22,7 @@ from waypost._devices.memory import (
     storage_of,
 )
 from waypost._devices.placement import usable_device
+from waypost._jax.placing import with_jax_arrays
 from waypost._tracking.arrays import can_fill, is_array, is_same_memory, is_view
 from waypost._tracking.base import is_tensor
 from waypost._trees import SCALARS, KeyPath, is_built_in, replaced, walk
@@ -32,9 +33,13 @@ Pairs = dict[KeyPath, tuple[Any, Any]]  # A live tensor, and the saved one that 
 
 
 def on_devices(saved: Any, current: Any, origins: Mapping[int, str]) -> Any:
-    """Moves each tensor to the device of its counterpart, or else to the one it was saved from."""
+    """Moves each tensor to the device of its counterpart, or else to the one it was saved from.
+
+    What was a JAX array becomes one, with the sharding of its counterpart.
+    """
     if type(saved) in SCALARS or (current is None and not origins):
         return saved
+    saved = with_jax_arrays(saved, current, origins)
 
     def may_need_moving(container: Any, live: Any) -> object:
         can_rebuild = type(container) in (list, tuple) or isinstance(container, dict)

@@ -4,7 +4,8 @@ A home is a tensor or array that a saved one is read straight into. It then stan
 in the state that is loaded, so loading copies nothing.
 
 Where one more copy of the state fits, the file is read once, and the only homes are new ones: the
-device memory for an optimizer's first moments. Otherwise the resume is streamed:
+device memory for an optimizer's first moments, and the buffers that become JAX arrays. Otherwise
+the resume is streamed:
 
 1. A rehearsal verifies the file and plans the resume, with live tensors as homes that stay unread.
    Whatever fails up to here has changed nothing.
@@ -23,8 +24,10 @@ from waypost._codec.decode import Decoding, decode
 from waypost._codec.homes import Form, Homes
 from waypost._devices.memory import local_part
 from waypost._tracking.base import Restoring, Tracked
+from waypost._tracking.containers import TrackedFields, TrackedItems
 from waypost._tracking.in_place import fingerprints
 from waypost._tracking.inventory import descend
+from waypost._tracking.refs import TrackedRef
 
 
 class Reading:
@@ -60,17 +63,20 @@ class Reading:
             self._claim = _core.claim_memory(loader.stored_bytes(), self._limit_bytes)
             lacks_room = self._of_all_ranks({"room"} if self._claim is None else set())
             self.is_streamed = restoring.is_rehearsal = bool(lacks_room)
-        live, devices = self._places(receivers, restoring)
+        live, devices, for_jax = self._places(receivers, restoring)
 
         def find(path: str, form: Form) -> Any:
             if path in live and form.fits(live[path]):
                 return live[path]
+            if path in for_jax:
+                return form.allocate_for_jax()
             device = devices.get(path.rpartition(".")[0])
             is_moment = form.shape and not form.is_numpy
             return form.allocate(device) if device is not None and is_moment else None
 
         homes = Homes(find, are_read=not restoring.is_rehearsal)
-        value = decode(loader, dataclasses.replace(how, homes=homes) if live or devices else how)
+        has_homes = live or devices or for_jax
+        value = decode(loader, dataclasses.replace(how, homes=homes) if has_homes else how)
         if homes.are_read:
             self._filled = {path: one for path, one in homes.used.items() if live.get(path) is one}
             self._fingerprints = fingerprints(self._filled)
@@ -78,11 +84,13 @@ class Reading:
 
     def _places(
         self, receivers: Mapping[str, Tracked], restoring: Restoring
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Returns the live homes, and the devices for new ones, both by their paths in the file."""
+    ) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+        """Returns the live homes, the devices for new ones, and the places of JAX arrays, all by
+        their paths in the file."""
         selection = restoring.selection.skipping([])  # Asking the original would count as a match.
         live: dict[str, Any] = {}
         devices: dict[str, Any] = {}
+        for_jax: set[str] = set()
         for key, top in receivers.items():
 
             def in_file(found: Mapping[str, Any], key: str = key, top: Tracked = top) -> Any:
@@ -95,9 +103,11 @@ class Reading:
             for each in descend(top):
                 devices |= in_file(each.devices_of_new_state())
                 live |= in_file(each.fillable_arrays(restoring)) if self.is_streamed else {}
+                if isinstance(each, TrackedRef | TrackedFields | TrackedItems):
+                    for_jax.update(in_file(dict.fromkeys(each.jax_paths())))
             self._owners = dict.fromkeys(live, top.path) | self._owners
         allowed = live.keys() - self._barred - restoring.superseded
-        return {path: local_part(live[path]) for path in allowed}, devices
+        return {path: local_part(live[path]) for path in allowed}, devices, for_jax
 
     def must_repeat(self) -> bool:
         """Call it after a streamed resume was applied."""

@@ -1,0 +1,1 @@
+"""All that Waypost knows of JAX and Flax. Importing these files imports neither."""
