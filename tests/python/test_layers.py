@@ -14,8 +14,9 @@ PACKAGE = Path(waypost.__file__).parent
 LAYERS = [
     {"_core", "_public", "_trees", "_urls"},
     {"_errors", "_opaque"},
-    {"_arguments", "_slots", "_devices", "_streams"},
+    {"_arguments", "_slots", "_devices", "_jax", "_streams"},
     {"_batches", "_codec", "_mirror", "_pending"},
+    {"_templates"},
     {"_files", "_tracking"},
     {"_checkpoint", "_stores"},
     {"_average", "_runs"},

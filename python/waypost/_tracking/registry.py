@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from waypost._batches import Batches
+from waypost._templates.nodes import is_own_template
 from waypost._tracking.base import (
     Tracked,
     is_loader,
@@ -24,6 +25,7 @@ from waypost._tracking.generators import is_generator
 _STATEFUL = "waypost._tracking.stateful:TrackedStateful"
 # A class is named, and is imported only when its test first passes, since its file may need torch.
 _KINDS: list[tuple[Callable[[Any], bool], str]] = [
+    (is_own_template, "waypost._tracking.refs:TrackedRef"),
     (is_module, "waypost._tracking.modules:TrackedModule"),
     (is_zero, "waypost._tracking.zero:TrackedZero"),
     (is_optimizer, "waypost._tracking.optimizers:TrackedOptimizer"),

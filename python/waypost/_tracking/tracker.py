@@ -11,8 +11,10 @@ from typing import Any
 from waypost import _core
 from waypost._codec.decode import Decoding, has_torch
 from waypost._codec.encode import encoded
+from waypost._codec.leaf_types import find_leaf_types, with_leaf_types
 from waypost._codec.safety import Allowed
 from waypost._errors import Error, MismatchError, UsageError, some, warn
+from waypost._templates.storing import without_refs
 from waypost._tracking.advice import INIT_ALONE, completing_advice
 from waypost._tracking.applying import apply_changes
 from waypost._tracking.attributes import marks_after_resume, marks_of
@@ -21,7 +23,6 @@ from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
 from waypost._tracking.exactness import ExactnessChecks
 from waypost._tracking.generators import devices_in_use, global_states, renumbered
 from waypost._tracking.inventory import Inventory, descend, may_hide_state
-from waypost._tracking.numpy_scalars import find_scalars, with_scalars
 from waypost._tracking.reading import Reading
 from waypost._tracking.schedules import plan_lone_restores, plan_new_schedule
 from waypost._tracking.selection import Selection
@@ -148,8 +149,8 @@ class Tracker:
             first_marks=self._first_marks,
         )
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
-        scalars = {name: found for name in entries if (found := find_scalars(entries[name]))}
-        entries.update(extra)
+        scalars = {name: found for name in entries if (found := find_leaf_types(entries[name]))}
+        entries.update(without_refs(dict(extra)))
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
         self.checks.check_save(inventory, entries, capturing)
         notes: dict[str, Any] = {"tracked": list(self._tracked), "paths": capturing.notes}
@@ -241,7 +242,8 @@ class Tracker:
         moves = self._device_moves(notes.get("devices", {}), how.origins)
 
         for name in found:
-            saved[name] = with_scalars(saved[name], notes.get("scalars", {}).get(name))
+            pattern = notes.get("scalars", {}).get(name)
+            saved[name] = with_leaf_types(saved[name], pattern, how.origins)
         absent = [name for name in wanted if name not in present]
         states = {self._tracked[name]: saved[name] for name in found}
 
