@@ -11,6 +11,7 @@ import torch
 import batches
 import commands
 import history
+import jax_state
 import memory
 import report
 import resuming
@@ -28,6 +29,7 @@ SECTIONS = {
     "cost": training.cost,
     "trainer": trainer.trainer,
     "resume": resuming.resume,
+    "jax": jax_state.beside_orbax,
     "batches": batches.batches,
     "small": scaling.small,
     "growth": scaling.growth,

@@ -27,6 +27,7 @@ def torch_dtype(code: int) -> Any:
     return getattr(torch, name)
 
 
+@functools.lru_cache(256)  # NumPy works out a dtype's name anew each time.
 def numpy_code(dtype: Any) -> int | None:
     """The core's number for a NumPy dtype, or None if torch has no such dtype."""
     return _CODES.get(getattr(dtype, "name", ""))

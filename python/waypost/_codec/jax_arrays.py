@@ -1,5 +1,6 @@
 """The pickler's recipes for JAX arrays. Each has a plain form and an exact one; see `encode.py`."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -47,6 +48,11 @@ def _exact_key(key: Any) -> tuple[Any, ...]:
     return tuple(key.__reduce_ex__(4)[:3])
 
 
+@functools.lru_cache(256)
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def reduce_jax_array(
     array: Any, add_row: Callable[[object, tuple[Any, ...]], Any], devices: DeviceTensors
 ) -> Any:
@@ -67,6 +73,5 @@ def reduce_jax_array(
     else:
         view = numpy.asarray(view, order="C")
         place = view.ctypes.data
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    row = place, code, shape, strides, int(Role.NUMPY), False
+    row = place, code, shape, _row_major_strides(shape), int(Role.NUMPY), False
     return _slots.either, (Recipe(*add_row(view, row)), to_jax, (Recipe(*add_row(view, row)),))

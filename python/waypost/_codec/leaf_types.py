@@ -16,7 +16,6 @@ from waypost import _core
 from waypost._codec.dtypes import numpy_code, numpy_dtype
 from waypost._jax.arrays import is_installed, is_jax_array
 from waypost._jax.placing import STRONG, WEAK
-from waypost._trees import SCALARS
 
 _CONTAINERS = (dict, list, tuple, deque)
 _MOST_LEVELS = 32
@@ -55,7 +54,7 @@ def find_leaf_types(tree: Any) -> Any:
                 code = numpy_code(value.dtype)
                 names[type(value)] = None if code is None else _core.DTYPE_NAMES[code]
             return names[type(value)]
-        if jax_array and type(value) not in SCALARS and is_jax_array(value):
+        if is_jax_array(value):
             return WEAK if getattr(value, "weak_type", False) else STRONG
         if not isinstance(value, _CONTAINERS) or id(value) in above or len(above) == _MOST_LEVELS:
             return None

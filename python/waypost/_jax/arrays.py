@@ -1,5 +1,6 @@
 """Tells JAX's values from others, and says which arrays cannot be saved."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -21,7 +22,7 @@ class UnreadableArray(Exception):
 
 
 def imported() -> Any:
-    return importlib.import_module("jax")
+    return sys.modules.get("jax") or importlib.import_module("jax")
 
 
 def is_installed() -> bool:
@@ -30,8 +31,15 @@ def is_installed() -> bool:
     return importlib.util.find_spec("jax") is not None
 
 
-def is_jax_array(obj: Any) -> bool:
-    return isinstance(obj, getattr(sys.modules.get("jax"), "Array", ()))
+@functools.lru_cache(256)
+def _is_array_class(kind: type) -> bool:
+    """`isinstance` runs Python code for `jax.Array`, and a save asks this of every value."""
+    return issubclass(kind, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def is_jax_array(obj: object) -> bool:
+    kind: type = type(obj)
+    return _is_array_class(kind)
 
 
 def is_abstract(obj: Any) -> bool:
@@ -50,7 +58,9 @@ def is_key(array: Any) -> bool:
 
 def spans_hosts(leaf: Any) -> bool:
     sharding = leaf.sharding
-    return sharding is not None and not (is_unbound(sharding) or sharding.is_fully_addressable)
+    if is_abstract(leaf) and (sharding is None or is_unbound(sharding)):
+        return False
+    return not sharding.is_fully_addressable
 
 
 def is_unbound(sharding: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 import tracemalloc
 
 import numpy as np
@@ -278,6 +279,6 @@ def test_show_and_diff_speak_of_key_paths_that_skip_takes(folder):
         return {"key": jax.random.key(seed), "opt": optax.adam(1).init(jnp.ones(2)), "n": seed}
 
     one, other = (save(folder / str(seed), ref=Ref(state(seed))).path for seed in (1, 2))
-    assert "ref.opt.0.mu" in cli("show", one).stdout
+    assert re.search(r"\n {6}mu +float32 \[2\]", cli("show", one).stdout)
     assert "ref.key.data" in cli("diff", one, other, status=1).stdout
     assert_same_tree(resumed(folder / "1", state(2), skip=["ref.key.data"]), state(2) | {"n": 1})

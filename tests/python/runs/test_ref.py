@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import waypost
-from support import assert_same, cli, run_python
+from support import assert_same, run_python
 from waypost import MismatchError, Ref, Run, UsageError
 
 
@@ -199,7 +199,7 @@ def test_a_ref_is_stored_plainly_in_a_file_and_as_an_extra_entry(path, run):
     assert_same(waypost.load(path, like=template), value)
     checkpoint = run.save(1, state={"extra": Ref(value)}).wait()
     assert_same(checkpoint.load(like={"extra": template})["extra"], value)
-    assert "extra.right.left" in cli("show", checkpoint.path).stdout
+    assert torch.load(checkpoint.path)["extra"]["right"] == {"left": 1, "right": 2}
 
 
 def test_it_needs_neither_jax_nor_torch_nor_numpy(folder):
