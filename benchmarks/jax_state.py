@@ -68,7 +68,8 @@ def _donating_step() -> Any:
     import jax
 
     step = jax.jit(lambda state: jax.tree.map(lambda leaf: leaf + 1, state), donate_argnums=0)
-    return lambda state: jax.block_until_ready(step(state))
+    wait: Any = jax.block_until_ready
+    return lambda state: wait(step(state))
 
 
 def _checkpointer(name: str) -> Any:
@@ -124,7 +125,7 @@ def _restore(folder: Path, prepare: Callable[[Path], None], then_step: bool) -> 
     place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     state = waypost.Ref(
         jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
+            lambda leaf: leaf.update(sharding=place),
             jax.eval_shape(_make_state),
         )
     )

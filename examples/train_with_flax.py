@@ -38,7 +38,7 @@ def make_state() -> Any:
     mesh = Mesh(jax.devices(), ("rows",))
 
     def place(leaf: Any) -> Any:
-        spec = PartitionSpec("rows") if jnp.ndim(leaf) == 2 else PartitionSpec()
+        spec = PartitionSpec("rows") if jnp.ndim(leaf) == 2 else PartitionSpec()  # type: ignore[no-untyped-call]
         return jax.device_put(leaf, NamedSharding(mesh, spec))
 
     return jax.tree.map(place, state)

@@ -74,7 +74,11 @@ def place(saved: Any, live: Any, origin: str | None) -> Any:
             f"a JAX array was saved as {saved.dtype}, which JAX now cuts to 32 bits; first call "
             "jax.config.update('jax_enable_x64', True)"
         )
-    if sharding is not None and not _can_divide(sharding, saved.shape):
+    if (
+        sharding is not None
+        and saved.shape != live.shape
+        and not _can_divide(sharding, saved.shape)
+    ):
         sharding = None
     is_weak = False
     if not is_jax_array(saved):

@@ -16,9 +16,11 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Mapping, MutableMapping
 from typing import Any
 
-from waypost._errors import MismatchError, some
+from waypost._errors import MismatchError, UsageError, some
 from waypost._jax.arrays import is_jax_array, is_jax_leaf
 from waypost._jax.placing import STRONG, WEAK
+from waypost._templates.nodes import is_static
+from waypost._templates.storing import take_apart
 from waypost._tracking.arrays import TrackedArray, can_fill, is_array, is_stepped, is_view
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_stateful, is_tensor
 from waypost._tracking.in_place import on_devices
@@ -123,11 +125,22 @@ def adapt(path: str, obj: Any) -> Tracked:
         return TrackedItems(path, obj)
     if is_stateful(obj) and not isinstance(obj, type):  # A proxy forwards the two methods.
         return track_stateful(path, obj)
-    raise TypeError(
-        f"cannot track {path!r}: this {type(obj).__name__} cannot be restored in place. Track "
-        "waypost.Ref(value) and assign its .value, give it state_dict and load_state_dict, or pass "
-        f"it as save(step, state={{{path!r}: ...}}) and read it back with resume().load()"
+    as_ref = (
+        "Track waypost.Ref(value), and assign its .value. Or give" if _suits_ref(obj) else "Give"
     )
+    raise TypeError(
+        f"cannot track {path!r}: this {type(obj).__name__} cannot be restored in place. {as_ref} "
+        "it state_dict and load_state_dict, or pass it as "
+        f"save(step, state={{{path!r}: ...}}) and read it back with resume().load()"
+    )
+
+
+def _suits_ref(obj: Any) -> bool:
+    try:
+        take_apart(obj, "", is_template=True)
+    except (TypeError, UsageError):
+        return False
+    return not is_static(obj)
 
 
 class _Container(Tracked):
@@ -158,7 +171,7 @@ class _Container(Tracked):
             return {}
         holders = self._holders()
         values = {key: each for key, each in self._contents().items() if key not in holders}
-        nodes = walk(values, enter=_is_small)
+        nodes = walk(values, enter=lambda each, _: each is values or _is_small(each, _))
         return {dotted((self.path, *keys)): each for keys, each, _ in nodes if is_jax_leaf(each)}
 
     def jax_paths(self) -> list[str]:

@@ -176,6 +176,13 @@ def test_what_no_template_could_rebuild_is_refused_before_the_crash(run):
     assert not run.checkpoints
 
 
+def test_track_advises_a_ref_only_for_what_one_can_hold(run):
+    with pytest.raises(TypeError, match=r"Track waypost\.Ref\(value\)"):
+        run.track(count=0)
+    with pytest.raises(TypeError, match="in place. Give it state_dict"):
+        run.track(thing=object())
+
+
 def test_a_load_takes_the_same_template(folder):
     checkpoint = save(folder, tree(), SAVED)
     template = tree()
