@@ -31,7 +31,7 @@ class TrainState(train_state.TrainState):  # type: ignore[no-untyped-call]
 def make_state() -> Any:
     """The matrices and their moments are divided among the devices, and the rest is replicated."""
     network, key = Network(), jax.random.key(0)
-    params = network.init(key, jnp.zeros((1, FEATURES)))["params"]
+    params = jax.jit(network.init)(key, jnp.zeros((1, FEATURES)))["params"]
     tx = optax.adamw(optax.exponential_decay(1e-2, 200, 0.5))
     create: Any = TrainState.create
     state = create(apply_fn=network.apply, params=params, tx=tx, key=key)

@@ -21,6 +21,10 @@ EXAMPLE = ROOT / "examples" / "train_with_flax.py"
 def start(monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # Compiling is most of each process's time, so a test's processes share what they compile.
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     started = []
 
     def start_one(*args, devices):
