@@ -21,6 +21,7 @@ LAYERS = [
     {"_checkpoint", "_stores"},
     {"_average", "_runs"},
     {"__init__", "compat", "distributed", "lightning", "ray", "transformers"},
+    {"accelerate"},
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 

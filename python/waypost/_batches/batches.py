@@ -1,12 +1,21 @@
 """The public class."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from waypost._arguments import to_integer
-from waypost._batches.fitting import Fit, fit
+from waypost._batches.accelerate_adapter import is_prepared_loader
+from waypost._batches.fitting import Fit, accept, fit, refusing_state
 from waypost._batches.position import Position, to_state
-from waypost._errors import MismatchError, UsageError, warn
+from waypost._errors import UsageError
+
+# This has each `Batches` over a prepared loader, oldest first, with the loader's id.
+_over_prepared: "weakref.WeakKeyDictionary[Batches, int]" = weakref.WeakKeyDictionary()
+
+
+def batches_over(prepared: Any) -> list["Batches"]:
+    return [batches for batches, loader_id in _over_prepared.items() if loader_id == id(prepared)]
 
 
 class Batches:
@@ -17,7 +26,8 @@ class Batches:
     samplers and on the dataset. After a `break`, another loop goes on with the next batch.
 
     Args:
-        loader: A torch `DataLoader`. It is left as it is, and can still be used on its own.
+        loader: A torch `DataLoader`, which Accelerate may have prepared. It is left as it is, and
+            can still be used on its own.
         epochs: How many to yield. None goes on for ever.
         seed: By default it is drawn from the generator that the loader or its sampler was given, or
             else from torch's global one. It is part of the state, so a resume replaces it.
@@ -27,15 +37,18 @@ class Batches:
     """
 
     def __init__(self, loader: Any, epochs: int | None = None, *, seed: int | None = None) -> None:
-        from waypost._batches.source import Source  # This imports torch.
+        from waypost._batches.prepared import PreparedSource  # These import torch.
+        from waypost._batches.source import Source
 
         self._epochs = None if epochs is None else to_integer(epochs, "epochs")
         if self._epochs is not None and self._epochs < 0:
             raise UsageError(f"epochs cannot be {epochs}; pass None to go on for ever")
-        self._source = Source(loader)
+        self._source = PreparedSource(loader) if is_prepared_loader(loader) else Source(loader)
         self._own_seed = self._source.draw_seed() if seed is None else to_integer(seed, "seed")
         self._position = Position(self._own_seed)
         self._reading: Iterator[tuple[Any, Position]] | None = None  # It holds the workers.
+        if is_prepared_loader(loader):
+            _over_prepared[self] = id(loader)
 
     @property
     def epoch(self) -> int:
@@ -66,6 +79,7 @@ class Batches:
 
     def __next__(self) -> Any:
         if self.done:
+            self._source.end_loop()
             raise StopIteration
         # After any exception `_reading` stays None, so that another try starts from the position.
         reading, self._reading = self._reading, None
@@ -73,6 +87,7 @@ class Batches:
         if (found := next(reading, None)) is None:  # The epochs that were left are empty.
             last_epoch = (self._epochs or 1) - 1
             self._position = self._position._replace(epoch=last_epoch, ends_epoch=True)
+            self._source.end_loop()
             raise StopIteration
         batch, self._position = found
         if not self.done:
@@ -89,21 +104,19 @@ class Batches:
         Raises:
             MismatchError: The batch size or the dataset's length differs. Nothing is then changed.
         """
-        try:
+        with refusing_state():
             fitted = self._fit(state)
-        except ValueError as error:
-            raise MismatchError(f"cannot load the state: {error}. Nothing was changed") from None
-        if fitted.refusal is not None:
-            raise MismatchError(
-                f"cannot load the state of the batches: {fitted.refusal}. Build the loader as "
-                "before, or leave this call out to start from the first epoch. Nothing was changed"
-            )
-        if fitted.warning is not None:
-            warn(f"the resume of the batches is not exact: {fitted.warning}")
+        accept(fitted)
         self._move_to(fitted.position)
 
+    def _set_seed(self, seed: int) -> None:
+        """Has an effect only before the first batch, and so never on a resumed position."""
+        if self._position == Position(self._own_seed):
+            self._own_seed, self._position = seed, Position(seed)
+
     def _fit(self, state: Any) -> Fit:
-        return fit(state, self._source.layout(), self._own_seed)
+        own_seed = None if self._source.shares_seed else self._own_seed
+        return fit(state, self._source.layout(), own_seed)
 
     def _move_to(self, position: Position) -> None:
         self._position, self._reading = position, None

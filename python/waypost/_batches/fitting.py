@@ -1,8 +1,11 @@
 """Fits a saved position to a loader that may have changed since."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from waypost._batches.position import Layout, Position, from_state
+from waypost._errors import MismatchError, warn
 
 
 class Fit(NamedTuple):
@@ -13,12 +16,36 @@ class Fit(NamedTuple):
     warning: str | None = None  # Why it is not exact, although it is what the caller will want.
 
 
-def fit(state: Any, now: Layout, own_seed: int) -> Fit:
-    """Raises `ValueError`, with the end of a sentence, if the state is of no use at all."""
+@contextlib.contextmanager
+def refusing_state() -> Iterator[None]:
+    """Surrounds `fit` in a `load_state_dict`."""
+    try:
+        yield
+    except ValueError as error:
+        raise MismatchError(f"cannot load the state: {error}. Nothing was changed") from None
+
+
+def accept(fitted: Fit) -> None:
+    """Raises the refusal or issues the warning, for a `load_state_dict`."""
+    if fitted.refusal is not None:
+        raise MismatchError(
+            f"cannot load the state of the batches: {fitted.refusal}. Build the loader as "
+            "before, or leave this call out to start from the first epoch. Nothing was changed"
+        )
+    if fitted.warning is not None:
+        warn(f"the resume of the batches is not exact: {fitted.warning}")
+
+
+def fit(state: Any, now: Layout, own_seed: int | None) -> Fit:
+    """Raises `ValueError`, with the end of a sentence, if the state is of no use at all.
+
+    `own_seed` is None if all ranks are to have the saved one.
+    """
     try:
         position, was = from_state(state)
     except ValueError as error:
         raise ValueError(f"the state is not that of a Batches, as {error}") from None
+    own_seed = position.seed if own_seed is None else own_seed
     if was == now:
         return Fit(position)
     if (was.streams is None) != (now.streams is None):
@@ -30,7 +57,7 @@ def fit(state: Any, now: Layout, own_seed: int) -> Fit:
         batch = position.batch * was.ranks * was.batch_size // (now.ranks * now.batch_size)
     moved = position._replace(batch=batch, checksum=None)
     if now.streams is not None:
-        moved = moved._replace(turn=batch, snapshots=())
+        moved = moved._replace(turn=batch, snapshots=(), opening=())
 
     change = None
     if was.batch_size != now.batch_size:

@@ -37,12 +37,16 @@ class Position(NamedTuple):
     turn: int = 0
     # For a dataset with a `state_dict`: one item for each worker, or none at all.
     snapshots: tuple[Snapshot | None, ...] = ()
+    # The snapshots with which the epoch began, if a resume must load its first batches again.
+    opening: tuple[Snapshot | None, ...] = ()
 
     def known_checksum(self) -> int | None:
         return self.checksum() if callable(self.checksum) else self.checksum
 
     def next_epoch(self) -> "Position":
-        return self._replace(epoch=self.epoch + 1, batch=0, ends_epoch=False, checksum=None, turn=0)
+        return self._replace(
+            epoch=self.epoch + 1, batch=0, ends_epoch=False, checksum=None, turn=0, opening=()
+        )
 
 
 class Layout(NamedTuple):
@@ -57,19 +61,35 @@ class Layout(NamedTuple):
 
 _OPTIONAL = ("checksum", "batch_size", "length", "streams")
 _NUMBERS = ("seed", "epoch", "batch", "ends_epoch", "sampler_remembers", "turn", "rank", "ranks")
+_SNAPSHOTS = ("snapshots", "opening")
+
+
+def _stored(snapshots: tuple[Snapshot | None, ...]) -> tuple[Any, ...]:
+    return tuple(
+        each and {"epoch": each.epoch, "batches": each.batches, "state": each.state()}
+        for each in snapshots
+    )
+
+
+def _snapshots_in(state: Mapping[str, Any], key: str) -> tuple[Snapshot | None, ...]:
+    try:
+        snapshots = tuple(
+            each and Snapshot(int(each["epoch"]), int(each["batches"]), pickle.dumps(each["state"]))
+            for each in state.get(key, ())
+        )
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"its {key!r} is {state[key]!r:.80}") from None
+    if len(snapshots) not in (0, state["streams"] or 1):
+        raise ValueError(f"it has {len(snapshots)} snapshots for {state['streams']} streams")
+    return snapshots
 
 
 def to_state(position: Position, layout: Layout) -> dict[str, Any]:
     """The keys are always the same, and no value is a dict or a list. So a distributed run stores
     each value whole, however the datasets' states differ between the ranks."""
-    snapshots = tuple(
-        each and {"epoch": each.epoch, "batches": each.batches, "state": each.state()}
-        for each in position.snapshots
-    )
+    snapshots = {key: _stored(getattr(position, key)) for key in _SNAPSHOTS}
     return (
-        position._asdict()
-        | {"checksum": position.known_checksum(), "snapshots": snapshots}
-        | layout._asdict()
+        position._asdict() | {"checksum": position.known_checksum(), **snapshots} | layout._asdict()
     )
 
 
@@ -85,14 +105,6 @@ def from_state(state: Any) -> tuple[Position, Layout]:
         is_number = isinstance(value, int) and (key == "seed" or value >= least)
         if not is_number and not (value is None and key in _OPTIONAL):
             raise ValueError(f"its {key!r} is {value!r:.80}")
-    try:
-        snapshots = tuple(
-            each and Snapshot(int(each["epoch"]), int(each["batches"]), pickle.dumps(each["state"]))
-            for each in state["snapshots"]
-        )
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(f"its 'snapshots' is {state['snapshots']!r:.80}") from None
-    if len(snapshots) not in (0, state["streams"] or 1):
-        raise ValueError(f"it has {len(snapshots)} snapshots for {state['streams']} streams")
-    position = Position(*(state[key] for key in Position._fields))._replace(snapshots=snapshots)
+    values = {**state, **{key: _snapshots_in(state, key) for key in _SNAPSHOTS}}
+    position = Position(*(values[key] for key in Position._fields))
     return position, Layout(*(state[key] for key in Layout._fields))

@@ -31,7 +31,8 @@ from waypost._batches.seeding import (
 )
 
 _READ_AHEAD = 32  # Swapping the generators' states is slow, so it is done once for so many batches.
-_FORGETFUL = ("torch.utils.data.", "torchdata.")  # Their samplers remember no earlier epoch.
+# The samplers of these modules remember no earlier epoch.
+_FORGETFUL = ("torch.utils.data.", "torchdata.", "accelerate.")
 _MOST_INNER = 1024  # A longer list holds indices, and no samplers.
 
 Attributes = dict[tuple[int, str], bytes | None]  # Pickled, by the sampler's number and by name.

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
@@ -12,7 +12,7 @@ from waypost._batches.loading import private_copy
 from waypost._batches.mapped import MappedEpochs
 from waypost._batches.position import Layout, Position, Snapshot
 from waypost._batches.samplers import Samplers
-from waypost._batches.seeding import as_generator, global_generators, preserved
+from waypost._batches.seeding import Generator, as_generator, global_generators, preserved
 from waypost._batches.streamed import StreamedEpochs
 from waypost._errors import UsageError
 
@@ -29,7 +29,16 @@ def _first_integer(objects: list[Any], name: str) -> int | None:
     return next((value for value in values if type(value) is int and value >= 0), None)
 
 
+class Reader(Protocol):
+    """Reads successive epochs, of which the first may have begun already."""
+
+    def read(self, start: Position) -> Iterator[tuple[Any, Position]]:
+        """Yields the rest of the epoch, each batch with the position after it."""
+
+
 class Source:
+    shares_seed = False  # Whether all ranks are sure to have one seed.
+
     def __init__(self, loader: Any) -> None:
         self.loader = private_copy(loader)  # A run may protect this one's workers.
         self._dataset = self.loader.dataset
@@ -39,11 +48,14 @@ class Source:
         self._was_read = False
         self._unread: Snapshot | None = None  # The dataset before this process read from it.
 
+    def _given_generators(self) -> list[Generator]:
+        given = [*self._samplers.own_generators(), as_generator(self.loader.generator)]
+        return [each for each in given if each is not None]
+
     def draw_seed(self) -> int:
         """A generator that the loader was given comes first, and is left as it was. By their seeds
         for such generators, ranks say whether they are to share an order."""
-        given = [*self._samplers.own_generators(), as_generator(self.loader.generator)]
-        if given[0] is None:
+        if not (given := self._given_generators()):
             return global_generators()[0].draw_seed()
         with preserved([given[0]]):
             return given[0].draw_seed()
@@ -60,6 +72,10 @@ class Source:
         told = _first_integer([*self._samplers.all, self._dataset], "rank")
         replicas = _first_integer(self._samplers.all, "num_replicas")
         return rank if told is None else told, replicas or ranks
+
+    def _drawing_rank(self) -> int:
+        """The rank from which the draws during loading are seeded."""
+        return self._rank_and_ranks()[0]
 
     def layout(self) -> Layout:
         # `set_epoch` may change a dataset's length, and has not been called yet at a resume.
@@ -98,17 +114,22 @@ class Source:
             elif self._unread is not None and not position.snapshots:
                 self._dataset.load_state_dict(self._unread.state())
 
+    def reader(self, start: Position, rewinds: bool = True) -> Reader:
+        """Without `rewinds`, an iterable dataset goes on from where an earlier reader left it."""
+        if not self._is_iterable:
+            return MappedEpochs(self.loader, self._samplers, start, self._drawing_rank())
+        if rewinds:
+            self._rewind_stream(start)
+        return StreamedEpochs(self.loader, self._drawing_rank())
+
+    def end_loop(self) -> None:
+        """Is called once the loop is done with the batch last yielded, and asks for no more."""
+
     def read(self, position: Position, epochs: int | None) -> Iterator[tuple[Any, Position]]:
         """Yields the batches after the position, each with the position after it."""
         if position.ends_epoch:
             position = position.next_epoch()
-        rank = self._rank_and_ranks()[0]
-        reader: MappedEpochs | StreamedEpochs
-        if self._is_iterable:
-            self._rewind_stream(position)
-            reader = StreamedEpochs(self.loader, rank)
-        else:
-            reader = MappedEpochs(self.loader, self._samplers, position, rank)
+        reader = self.reader(position)
         while epochs is None or position.epoch < epochs:
             start = position
             for batch, position in reader.read(start):

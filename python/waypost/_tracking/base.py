@@ -108,6 +108,8 @@ class Capturing:
     first_marks: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # By path.
     # Why a resume from this save would not be exact, by path and topic. A run issues each once.
     warnings: dict[tuple[str, str], str] = field(default_factory=dict)
+    # The ids of the optimizers whose gradients this save holds, or has warned of already.
+    gradients_seen_to: set[int] = field(default_factory=set)
 
     def warn(self, path: str, topic: str, message: str) -> None:
         self.warnings[path, topic] = message
@@ -141,8 +143,21 @@ class Restoring:
     filled_memory: Callable[[], Collection[object]] = set  # As in `Inventory`.
 
     def add(self, tracked: "Tracked", saved: Any) -> None:
-        tracked.prepare(saved, self)
+        self.plan(tracked, saved)
         self.restored.append(tracked)
+
+    def plan(self, tracked: "Tracked", saved: Any) -> None:
+        """Earlier releases saved a wrapper as the object itself, and that is how it is restored."""
+        wrapper, tracked_ids = tracked.wrapper, self.tracked_ids
+        saved_class = self.notes.get(tracked.path, {}).get("class")
+        if wrapper is None or saved_class != type(wrapper.obj).__name__:
+            tracked.prepare(saved, self)
+            return
+        self.tracked_ids = lambda: {*tracked_ids()} - {id(tracked.obj)}
+        try:
+            wrapper.prepare(saved, self)
+        finally:
+            self.tracked_ids = tracked_ids
 
     def plan_assignment(
         self, path: str, assign: Callable[[Any], object], value: Any, read: Callable[[], Any]
@@ -185,6 +200,7 @@ class Tracked(abc.ABC):
     def __init__(self, path: str, obj: Any) -> None:
         self.path = path
         self.obj = obj
+        self.wrapper: Tracked | None = None  # What Accelerate has put around the object.
         self.level = 0  # How deep it lies in a tracked container.
         self.first_paths: set[str] | None = None  # The paths at which `track` found objects.
         # These two are for objects that hold optimizers or schedulers; see `inner.py`.

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from waypost._errors import warn
@@ -39,14 +39,17 @@ class ExactnessChecks:
             if topic not in self._warned:
                 self._warned.add(topic)
                 warn(message)
-        self.watch_gradients(inventory, is_save=True)
+        self.watch_gradients(inventory, is_save=True, exempt=capturing.gradients_seen_to)
         self._warn_of_stale_jax_state(inventory, entries)
 
-    def watch_gradients(self, inventory: Inventory, is_save: bool) -> None:
+    def watch_gradients(
+        self, inventory: Inventory, is_save: bool, exempt: Collection[int] = ()
+    ) -> None:
+        """`exempt` has the ids of the optimizers whose gradients this save does not lose."""
         if optimizers := [(each.path, each.obj) for each in inventory.optimizers]:
             from waypost._tracking.gradients import watch_gradients
 
-            watch_gradients(optimizers, self._warned, is_save)
+            watch_gradients(optimizers, self._warned, is_save, exempt)
 
     def _check_untracked_loaders(self, inventory: Inventory, capturing: Capturing) -> None:
         if any(getattr(each, "persistent_workers", False) for each in self.protected_loaders):

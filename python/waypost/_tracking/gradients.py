@@ -14,7 +14,7 @@ first update, if the run's only optimizer has gradients that were added to durin
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -170,7 +170,10 @@ _habits: dict[int, _Habits] = {}
 
 
 def watch_gradients(
-    optimizers: Sequence[tuple[str, Any]], warned: set[tuple[str, str]], is_save: bool
+    optimizers: Sequence[tuple[str, Any]],
+    warned: set[tuple[str, str]],
+    is_save: bool,
+    exempt: Collection[int],
 ) -> None:
     """Takes optimizers with their paths. `warned` has the paths and topics already warned of."""
     for path, outer in optimizers:
@@ -186,7 +189,8 @@ def watch_gradients(
         if id(optimizer) not in _habits:
             _habits[id(optimizer)] = _Habits(optimizer)
             weakref.finalize(optimizer, _habits.pop, id(optimizer), None)
-        report = functools.partial(_report, path, warned) if is_save else None
+        may_lose = is_save and id(outer) not in exempt
+        report = functools.partial(_report, path, warned) if may_lose else None
         _habits[id(optimizer)].look(optimizer, probe, len(optimizers) == 1, report)
 
 

@@ -33,6 +33,7 @@ class Inventory:
         self.modules = [each for each in self.everything if is_module(each.obj)]
         self.optimizers = [each for each in self.everything if is_optimizer(each.obj)]
         self._ids = {id(each.obj) for each in self.everything}
+        self._ids |= {id(each.wrapper.obj) for each in self.everything if each.wrapper}
         self._names: dict[int, str] | None = None
         self._stepped: set[int] | None = None
         self._filled: set[object] | None = None

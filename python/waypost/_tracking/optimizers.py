@@ -121,8 +121,9 @@ class TrackedOptimizer(Tracked):
 
     def has_scheduler(self) -> bool:
         """torch's schedulers, except `ReduceLROnPlateau`, set one of these attributes on `step`."""
-        step = getattr(self.obj, "step", None)
-        return hasattr(step, "_wrapped_by_lr_sched") or hasattr(step, "_with_counter")
+        steps = [getattr(each.obj, "step", None) for each in (self, self.wrapper) if each]
+        marks = ("_wrapped_by_lr_sched", "_with_counter")
+        return any(hasattr(step, mark) for step in steps for mark in marks)
 
     def _describe(
         self, names: Mapping[int, str], added: Sequence[list[Any]] = ()
@@ -247,7 +248,7 @@ class TrackedOptimizer(Tracked):
 
         restoring.changes.append(Change(self.path, apply, back_up))
         for inner, state in inner_parts:
-            inner.prepare(state, restoring)
+            restoring.plan(inner, state)
         plan_counters(self, restoring)
 
     def _with_new_settings_on_devices(self, saved: Any, restoring: Restoring) -> Any:

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from waypost._batches import Batches
+from waypost._batches.accelerate_adapter import inside_wrapper, is_prepared_loader
 from waypost._templates.nodes import is_own_template
 from waypost._tracking.base import (
     Tracked,
+    is_a,
     is_loader,
     is_module,
     is_omegaconf,
@@ -22,6 +24,7 @@ from waypost._tracking.base import (
 )
 from waypost._tracking.generators import is_generator
 
+_is_accelerator = functools.partial(is_a, module="accelerate", name="Accelerator")
 _STATEFUL = "waypost._tracking.stateful:TrackedStateful"
 # A class is named, and is imported only when its test first passes, since its file may need torch.
 _KINDS: list[tuple[Callable[[Any], bool], str]] = [
@@ -30,8 +33,10 @@ _KINDS: list[tuple[Callable[[Any], bool], str]] = [
     (is_zero, "waypost._tracking.zero:TrackedZero"),
     (is_optimizer, "waypost._tracking.optimizers:TrackedOptimizer"),
     (lambda obj: isinstance(obj, Batches), "waypost._tracking.batches:TrackedBatches"),
+    (is_prepared_loader, "waypost._tracking.prepared_loaders:TrackedPreparedLoader"),
     (is_loader, "waypost._tracking.loaders:TrackedLoader"),
     (lambda obj: is_stateful(type(obj)), _STATEFUL),
+    (_is_accelerator, "waypost._tracking.accumulation:TrackedAccelerator"),
     (is_generator, "waypost._tracking.generators:TrackedGenerator"),
     (is_omegaconf, "waypost._tracking.omegaconf:TrackedOmegaConf"),
 ]
@@ -50,11 +55,23 @@ def _imported(class_name: str) -> Any:
 
 
 def track_object(path: str, obj: Any) -> Tracked | None:
-    """Returns None if the object is of no registered kind."""
-    if type(obj) not in _PLAIN_CONTAINERS:
-        for test, class_name in _KINDS:
-            if test(obj):
-                return _make(class_name, path, obj)
+    """Returns None if the object is of no registered kind. Accelerate's wrappers are left off."""
+    if type(obj) in _PLAIN_CONTAINERS:
+        return None
+    inner = inside_wrapper(obj)
+    tracked = _of_first_kind(path, inner)
+    if inner is not obj:
+        whole = _of_first_kind(path, obj)
+        if tracked is None:
+            return whole
+        tracked.wrapper = whole
+    return tracked
+
+
+def _of_first_kind(path: str, obj: Any) -> Tracked | None:
+    for test, class_name in _KINDS:
+        if test(obj):
+            return _make(class_name, path, obj)
     return None
 
 

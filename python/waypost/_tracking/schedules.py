@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from waypost._batches.accelerate_adapter import inside_wrapper
 from waypost._errors import some
 from waypost._tracking.base import (
     Capturing,
@@ -74,7 +75,7 @@ def plan_lone_restores(everything: list[Tracked], restoring: Restoring) -> None:
     restored = {id(each.obj) for each in restoring.restored}
     optimizers = {id(each.obj): each for each in everything if is_optimizer(each.obj)}
     for scheduler in everything:
-        optimizer = optimizers.get(id(getattr(scheduler.obj, "optimizer", None)))
+        optimizer = optimizers.get(id(inside_wrapper(getattr(scheduler.obj, "optimizer", None))))
         if optimizer is None or not hasattr(scheduler.obj, "last_epoch"):
             continue
         if id(scheduler.obj) in restored and id(optimizer.obj) not in restored:
@@ -123,7 +124,7 @@ def _plan_replay(scheduler: Tracked, saved: Any, restoring: Restoring) -> None:
     Most of torch's schedulers work out each rate from the last one, so a new length or base rate
     beside the saved rate would give neither schedule. A copy is therefore stepped from the start.
     """
-    optimizer = scheduler.obj.optimizer
+    optimizer = inside_wrapper(scheduler.obj.optimizer)
     start, end = _position(scheduler.obj.state_dict()), _position(saved)
     if start is None or end is None or end < start:
         return
@@ -135,7 +136,9 @@ def _plan_replay(scheduler: Tracked, saved: Any, restoring: Restoring) -> None:
     ]
     if stand_in.param_groups is not vars(stand_in)["param_groups"]:
         return  # A wrapper forwards the groups, so stepping would change the live ones.
-    twin = copy.deepcopy(scheduler.obj, {id(optimizer): stand_in})
+    twin = copy.deepcopy(
+        scheduler.obj, {id(scheduler.obj.optimizer): stand_in, id(optimizer): stand_in}
+    )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped.

@@ -145,6 +145,6 @@ class TrackedStateful(Tracked):
         live = {id(each): each for each in live_objects(current, restoring.tracked_ids).values()}
         restoring.changes.append(Change(self.path, apply, back_up))
         for inner, inner_state in inner_parts:
-            inner.prepare(inner_state, restoring)
+            restoring.plan(inner, inner_state)
         if optimizers:
             plan_counters(self, restoring)

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from waypost._batches import Batches
+from waypost._batches import accelerate_adapter as adapter
 from waypost._batches.loading import uncollated
 
 _GENERATORS = ("random", "numpy.random", "torch")
@@ -145,6 +146,11 @@ def protect_workers(loader: Any, signals: Sequence[int]) -> None:
     """Makes the workers that start from now on survive the signals."""
     if isinstance(loader, Batches):
         loader = loader._source.loader
+    elif adapter.is_prepared_loader(loader):
+        if signals:
+            adapter.end_early_workers(loader)
+        passes = adapter.delegate_of(loader)
+        loader = adapter.base_of(loader) if passes is None else passes.source.loader
     if not hasattr(loader, "multiprocessing_context"):
         raise TypeError(f"expected a DataLoader, not {type(loader).__name__}")
     if loader.num_workers > 0:

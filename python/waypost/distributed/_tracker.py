@@ -4,8 +4,9 @@ Shared objects are the same on every rank, or are DTensors, and are stored once.
 objects are stored for each rank: those given to `track_local`, loaders, FSDP1's optimizers, and the
 global generators. So are the entries of shared objects in which the ranks turn out to differ.
 
-A `Batches` is shared, so that a job of another size still finds its epoch. Like a module's buffers,
-its entries may rightly differ: a rank may have a seed of its own, or a longer stream.
+A `Batches`, or a loader that Accelerate has prepared, is shared, so that a job of another size
+still finds its epoch. Like a module's buffers, its entries may rightly differ: a rank may have a
+seed of its own, or a longer stream.
 """
 
 import dataclasses
@@ -19,13 +20,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
-from waypost._batches import Batches
 from waypost._codec.decode import Decoding
 from waypost._devices.memory import local_part
 from waypost._errors import UsageError, some
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._tracking.base import Capturing, Restoring, Tracked, is_loader, is_module
+from waypost._tracking.batches import TrackedPosition
 from waypost._tracking.inner import stored_optimizers
+from waypost._tracking.loaders import TrackedLoader
 from waypost._tracking.modules import all_modules
 from waypost._tracking.optimizer_loading import parameters_of
 from waypost._tracking.optimizers import TrackedOptimizer
@@ -73,10 +75,23 @@ class RankTracker(Tracker):
             raise UsageError(f"the name {RANKS!r} is reserved in a distributed run; choose another")
         super().check_name(name)
 
+    def has_name(self, name: str) -> bool:
+        return name in self._tracked
+
+    def holds(self, obj: Any) -> bool:
+        """Whether the object is tracked, alone or in a container."""
+        return id(obj) in self._inventory().tracked_ids()
+
+    def forget(self, name: str) -> None:
+        del self._tracked[name]
+        for by_path in (self._built.by_path, self._first_marks):
+            for path in [each for each in by_path if each.partition(".")[0] == name]:
+                del by_path[path]
+
     def _own_names(self) -> set[str]:
         """A loader's position is a rank's own, however it was tracked."""
         everything = self._inventory().everything
-        loaders = {each.path for each in everything if is_loader(each.obj)} & self._tracked.keys()
+        loaders = {name for name, each in self._tracked.items() if isinstance(each, TrackedLoader)}
         sharded = {each.path.partition(".")[0] for each in fsdp1_optimizers(everything)}
         return self.local | loaders | sharded
 
@@ -140,7 +155,9 @@ class RankTracker(Tracker):
         }
         states = tuple(f"{each.path}.state." for each in optimizers)
         keys: dict[str, set[str]] = {"buffer": set(), "trained": set(), "frozen": set()}
-        positions = tuple(f"{each.path}." for each in everything if isinstance(each.obj, Batches))
+        positions = tuple(
+            f"{each.path}." for each in everything if isinstance(each, TrackedPosition)
+        )
         for key, (_, value) in shared.items():
             if key.startswith(positions):
                 keys["buffer"].add(key)
@@ -221,7 +238,9 @@ class RankTracker(Tracker):
         saved_size = notes.get("world_size", 1 if notes else self._size)
         if saved_size == self._size:
             return super().restore(loader, options)
-        own = [*sorted(self._own_names()), "rng"]
+        # Earlier releases stored a prepared loader for each rank.
+        loaders = {name for name, each in self._tracked.items() if is_loader(each.obj)}
+        own = [*sorted(self._own_names() | (loaders - {*loader.keys()})), "rng"]
         asked = own if options.only is None else [each.partition(".")[0] for each in options.only]
         left = [name for name in own if name in asked and name not in options.skip]
         notices = super().restore(loader, dataclasses.replace(options, skip=options.skip + own))
