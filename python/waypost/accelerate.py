@@ -28,10 +28,11 @@ from waypost._batches import accelerate_adapter as adapter
 from waypost._batches.batches import Batches, batches_over
 from waypost._batches.passes import Passes
 from waypost._checkpoint import Checkpoint, Selector
-from waypost._errors import UsageError, relaying, warn
+from waypost._errors import UsageError, relaying, some, warn
 from waypost._tracking import ResumeOptions
 from waypost._tracking.containers import adapt
 from waypost._tracking.inventory import Inventory
+from waypost._tracking.selection import Selection
 from waypost.distributed._run import Run as _DistributedRun
 
 __all__ = ["Run"]
@@ -178,10 +179,22 @@ class Run(_DistributedRun):
         return super().resume(source, init=init, only=only, skip=skip, strict=strict, allow=allow)
 
     def _restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
-        """Another kind of run saves no accelerator, and is exact only between two updates."""
+        """A loader that the file lacks is no reason to refuse it, since nobody asked to track that.
+        Nor is the accelerator, which another kind of run does not save, and has no need to save
+        between two updates."""
+        present, selection = loader.keys(), Selection(options.only, options.skip)
+        loaders = [name for name, obj in self._adopted.items() if adapter.is_prepared_loader(obj)]
+        new = [name for name in loaders if name not in present and selection.wants(name)]
+        left = [*options.skip, *new]
         if _ACCELERATOR not in json.loads(loader.notes or "{}").get("tracked", ()):
-            options = dataclasses.replace(options, skip=[*options.skip, _ACCELERATOR])
-        return super()._restore(loader, options)
+            left.append(_ACCELERATOR)
+        notices = super()._restore(loader, dataclasses.replace(options, skip=left))
+        if new:
+            notices.append(
+                f"the resume is not exact: {loader.name} has no position for {some(new)}, which "
+                f"stays as it is. Pass {selection.skip_argument(new)} if that is expected"
+            )
+        return notices
 
     @relaying
     def due(self, step: int, last: bool = False) -> bool:

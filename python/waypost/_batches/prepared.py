@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, SequentialSampler
 
 from waypost._batches import accelerate_adapter as adapter
@@ -31,6 +32,12 @@ class PreparedSource(Source):
         adapter.end_early_workers(prepared)
         self.prepared = prepared
         self._seedable = next(filter(adapter.is_seedable_sampler, self._samplers.all), None)
+        # Accelerate gives a sampler a generator only on several processes. With one in any case,
+        # the order does not depend on their number.
+        for sampler in self._samplers.all:
+            if sampler is not self._seedable and getattr(sampler, "generator", False) is None:
+                sampler.generator = torch.Generator(torch.empty(0).device)
+                sampler.generator.manual_seed(global_generators()[0].draw_seed())
 
     def draw_own_seed(self) -> int:
         """Involves no other rank. Loaders that share a generator get different seeds from it."""
