@@ -6,6 +6,7 @@ in the first process, and deals them out. `test_accelerate_adapter.py` checks ea
 """
 
 import functools
+import gc
 import importlib
 import sys
 from collections.abc import Iterator
@@ -46,6 +47,14 @@ def prepared_objects(accelerator: Any) -> dict[str, list[Any]]:
     """What the accelerator has prepared or registered, by kind and in order."""
     found = {kind: list(getattr(accelerator, name)) for kind, name in _PREPARED.items()}
     return found | {"scaler": [] if accelerator.scaler is None else [accelerator.scaler]}
+
+
+def ddp_wrappers(models: list[Any]) -> list[Any]:
+    """Each model's DDP wrapper, or None. The accelerator keeps none, so this searches the heap."""
+    kind = importlib.import_module("torch.nn.parallel").DistributedDataParallel
+    wrappers = [each for each in gc.get_objects() if type(each) is kind]
+    by_model = {id(getattr(each, "module", None)): each for each in wrappers}
+    return [by_model.get(id(model)) for model in models]
 
 
 def set_step_was_skipped(optimizer: Any, was_skipped: bool) -> None:

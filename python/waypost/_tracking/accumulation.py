@@ -9,11 +9,37 @@ from waypost._batches import accelerate_adapter as adapter
 from waypost._tracking.base import Capturing, Change, Restoring, Tracked
 from waypost._tracking.optimizer_loading import parameters_of
 
-_KEYS = ("step", "sync_gradients", "accumulation_steps", "skipped_steps", "gradients")
+_KEYS = ("step", "sync_gradients", "accumulation_steps", "skipped_steps", "gradients", "unsynced")
 
 
 class TrackedAccelerator(Tracked):
     """Each rank has its own gradients until an update, so this belongs to one rank."""
+
+    def __init__(self, path: str, obj: Any) -> None:
+        super().__init__(path, obj)
+        self._found_wrappers: list[Any] = []
+
+    def _wrappers(self) -> dict[int, Any]:
+        """The DDP wrappers, by the number of their model."""
+        models = adapter.prepared_objects(self.obj)["model"]
+        if self.obj.num_processes > 1 and len(models) != len(self._found_wrappers):
+            self._found_wrappers = adapter.ddp_wrappers(models)
+        return {at: each for at, each in enumerate(self._found_wrappers) if each is not None}
+
+    def _unsynced(self, capturing: Capturing) -> list[int]:
+        """The models whose next forward pass, like the last, leaves each rank its own buffers."""
+        wrappers = {} if self.obj.sync_gradients else self._wrappers()
+        found = {at: each for at, each in wrappers.items() if not each.require_forward_param_sync}
+        if any(each.find_unused_parameters for each in found.values()):
+            capturing.warn(
+                self.path,
+                "unused parameters",
+                "the latest save came while gradients were accumulating under DDP's "
+                "find_unused_parameters, whose record of the used ones cannot be saved. If they "
+                "vary between batches, a resume from it would not be exact. Call due() and save() "
+                "only if accelerator.sync_gradients",
+            )
+        return list(found)
 
     def _optimizers(self) -> list[Any]:
         return adapter.prepared_objects(self.obj)["optimizer"]
@@ -53,6 +79,7 @@ class TrackedAccelerator(Tracked):
             "accumulation_steps": self.obj.gradient_accumulation_steps,
             "skipped_steps": [bool(each.step_was_skipped) for each in self._optimizers()],
             "gradients": self._gradients(capturing),
+            "unsynced": self._unsynced(capturing),
         }
 
     def prepares_alone(self) -> bool:
@@ -71,7 +98,7 @@ class TrackedAccelerator(Tracked):
                     f"the resume of {self.path!r} is not exact: gradient_accumulation_steps was "
                     f"{before} and is now {now}, so the gradients since the last update are dropped"
                 )
-            state = {**state, "step": 0, "sync_gradients": True, "gradients": {}}
+            state = {**state, "step": 0, "sync_gradients": True, "gradients": {}, "unsynced": []}
         parameters = self._parameters()
         for key, gradient in state["gradients"].items():
             if key not in parameters or parameters[key].shape != gradient.shape:
@@ -83,6 +110,8 @@ class TrackedAccelerator(Tracked):
         self.obj.step, self.obj.sync_gradients = state["step"], state["sync_gradients"]
         for optimizer, was_skipped in zip(self._optimizers(), state["skipped_steps"], strict=False):
             adapter.set_step_was_skipped(optimizer, was_skipped)
+        for at, wrapper in self._wrappers().items() if state["unsynced"] else ():
+            wrapper.require_forward_param_sync = at not in state["unsynced"]
         for key, parameter in self._parameters().items():
             saved = state["gradients"].get(key)
             if saved is None:

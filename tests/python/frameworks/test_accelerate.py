@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 pytest.importorskip("accelerate")
 
-from accelerate import DistributedType
+from accelerate import DistributedDataParallelKwargs, DistributedType
 
 import waypost
 from support import ROOT
@@ -251,6 +251,22 @@ def test_another_number_of_processes_finishes_the_epoch(folder, loading):
     shown = [each[step] for each in before] + list(on_processes(1, alone)[0].values())
     seen = [int(row[0]) for facts in shown for row in facts.get("batch", ())]
     assert sorted(seen) == list(range(SAMPLES))
+
+
+def test_a_save_that_loses_ddps_record_of_used_parameters_warns(folder):
+    def job(_):
+        handler = DistributedDataParallelKwargs(find_unused_parameters=True)
+        built = build(SetUp(options={"kwargs_handlers": [handler]}))
+        with Run(built.accelerator, folder) as run:
+            batches = iter(built.loader)
+            for _ in range(2):
+                train_on(built, next(batches))
+            run.save(2)
+            train_on(built, next(batches))
+            train_on(built, next(iter(built.loader)))
+            warning_of("find_unused_parameters.*only if accelerator.sync_gradients", run.save, 4)
+
+    on_processes(2, job)
 
 
 @forked

@@ -49,6 +49,7 @@ SET_UPS = {
     ),
     "synchronized generators": SetUp(options={"rng_types": ["torch", "generator"]}),
     "scaler": SetUp(scales=True),
+    "buffers": SetUp(normalizes=True),
     "peek": SetUp(peeks=True),
 }
 IN_BATCHES = ["default", "stateful", "seedable", "dispatched", "stream with state", "scaler"]

@@ -110,6 +110,7 @@ class SetUp:
     in_batches: bool = False
     sets_epoch: bool = False
     scales: bool = False
+    normalizes: bool = False
     peeks: bool = False
     epochs: int = 3
 
@@ -124,6 +125,8 @@ def build(set_up, seed=0):
     if set_up.scales:  # Accelerate makes a scaler only for a GPU.
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**126, growth_interval=2)
     model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.3), nn.Linear(8, 1))
+    if set_up.normalizes:
+        model.insert(1, nn.BatchNorm1d(8))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
@@ -151,7 +154,7 @@ def train_on(job, batch):
         "syncs": accelerator.sync_gradients,
         "ends": accelerator.gradient_state.end_of_dataloader,
         "numbers": (loss.item(), job.average.value, *job.scheduler.get_last_lr()),
-        "weights": [each.tolist() for each in job.model.parameters()],
+        "weights": [each.tolist() for each in job.model.state_dict().values()],
         "scale": accelerator.scaler and accelerator.scaler.get_scale(),
     }
 
