@@ -1,7 +1,6 @@
 """A job that uses Accelerate goes on from any save as the unbroken job did."""
 
 import dataclasses
-import traceback
 from functools import partial
 
 import pytest
@@ -57,6 +56,9 @@ SET_UPS |= {
     f"{name}, in Batches": dataclasses.replace(SET_UPS[name], in_batches=True)
     for name in IN_BATCHES
 }
+# With one process, these are the same as other set-ups.
+OF_SEVERAL = {"split", "uneven", "dispatched and split", "buffers", "synchronized generators"}
+LEAVING_SAMPLES_OUT = {"weighted", "dispatched, drop_last"}
 
 
 def unbroken_and_resumed(set_up, folder):
@@ -76,70 +78,43 @@ def as_accelerate_runs_it(set_up):
     return [train_on(job, batch) for batch in job.loader]
 
 
-@pytest.fixture(scope="module", params=[1, 2])
-def results(request, tmp_path_factory):
-    """By rank and set-up. The set-ups share their processes, which leave results in files."""
-    folder = tmp_path_factory.mktemp("accelerate")
-
-    def job(rank):
-        found = {}
-        for name, set_up in SET_UPS.items():
-            try:
-                found[name] = (
-                    *unbroken_and_resumed(set_up, folder / name),
-                    as_accelerate_runs_it(set_up),
-                )
-            except Exception:
-                found[name] = traceback.format_exc()
-        torch.save(found, folder / f"{rank}.pt")
-
-    on_processes(request.param, job)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(request.param)]
+def outline(steps):
+    """How the batches were cut, and when the gradients were synced."""
+    facts = [each for each in steps if "batch" in each]
+    return [(len(e["batch"]), len(e["gathered"]), e["syncs"], e["ends"]) for e in facts]
 
 
-def of(results, name):
-    for found in results:
-        assert not isinstance(found[name], str), found[name]
-    return [found[name] for found in results]
+def check(name, folder):
+    """Returns this process's samples in each of the first two epochs."""
+    set_up = SET_UPS[name]
+    whole, resumed = unbroken_and_resumed(set_up, folder)
+    assert len(resumed) >= 3, name
+    for step, shown in resumed.items():
+        assert shown == after(whole, step), f"{name}, from step {step}"
+    assert outline(whole.values()) == outline(as_accelerate_runs_it(set_up)) * set_up.epochs, name
+    if set_up.scales:
+        assert len({each["scale"] for each in whole.values() if "scale" in each}) > 2, name
+    epochs = [[each for each in whole.values() if each["epoch"] == number] for number in (0, 1)]
+    return [[int(row[0]) for each in steps for row in each.get("batch", ())] for steps in epochs]
 
 
-@pytest.mark.parametrize("name", SET_UPS)
-def test_a_resume_from_any_save_is_exact(results, name):
-    for whole, resumed, _ in of(results, name):
-        assert len(resumed) >= 3
-        for step, shown in resumed.items():
-            assert shown == after(whole, step), f"from step {step}"
+def in_groups(size, names):
+    """Several set-ups share their processes, which take long to start."""
+    groups = [names[at : at + 7] for at in range(0, len(names), 7)]
+    return [pytest.param(size, group, id=f"{size}-from {group[0]}") for group in groups]
 
 
-@pytest.mark.parametrize("name", SET_UPS)
-def test_batches_are_cut_and_gradients_synced_as_without_a_run(results, name):
-    def outline(steps):
-        facts = [each for each in steps if "batch" in each]
-        return [(len(e["batch"]), len(e["gathered"]), e["syncs"], e["ends"]) for e in facts]
-
-    for whole, _, bare in of(results, name):
-        assert outline(whole.values()) == outline(bare) * SET_UPS[name].epochs
-
-
-@pytest.mark.parametrize("name", sorted(SET_UPS.keys() - {"weighted", "dispatched, drop_last"}))
-def test_the_processes_share_each_epoch_and_every_epoch_has_its_own_order(results, name):
-    orders = [
-        [
-            int(row[0])
-            for whole, _, _ in of(results, name)
-            for facts in whole.values()
-            if facts["epoch"] == epoch
-            for row in facts.get("batch", ())
-        ]
-        for epoch in (0, 1)
-    ]
-    assert set(orders[0]) == set(orders[1]) == set(range(SAMPLES))
-    assert orders[0] != orders[1]
-
-
-def test_the_scaler_has_skipped_steps_and_grown(results):
-    scales = [each["scale"] for each in of(results, "scaler")[0][0].values() if "scale" in each]
-    assert len(set(scales)) > 2
+@pytest.mark.parametrize(
+    ("size", "names"),
+    in_groups(1, [name for name in SET_UPS if name not in OF_SEVERAL]) + in_groups(2, [*SET_UPS]),
+)
+def test_resumes_are_exact_and_epochs_are_shared_as_without_a_run(tmp_path, size, names):
+    found = on_processes(size, lambda _: {name: check(name, tmp_path / name) for name in names})
+    for name in names:
+        first, second = ([index for own in found for index in own[name][at]] for at in (0, 1))
+        assert first != second, name
+        if name not in LEAVING_SAMPLES_OUT:
+            assert set(first) == set(second) == set(range(SAMPLES)), name
 
 
 @pytest.mark.parametrize(("size", "in_batches"), [(1, True), (2, False)])
