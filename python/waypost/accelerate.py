@@ -9,7 +9,7 @@ with waypost.accelerate.Run(accelerator, "runs/demo", every=100) as run:
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 try:
@@ -29,7 +29,9 @@ from waypost._batches.batches import Batches, batches_over
 from waypost._batches.passes import Passes
 from waypost._checkpoint import Checkpoint, Selector
 from waypost._errors import UsageError, relaying, some, warn
+from waypost._templates.ref import Ref
 from waypost._tracking import ResumeOptions
+from waypost._tracking.base import is_loader, is_module, is_optimizer, is_scheduler
 from waypost._tracking.containers import adapt
 from waypost._tracking.inventory import Inventory
 from waypost._tracking.selection import Selection
@@ -75,6 +77,7 @@ class Run(_DistributedRun):
         self._adopted: dict[str, Any] = {}  # What the run tracks without having been told to.
         self._met: dict[int, Any] = {}  # The accelerator's objects that have been dealt with.
         self._has_warned_of_late_loader = False
+        self._entry_names: list[str] = []  # Those of the checkpoint last resumed.
         try:
             super().track_local({_ACCELERATOR: accelerator})
             self._adopt_together("Run()")
@@ -89,6 +92,8 @@ class Run(_DistributedRun):
         It is that of the first prepared loader that has been trained on. After a save inside the
         loop over an epoch it is that epoch, and the loader yields what is left of it.
         """
+        for each in self._passes():
+            each.loop_knows_epoch = True
         progress = [each.progress()[1] for each in self._passes()]
         trained = [each.training_epoch for each in progress if each.has_trained]
         return [*trained, *(each.iteration for each in progress), 0][0]
@@ -176,13 +181,26 @@ class Run(_DistributedRun):
     ) -> Checkpoint | None:
         """Restores every process. Call it after `prepare`; see `waypost.distributed.Run.resume`."""
         self._adopt_together("resume()")
-        return super().resume(source, init=init, only=only, skip=skip, strict=strict, allow=allow)
+        found = super().resume(source, init=init, only=only, skip=skip, strict=strict, allow=allow)
+        names = [*self._entry_names, *(found.metrics if found else ()), *self._own_field_names()]
+        for passes in self._passes():
+            passes.loop_knows_epoch = any("epoch" in str(name).lower() for name in names)
+        return found
+
+    def _own_field_names(self) -> Iterator[object]:
+        """The keys and attributes of the counters and dicts that the job tracks or registers."""
+        for each in self._tracker.everything():
+            obj = each.obj.value if isinstance(each.obj, Ref) else each.obj
+            is_stock = is_module(obj) or is_optimizer(obj) or is_scheduler(obj) or is_loader(obj)
+            if not is_stock and not isinstance(obj, Batches | Accelerator):
+                yield from obj if isinstance(obj, Mapping) else getattr(obj, "__dict__", ())
 
     def _restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         """A loader that the file lacks is no reason to refuse it, since nobody asked to track that.
         Nor is the accelerator, which another kind of run does not save, and has no need to save
         between two updates."""
         present, selection = loader.keys(), Selection(options.only, options.skip)
+        self._entry_names = present
         loaders = [name for name, obj in self._adopted.items() if adapter.is_prepared_loader(obj)]
         new = [name for name in loaders if name not in present and selection.wants(name)]
         left = [*options.skip, *new]

@@ -78,6 +78,8 @@ class Passes:
         # By Accelerate's own rule, a stateful loader that was saved at its last batch starts the
         # next epoch. Programs that track one by hand have been written to that rule.
         self.finishes_ended_pass = not loader.use_stateful_dataloader
+        # A loop with no epoch counter can only go by the step, and so is past an ended pass.
+        self.loop_knows_epoch = True
         self._loader = loader
         self._open: list[_Pass] = []
         self._has_peeked = False
@@ -135,6 +137,7 @@ class Passes:
             self._last = self._last._replace(seed=seed)
 
     def set_epoch(self, epoch: int) -> None:
+        self.loop_knows_epoch = True
         if not self._open:
             self._undo_peek()
         if (held := self._held) is not None and not held.is_resumed:
@@ -167,6 +170,10 @@ class Passes:
         self._undo_peek()
         if self._held is not None and not self._held.is_resumed:
             self._end_after_break(self._held)
+        elif (
+            self._held is not None and self._held.position.ends_epoch and not self.loop_knows_epoch
+        ):
+            self._end(self._held)
         before = self.progress()
         if (one := self._held) is not None:
             reader = None if one.position.ends_epoch else self.source.reader(one.position)

@@ -130,8 +130,8 @@ class Run(RunView):
         """Names the objects that `save` stores and `resume` restores in place.
 
         Takes anything with `state_dict` and `load_state_dict`, tensors, arrays, dicts, lists,
-        dataclasses, random generators, and `Trainable(model)`. Tracking the same object under the
-        same name again does nothing.
+        dataclasses, random generators, `Trainable(model)`, and a `Ref` to what the loop rebinds.
+        Tracking the same object under the same name again does nothing.
         """
         if mapping is not None and not isinstance(mapping, Mapping):
             raise TypeError("each tracked object needs a name, as in track(model=model)")

@@ -78,6 +78,9 @@ class RankTracker(Tracker):
     def has_name(self, name: str) -> bool:
         return name in self._tracked
 
+    def everything(self) -> list[Tracked]:
+        return self._inventory().everything
+
     def holds(self, obj: Any) -> bool:
         """Whether the object is tracked, alone or in a container."""
         return id(obj) in self._inventory().tracked_ids()
