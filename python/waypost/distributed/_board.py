@@ -17,7 +17,7 @@ class StoreBoard:
         self._original = store  # On rank 0, the server may end with this object.
         try:  # With a connection of its own, neither it nor the training thread delays the other.
             self._store = store.clone()
-        except RuntimeError:
+        except (AttributeError, RuntimeError):  # The stores of torch 2.6 have no `clone`.
             self._store = store
         self._posted: set[str] = set()  # The keys that are known to exist.
         self._is_lost = False
