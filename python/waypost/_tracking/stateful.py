@@ -23,6 +23,7 @@ from waypost._tracking.tensor_settings import note_settings, watch_settings
 from waypost._trees import KeyPath, dotted, walk
 
 _SCHEDULERS = "torch.optim.lr_scheduler"
+_TORCHS_OWN = (_SCHEDULERS, "torch.optim.swa_utils")
 
 
 def _tensor_pairs(one: Any, other: Any) -> dict[KeyPath, tuple[Any, Any]]:
@@ -56,7 +57,7 @@ def _without_torchs_functions(state: Any) -> Any:
     kept = {
         key: value
         for key, value in state.items()
-        if not (inspect.isroutine(value) and getattr(value, "__module__", None) == _SCHEDULERS)
+        if not (inspect.isroutine(value) and getattr(value, "__module__", None) in _TORCHS_OWN)
     }
     if type(chained := kept.get("_schedulers")) is list:
         kept["_schedulers"] = [_without_torchs_functions(each) for each in chained]
@@ -64,7 +65,7 @@ def _without_torchs_functions(state: Any) -> Any:
 
 
 def state_to_save(obj: Any) -> Any:
-    """In older torch, `OneCycleLR`'s state holds one of its own functions. A safe load refuses
+    """In older torch, `OneCycleLR` and `SWALR` save one of their own functions. A safe load refuses
     code, and the constructor sets it again. A user's functions stay, since they may change."""
     state = obj.state_dict()
     return _without_torchs_functions(state) if is_a(obj, _SCHEDULERS, "LRScheduler") else state
