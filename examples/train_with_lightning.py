@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from waypost.lightning import CheckpointIO
+from waypost.lightning import CheckpointIO, latest_checkpoint
 
 
 class Regressor(L.LightningModule):
@@ -38,7 +38,7 @@ def train(folder: str, epochs: int) -> None:
     trainer = L.Trainer(
         max_epochs=epochs, devices=1, logger=False, callbacks=[saver], plugins=[CheckpointIO()]
     )
-    trainer.fit(Regressor(), sine(256), sine(64), ckpt_path="last")
+    trainer.fit(Regressor(), sine(256), sine(64), ckpt_path=latest_checkpoint(folder))
     print(f"The best is {saver.best_model_path}, with a loss of {saver.best_model_score:.4f}.")
 
 

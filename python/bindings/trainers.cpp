@@ -1,4 +1,5 @@
-// What the plug-ins for other trainers need. See `lightning.py` and `transformers/`.
+// What the plug-ins for other trainers need. See `lightning/` and `transformers/`.
+#include "foreign/lightning_folder.hpp"
 #include "run/files.hpp"
 #include "run/save/trainer_saves.hpp"
 #include "snapshot.hpp"
@@ -54,6 +55,10 @@ void bind_trainers(nb::module_& module) {
   module.def("await_saves_to", await_saves_to, WithoutGil());
   module.def("finish_file_saves", finish_file_saves, WithoutGil());
   module.def("release_file_staging", release_file_staging, WithoutGil());
+  module.def(
+      "newest_sound_lightning_checkpoint",
+      [](const Path& path) { return newest_sound_lightning_checkpoint(real_file_system(), path); },
+      WithoutGil());
 
   nb::class_<TrainerSave>(module, "TrainerSave")
       .def(

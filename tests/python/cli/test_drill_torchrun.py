@@ -65,7 +65,7 @@ def test_the_plug_ins_ask_to_be_stopped_before_they_touch_a_folder(tmp_path, mon
     """A real drill would import each framework anew. The test of a compat helper runs one."""
     pytest.importorskip("lightning")
     pytest.importorskip("transformers")
-    from waypost.lightning import CheckpointIO
+    from waypost import lightning
     from waypost.transformers import SealCheckpoints, latest_checkpoint
 
     def refuse(what):
@@ -73,7 +73,9 @@ def test_the_plug_ins_ask_to_be_stopped_before_they_touch_a_folder(tmp_path, mon
 
     monkeypatch.setattr(waypost._core, "refuse_in_drill", refuse)
     with pytest.raises(waypost.UsageError, match="CheckpointIO"):
-        CheckpointIO()
+        lightning.CheckpointIO()
+    with pytest.raises(waypost.UsageError, match="lightning.latest_checkpoint"):
+        lightning.latest_checkpoint(tmp_path)
     with pytest.raises(waypost.UsageError, match="Trainer"):
         latest_checkpoint(tmp_path)
     with pytest.raises(waypost.UsageError, match="Trainer"):

@@ -7,6 +7,7 @@ import os
 import pickle
 import resource
 import runpy
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -23,10 +24,10 @@ from support.faults import child, in_child
 L = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint  # noqa: E402
 from lightning.pytorch.loggers import CSVLogger  # noqa: E402
-from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
+from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy  # noqa: E402
 from lightning.pytorch.strategies.launchers import multiprocessing as launcher  # noqa: E402
 
-from waypost.lightning import CheckpointIO  # noqa: E402
+from waypost.lightning import CheckpointIO, latest_checkpoint  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning.*")
 
@@ -241,6 +242,30 @@ def test_an_override_that_uploads_finds_the_file(tmp_path, background_saves):
     assert (steps, background_saves) == ([2, 2], [])
 
 
+@pytest.mark.parametrize("sharded", [False, True], ids=["one file", "sharded"])
+def test_a_strategy_that_loads_by_itself_finds_the_file(
+    folder, background_saves, monkeypatch, sharded
+):
+    """FSDP's strategy treats the plug-in as this one does, but needs a GPU."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    class Parallel(Model):
+        def configure_model(self):
+            pass
+
+    def job():
+        strategy = ModelParallelStrategy(1, 1, save_distributed_checkpoint=sharded)
+        fit(ModelCheckpoint(folder), model=Parallel(SLOW), strategy=strategy, max_epochs=2)
+        assert (names(folder), background_saves) == (["epoch=1-step=4.ckpt"], [])
+
+    in_child(job)
+    if sharded:
+        with pytest.raises(waypost.UsageError, match="step=4.ckpt' is a folder"):
+            latest_checkpoint(folder)
+    else:
+        assert latest_checkpoint(folder) == str(folder / "epoch=1-step=4.ckpt")
+
+
 def test_a_signal_handler_waits_even_if_it_interrupts_model_checkpoint(folder, background_saves):
     """As SLURM's does, which then has the job killed."""
     signals = [signal.SIGUSR1]
@@ -274,6 +299,94 @@ def test_resuming_from_a_damaged_file_is_refused(folder):
     damage(folder / "last.ckpt")
     with pytest.raises(waypost.DamagedError, match="last.ckpt"):
         fit(ModelCheckpoint(folder, save_last=True), resume="last")
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def passing_over(folder, passed):
+    with pytest.warns(UserWarning, match=f"passing over:\n  {passed}"):
+        return Path(latest_checkpoint(folder)).name
+
+
+@pytest.mark.parametrize("io", [CheckpointIO, None], ids=["the plug-in's", "Lightning's own"])
+@pytest.mark.parametrize("harm", [damage, cut_short])
+def test_latest_checkpoint_falls_back_past_damage_and_changes_nothing(folder, io, harm):
+    fit(ModelCheckpoint(folder, save_top_k=-1, save_last=True), io=io, max_epochs=2)
+    assert latest_checkpoint(folder) == str(folder / "last.ckpt")
+    harm(folder / "last.ckpt")
+    assert passing_over(folder, "last.ckpt") == "epoch=1-step=4.ckpt"
+    harm(folder / "epoch=1-step=4.ckpt")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert passing_over(folder, "last.ckpt.*\n  epoch=1") == "epoch=0-step=2.ckpt"
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    harm(folder / "epoch=0-step=2.ckpt")
+    with pytest.raises(waypost.DamagedError, match="move them away to start over"):
+        latest_checkpoint(folder)
+
+
+def test_latest_checkpoint_is_none_in_a_new_run(folder):
+    assert latest_checkpoint(folder) is None
+    assert not folder.exists()
+    (folder / "lightning_logs/version_0").mkdir(parents=True)
+    (folder / "hparams.yaml").touch()
+    assert latest_checkpoint(folder) is None
+
+
+def test_latest_checkpoint_goes_by_step_and_not_by_name_or_time(tmp_path, folder):
+    def latest_in_a_copy(name):
+        copied = shutil.copytree(folder, tmp_path / name)
+        os.utime(copied / "last.ckpt", (2**32, 2**32))
+        return Path(latest_checkpoint(copied)).name
+
+    fit(ModelCheckpoint(folder, save_last=True), max_epochs=1)
+    fit(ModelCheckpoint(folder, filename="a"), max_epochs=2)
+    assert latest_in_a_copy("one") == "a.ckpt"
+    fit(ModelCheckpoint(folder, save_top_k=0, save_last=True), max_epochs=3)
+    assert latest_in_a_copy("two") == "last-v1.ckpt"
+
+
+def test_latest_checkpoint_names_a_link_that_leads_nowhere(folder):
+    fit(ModelCheckpoint(folder, save_top_k=-1, save_last="link"), max_epochs=2)
+    assert latest_checkpoint(folder) == str(folder / "epoch=1-step=4.ckpt")
+    (folder / "epoch=1-step=4.ckpt").unlink()
+    assert passing_over(folder, "last.ckpt: the link leads nowhere") == "epoch=0-step=2.ckpt"
+    (folder / "epoch=0-step=2.ckpt").unlink()
+    with pytest.raises(waypost.DamagedError, match="leads nowhere"):
+        latest_checkpoint(folder)
+
+
+def test_latest_checkpoint_passes_over_weights_alone(folder):
+    weights = ModelCheckpoint(folder, "weights", save_weights_only=True)
+    fit(ModelCheckpoint(folder, "whole", every_n_epochs=2), weights, max_epochs=2)
+    assert latest_checkpoint(folder) == str(folder / "whole.ckpt")
+    fit(ModelCheckpoint(folder, "later", save_weights_only=True), max_epochs=3)
+    assert passing_over(folder, "later.ckpt: it holds only weights") == "whole.ckpt"
+    (folder / "whole.ckpt").unlink()
+    with pytest.raises(waypost.UsageError, match="can resume the run"):
+        latest_checkpoint(folder)
+
+
+def test_latest_checkpoint_does_not_choose_among_a_loggers_versions(folder):
+    fit(logger=CSVLogger(folder), max_epochs=1)
+    version = folder / "lightning_logs/version_0"
+    for above in (folder, version.parent):
+        with pytest.raises(waypost.UsageError, match=f"such as '{version}'"):
+            latest_checkpoint(above)
+    assert latest_checkpoint(version) == str(version / "checkpoints/epoch=0-step=2.ckpt")
+
+
+def test_latest_checkpoint_orders_fabrics_files_only_by_a_known_step(folder):
+    fabric = L.Fabric(accelerator="cpu", plugins=[CheckpointIO(wait=False)])
+    fabric.save(folder / "a.ckpt", {"model": Model(SLOW)})
+    assert latest_checkpoint(folder) == str(folder / "a.ckpt")
+    fabric.save(folder / "b.ckpt", {"model": Model()})
+    with pytest.raises(waypost.UsageError, match="no 'global_step' entry"):
+        latest_checkpoint(folder)
+    fabric.save(folder / "a.ckpt", {"model": Model(), "global_step": 10})
+    (folder / "b.ckpt").rename(folder / "step=9.ckpt")
+    assert latest_checkpoint(folder) == str(folder / "a.ckpt")
 
 
 def test_it_resumes_from_lightnings_own_files(folder):
@@ -342,7 +455,7 @@ def test_a_missing_framework_names_the_extra(framework):
 
         class Absent:
             def find_spec(self, name, *rest):
-                if name == sys.argv[1]:
+                if name in (sys.argv[1], sys.argv[1] + "_fabric"):
                     raise ModuleNotFoundError(name, name=name)
 
         sys.meta_path.insert(0, Absent())
