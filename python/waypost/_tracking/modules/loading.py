@@ -21,6 +21,7 @@ from waypost._tracking.arrays import is_same_memory
 from waypost._tracking.base import Change, Restoring, Undo, is_a
 from waypost._tracking.in_place import on_devices
 from waypost._tracking.modules.checks import Checks, Reshaped, find_reshaped, is_plain
+from waypost._tracking.modules.internals import set_versions, state_dict_hooks
 from waypost._tracking.modules.names import CHECKPOINTING, Names, without_foreign_prefixes
 from waypost._tracking.modules.undoing import Backup, has_shape
 
@@ -39,7 +40,7 @@ def _has_overrides(kind: type) -> bool:
 
 
 def _has_own_rules(module: Any) -> bool:
-    hooks = len(module._load_state_dict_pre_hooks) + len(module._state_dict_hooks)
+    hooks = len(module._load_state_dict_pre_hooks) + len(state_dict_hooks(module))
     if hooks and is_a(module, CHECKPOINTING, "ActivationWrapper"):
         hooks -= 2  # These two only hide the wrapper's name.
     return bool(
@@ -141,7 +142,7 @@ class Load:
         state: Any = OrderedDict(
             (keys.get(key) or names.live(str(key)), value) for key, value in values.items()
         )
-        state._metadata = names.live_versions(self.saved)
+        set_versions(state, names.live_versions(self.saved))
         return state
 
     def _back_up(self) -> Undo:

@@ -14,6 +14,12 @@ from typing import Any
 import torch
 
 from waypost._errors import UsageError
+from waypost._tracking.modules.internals import (
+    buffer_table,
+    parameter_table,
+    set_versions,
+    versions_of,
+)
 
 CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _CHECKPOINTED, _SHARDED = "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
@@ -109,8 +115,8 @@ class Names:
         return {
             bare + name: each
             for bare, _, module in self.modules
-            if module._parameters
-            for name, each in module._parameters.items()
+            if (table := parameter_table(module))
+            for name, each in table.items()
             if each is not None
         }
 
@@ -119,8 +125,8 @@ class Names:
         return self.parameters() | {
             bare + name: each
             for bare, _, module in self.modules
-            if module._buffers
-            for name, each in module._buffers.items()
+            if (table := buffer_table(module))
+            for name, each in table.items()
             if each is not None
         }
 
@@ -143,10 +149,9 @@ class Names:
         return _renamed(state, self.bare)
 
     def live_versions(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """The `_metadata` of a file's state, under the names by which loading looks it up."""
+        """The modules' versions in a file's state, under the names that loading looks up."""
         versions = {
-            visible_name(f"{name}.")[:-1]: each
-            for name, each in (getattr(saved, "_metadata", None) or {}).items()
+            visible_name(f"{name}.")[:-1]: each for name, each in (versions_of(saved) or {}).items()
         }
         return {full[:-1]: dict(versions.get(bare[:-1], {})) for bare, full, _ in self.modules}
 
@@ -161,10 +166,8 @@ def without_foreign_prefixes(saved: Mapping[Any, Any], keys: Iterable[str]) -> M
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Any:
     renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
-    if hasattr(state, "_metadata"):
+    if (versions := versions_of(state)) is not None:
         # A wrapper comes before what it wraps, so the inner module's entry is the one that stays.
-        renamed._metadata = OrderedDict(
-            (rename(key + ".")[:-1] if key else key, value)
-            for key, value in state._metadata.items()
-        )
+        pairs = ((rename(key + ".")[:-1] if key else key, each) for key, each in versions.items())
+        set_versions(renamed, OrderedDict(pairs))
     return renamed

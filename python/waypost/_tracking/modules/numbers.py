@@ -11,6 +11,7 @@ import functools
 from typing import Any
 
 from waypost._tracking.base import Restoring
+from waypost._tracking.modules.internals import buffer_table
 from waypost._tracking.modules.names import TORCHS_OWN, Names
 from waypost._tracking.modules.unlisted import is_cache
 
@@ -25,7 +26,7 @@ def _is_wrapper(kind: type) -> bool:
 
 
 def _buffers(module: Any) -> dict[str, Any]:
-    return dict(module._buffers.items())  # TorchScript's table is no dict.
+    return dict(buffer_table(module).items())  # TorchScript's table is no dict.
 
 
 def _numbers(module: Any) -> dict[str, Any]:

@@ -15,6 +15,12 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from waypost._devices.memory import lacks_memory
+from waypost._tracking.modules.internals import (
+    buffer_table,
+    parameter_table,
+    set_versions,
+    versions_of,
+)
 from waypost._tracking.modules.names import Names, all_modules
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -78,7 +84,7 @@ class Backup:
         self._slots = {
             bare + name: (table, name, tensor)
             for bare, _, module in names.modules
-            for table in (module._parameters, module._buffers)
+            for table in (parameter_table(module), buffer_table(module))
             for name, tensor in table.items()
         }
         tensors = names.tensors()
@@ -87,7 +93,7 @@ class Backup:
         self._tensors = {at: _TensorBackup(each, at in copied) for at, each in unique.items()}
 
         state: Any = OrderedDict()
-        state._metadata = getattr(current, "_metadata", None)
+        set_versions(state, versions_of(current))
         self.state = state  # A copy of `current`, but for the untouched values.
         self._has_other_state = False  # Extra state, or whatever a hook has put in.
         for key, value in current.items():

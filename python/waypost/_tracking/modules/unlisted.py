@@ -20,6 +20,7 @@ import torch
 from waypost._errors import some
 from waypost._tracking.base import Capturing, Restoring, is_a
 from waypost._tracking.modules.fingerprints import readable, samples
+from waypost._tracking.modules.internals import buffer_table, parameter_table, state_dict_hooks
 from waypost._tracking.modules.names import Names
 from waypost._tracking.modules.note_values import from_json, to_json, unencodable
 
@@ -49,10 +50,10 @@ def _metric_state(metric: Any) -> list[str]:
 def _tensor_attributes(module: Any) -> list[str]:
     # A module with extra state sees to its attributes itself.
     has_extra_state = type(module).get_extra_state is not torch.nn.Module.get_extra_state
-    if module._state_dict_hooks or has_extra_state:
+    if state_dict_hooks(module) or has_extra_state:
         return []
     # Weight norm and pruning keep a weight there that they derive from "weight_v" or the like.
-    sources = module._parameters.keys() if module._forward_pre_hooks else ()
+    sources = parameter_table(module).keys() if module._forward_pre_hooks else ()
     derived = [name.rpartition("_")[0] for name in sources]
     declared = module._defaults if _is_metric(module) else derived
     return [
@@ -99,7 +100,7 @@ class Unlisted:
         for bare, _, module in names.modules:
             if module._non_persistent_buffers_set or bare in self._attributes:
                 for name in (*module._non_persistent_buffers_set, *self._attributes.get(bare, ())):
-                    value = _as_tensor(module._buffers.get(name, vars(module).get(name)))
+                    value = _as_tensor(buffer_table(module).get(name, vars(module).get(name)))
                     if type(value) is torch.Tensor and not is_cache(module.__class__, name):
                         yield bare + name, value
 
