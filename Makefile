@@ -3,8 +3,9 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
+PYTEST := python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo s3-server test test-nfs test-sanitizers fuzz bench lint format dist clean
+.PHONY: setup demo s3-server test test-oldest test-nfs test-sanitizers fuzz bench lint format dist clean
 
 setup:
 	@$(SETUP) build
@@ -30,7 +31,12 @@ test: setup
 	@cmake --preset release -DWAYPOST_TESTS=ON > /dev/null
 	cmake --build --preset release -j $(JOBS)
 	ctest --preset release -j $(JOBS) --progress
-	python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+# Not in CI, since it installs a second torch. The core is built for .venv's Python, so this environment has the same.
+test-oldest: setup
+	@PYTHON=$(CURDIR)/.venv/bin/python scripts/setup.sh --oldest test
+	PATH="$(CURDIR)/build/oldest/bin:$$PATH" $(PYTEST) $(PYTEST_ARGS)
 
 # Not in CI, since under emulation it takes minutes.
 test-nfs: setup

@@ -1,8 +1,16 @@
 #!/usr/bin/env bash
 # Installs what the named groups (build, demo, test, nfs, bench, fuzz, lint, package) need and do not have yet.
+# With --oldest first, it installs into build/oldest, and holds each framework at its floor in pyproject.toml.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
+environment=.venv
+floors=
+if [[ ${1:-} == --oldest ]]; then
+  shift
+  environment=build/oldest
+  floors=$(sed -n '/^\[project.optional-dependencies\]/,/^$/p' pyproject.toml | grep -oE '[a-z_-]+>=[0-9.]+' | sed -E 's/>=(.*)/==\1.*/')
+fi
 
 declare -A system_packages=(
   [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
@@ -15,7 +23,7 @@ declare -A system_packages=(
 declare -A python_packages=(
   [build]="nanobind>=2.5"
   [demo]="torch numpy scikit-learn tqdm"
-  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning matplotlib ray[train] sacrebleu pyyaml s3fs timm peft torchmetrics omegaconf datasets pandas pyarrow dill cloudpickle lz4 h5py keras gguf stable-baselines3 flax onnx"
+  [test]="torch numpy torchdata scikit-learn tqdm pytest pytest-timeout pytest-xdist hypothesis safetensors ml_dtypes jax transformers accelerate lightning pytorch-lightning matplotlib ray[train] sacrebleu pyyaml s3fs timm peft torchmetrics omegaconf datasets pandas pyarrow dill cloudpickle lz4 h5py keras gguf stable-baselines3 flax onnx"
   [nfs]="torch numpy pytest pytest-timeout"
   [bench]="torch numpy safetensors matplotlib transformers lightning jax optax orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
@@ -43,27 +51,28 @@ create_environment() {
   # A Python from pyenv or conda brings its own headers and venv module.
   local ready='import ensurepip, os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
   "$python" -c "$ready" 2> /dev/null || install_system python3 python3-venv python3-dev ca-certificates
-  echo "Creating .venv"
-  "$python" -m venv .venv
+  echo "Creating $environment"
+  "$python" -m venv "$environment"
   local packages
-  packages=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  packages=$("$environment/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   echo "$PWD/python" > "$packages/waypost.pth"
   # torch is several GB, so one that this Python already has is used where it lies.
-  "$python" -c 'import importlib.util, pathlib
+  [[ $floors ]] || "$python" -c 'import importlib.util, pathlib
 spec = importlib.util.find_spec("torch")
 print(pathlib.Path(spec.origin).parents[1] if spec and spec.origin else "")' > "$packages/z-installed-torch.pth"
-  ln -sf ../../build/release/waypost .venv/bin/waypost
+  ln -sfr build/release/waypost "$environment/bin/waypost"
 }
 
 for group in "$@"; do
-  wanted="${system_packages[$group]:-} ${python_packages[$group]}"
-  stamp=.venv/installed-$group
+  wanted="${system_packages[$group]:-} ${python_packages[$group]}$floors"
+  stamp=$environment/installed-$group
   [[ -f $stamp && $(< "$stamp") == "$wanted" ]] && continue
   read -ra packages <<< "${system_packages[$group]:-}"
   install_system "${packages[@]}"
-  [[ -L .venv/bin/waypost ]] || create_environment
+  [[ -L $environment/bin/waypost ]] || create_environment
   read -ra packages <<< "${python_packages[$group]}"
   echo "Installing Python packages, where missing: ${packages[*]}"
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check "${packages[@]}"
+  echo "$floors" > "$environment/floors.txt"
+  "$environment/bin/python" -m pip install --quiet --disable-pip-version-check --constraint "$environment/floors.txt" "${packages[@]}"
   echo "$wanted" > "$stamp"
 done

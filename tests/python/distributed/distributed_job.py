@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
+from support import cpu_fsdp
 from waypost._mirror.bucket import Bucket
 from waypost.distributed import Run
 
@@ -66,7 +67,8 @@ def make_sharded(seed):
     model = nn.Sequential(nn.Embedding(7, 5), nn.Linear(5, 5), nn.Linear(5, 7), nn.Linear(7, 1))
     model[2].weight = model[0].weight
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model[1], mesh=mesh)
+    # On a CPU, torch 2.6 takes a second gathering of the parameters for a change to them.
+    fully_shard(model[1], mesh=mesh, reshard_after_forward=cpu_fsdp.IS_NATIVE)
     fully_shard(model, mesh=mesh)
     return model, torch.optim.Adam(model.parameters(), lr=0.1)
 
@@ -170,6 +172,7 @@ PARTS = {
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", module="__main__|waypost.*", category=UserWarning)
+    cpu_fsdp.enable()
     dist.init_process_group("gloo")
     for part in sys.argv[2:]:
         PARTS[part](Path(sys.argv[1]))

@@ -27,7 +27,7 @@ WHOLE = torch.arange(24.0).view(4, 6)
 def stock_save(state, path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        dcp.save(state, checkpoint_id=path, no_dist=True)
+        dcp.save(state, checkpoint_id=path)
 
 
 @pytest.fixture(scope="module")

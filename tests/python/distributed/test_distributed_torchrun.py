@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import waypost
-from support import ROOT, assert_same, cli, cli_json, names, steps
+from support import ROOT, assert_same, cli, cli_json, cpu_fsdp, names, steps
 from support.ranks import torchrun
 
 JOB = Path(__file__).with_name("distributed_job.py")
@@ -121,6 +121,7 @@ def test_tied_shards_are_stored_once_and_stay_tied(root):
     assert model["0.weight"].data_ptr() == model["2.weight"].data_ptr()
 
 
+@pytest.mark.skipif(not cpu_fsdp.IS_NATIVE, reason="this torch's FSDP2 cannot train on a CPU")
 @pytest.mark.usefixtures("unwarned")
 def test_the_example_learns(tmp_path):
     done = torchrun(2, ROOT / "examples/distributed.py", tmp_path / "run", "--steps", "60")

@@ -34,19 +34,22 @@ def test_ray_train_resumes_a_killed_worker_to_the_same_weights(tmp_path, monkeyp
         import ray
         from ray.cluster_utils import Cluster
         from ray.train.torch import TorchTrainer
-        from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 
-        class NoDatasets(WorkerGroupCallback):
-            def before_init_train_context(self, workers):
-                return {"dataset_shard_provider": [None] * len(workers)}
+        if hasattr(TorchTrainer, "_create_default_callbacks"):  # From version 2 of Ray Train on.
+            from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 
-        # These start three processes that the example never calls, and each imports pandas.
-        idle = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-        usual = TorchTrainer._create_default_callbacks
-        TorchTrainer._create_default_callbacks = lambda self: [
-            NoDatasets(), *(each for each in usual(self) if type(each).__name__ not in idle)
-        ]
-        small = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_log_monitor": False}
+            class NoDatasets(WorkerGroupCallback):
+                def before_init_train_context(self, workers):
+                    return {"dataset_shard_provider": [None] * len(workers)}
+
+            # These start three processes that the example never calls, and each imports pandas.
+            idle = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+            usual = TorchTrainer._create_default_callbacks
+            TorchTrainer._create_default_callbacks = lambda self: [
+                NoDatasets(), *(each for each in usual(self) if type(each).__name__ not in idle)
+            ]
+        # Version 1 of Ray Train reserves a CPU for itself, beside the worker's.
+        small = {"num_cpus": 2, "object_store_memory": 100 << 20, "include_log_monitor": False}
         cluster = Cluster()
         cluster.add_node(include_dashboard=False, no_monitor=True, **small)
         ray.init(address=cluster.address)

@@ -48,10 +48,12 @@ def run_with_ray(code, *args, timeout_s=240):
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout_s)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeout_s)
+        finally:  # pytest's own timeout must not leave the cluster running.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         status = process.wait()
         output.seek(0)
         printed = output.read()

@@ -15,6 +15,7 @@ import torch
 import torch._dynamo  # Optimizers import it, which each fork would do again.
 import torch.distributed as dist
 
+from support import cpu_fsdp
 from support.faults import child
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -26,6 +27,7 @@ def on_ranks(size, job, *, dying=()):
 
     def rank_main(rank, rendezvous):
         os.environ.update(LOOPBACK)
+        cpu_fsdp.enable()
         warnings.resetwarnings()
         warnings.filterwarnings("error", category=UserWarning, module="test_.*|waypost.*")
         dist.init_process_group(
@@ -52,7 +54,7 @@ def torchrun(size, script, *args, succeeds=True):
     options = [f"--nproc-per-node={size}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     done = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *options, script, *map(str, args)],
-        env=os.environ | LOOPBACK,
+        env=os.environ | LOOPBACK | {"PYTHONPATH": str(Path(__file__).parents[1])},
         capture_output=True,
         text=True,
         timeout=280,
