@@ -74,7 +74,9 @@ def make_sharded(seed):
 
 
 def step_sharded(model, optimizer):
-    model(torch.arange(7)).square().mean().backward()
+    # On a CPU, torch 2.6 sums the ranks' gradients where it should average them.
+    summed = 1 if cpu_fsdp.IS_NATIVE else dist.get_world_size()
+    (model(torch.arange(7)).square().mean() / summed).backward()
     optimizer.step()
     optimizer.zero_grad()
 

@@ -35,6 +35,7 @@ gc.disable()
 DROPS = {
     "by its last reference": """
         run = start()
+        gc.collect()  # With torch 2.6, a cycle of garbage still holds the frame of `start`.
         threading.Timer(0.2, go.set).start()
         del run
         assert waypost.open(folder).latest.step == 1
