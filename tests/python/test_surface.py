@@ -34,7 +34,7 @@ def sections(name):
 
 
 def import_public(name):
-    extras = {"lightning": "lightning", "ray": "ray", "transformers": "transformers"}
+    extras = {each: each for each in ("accelerate", "lightning", "ray", "transformers")}
     if extra := extras.get(name.rpartition(".")[2]):
         pytest.importorskip(extra)
     return importlib.import_module(name)
