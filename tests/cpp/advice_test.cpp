@@ -6,26 +6,17 @@ namespace {
 
 using Advice = FolderTest;
 
-template <class Call>
-std::string error_of(const Call& call) {
-  try {
-    call();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no error";
-}
-
 TEST_F(Advice, AValueWithoutTensorsIsReadWithGet) {
   SharedStore store;
   store.set("count", 3);
-  EXPECT_MENTIONS(error_of([&] { store.pull("count", 0); }), "use get");
+  EXPECT_MENTIONS(message_of<Error>([&] { store.pull("count", 0); }), "use get");
   EXPECT_EQ(store.get("count").value().as_int(), 3);
 }
 
 TEST_F(Advice, ATensorIsSavedOnceItsStorageHasAnAddress) {
   const Tensor tensor = Tensor::view(nullptr, DType::Float32, {2});
-  EXPECT_MENTIONS(error_of([&] { save(tensor, root_ / "a.pt"); }), "give its storage an address");
+  EXPECT_MENTIONS(message_of<Error>([&] { save(tensor, root_ / "a.pt"); }),
+                  "give its storage an address");
   std::vector<float> values = {1, 2};
   tensor.storage->data = reinterpret_cast<std::byte*>(values.data());
   save(tensor, root_ / "a.pt");
@@ -40,7 +31,7 @@ TEST_F(Advice, ANewObjectIsSkipped) {
   run.save(1).wait();
   run.track(
       "new", [] { return Value(0); }, [](const Value& /*saved*/) { FAIL(); });
-  EXPECT_MENTIONS(error_of([&] { run.resume(); }), "Name what is new in `skip`");
+  EXPECT_MENTIONS(message_of<Error>([&] { run.resume(); }), "Name what is new in `skip`");
   run.resume(Which::Latest, {.skip = {"new"}});
   EXPECT_EQ(old_count, 7);
 }

@@ -16,16 +16,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-template <class Thrown, class Work>
-std::string message_of(const Work& work) {
-  try {
-    work();
-  } catch (const Thrown& error) {
-    return error.what();
-  }
-  return "nothing was thrown";
-}
-
 class Faults : public FolderTest {
  protected:
   void open_run(const Path& path, const RunOptions& options) {

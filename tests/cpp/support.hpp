@@ -42,4 +42,14 @@ std::vector<std::string> names_in(const Path& folder);
 
 using Names = std::vector<std::string>;
 
+template <class Thrown, class Work>
+std::string message_of(const Work& work) {
+  try {
+    work();
+  } catch (const Thrown& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
 }  // namespace waypost

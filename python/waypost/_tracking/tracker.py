@@ -1,10 +1,8 @@
 """The tracked objects of a run, saved and restored as one."""
 
-import contextlib
 import functools
-import gc
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +11,7 @@ from waypost._codec.decode import Decoding, has_torch
 from waypost._codec.encode import encoded
 from waypost._codec.leaf_types import find_leaf_types, with_leaf_types
 from waypost._codec.safety import Allowed
-from waypost._errors import Error, MismatchError, UsageError, some, warn
+from waypost._errors import UsageError, some
 from waypost._templates.storing import without_refs
 from waypost._tracking.advice import INIT_ALONE, completing_advice
 from waypost._tracking.applying import apply_changes
@@ -23,12 +21,11 @@ from waypost._tracking.containers import TrackedFields, TrackedItems, adapt
 from waypost._tracking.exactness import ExactnessChecks
 from waypost._tracking.generators import devices_in_use, global_states, renumbered
 from waypost._tracking.inventory import Inventory, descend, may_hide_state
+from waypost._tracking.mixing import MixedObjects
 from waypost._tracking.reading import Reading
 from waypost._tracking.schedules import plan_lone_restores, plan_new_schedule
 from waypost._tracking.selection import Selection
 from waypost._tracking.settings import BuiltSettings
-
-_MIXED = "the tracked objects are now mixed, partly restored and partly not"
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Tracker:
         self.checks = ExactnessChecks()
         self._tracked: dict[str, Tracked] = {}
         self._unrestored: set[str] = set()  # The last resume found these entries untracked.
-        self._mixed: set[str] = set()  # A streamed resume of these failed half-way.
+        self._mixed = MixedObjects()
         self._early_looks = 16  # So many calls of `due` show whether a loop accumulates gradients.
         self._built = BuiltSettings()
         self._first_marks: dict[str, dict[str, object]] = {}  # By path, from the time of `add`.
@@ -103,11 +100,7 @@ class Tracker:
 
     def check_restored(self) -> None:
         """Going on with an object that is not restored would save over the run's progress."""
-        if self._mixed:
-            raise UsageError(
-                f"a resume failed half-way, so {some(sorted(self._mixed))} is partly restored and "
-                "partly not. Call resume() again, or start the job again"
-            )
+        self._mixed.require_none()
         if late := self._unrestored & self._tracked.keys():
             raise UsageError(
                 f"{some(sorted(late))} was tracked after resume(), and so was not restored. Call "
@@ -198,35 +191,7 @@ class Tracker:
     def _read_and_apply(
         self, attempt: Callable[[Reading], list[str]], options: ResumeOptions
     ) -> list[str]:
-        """Takes the steps that `reading.py` lists."""
-        reading = Reading(options.max_staging_bytes, self._of_all_ranks)
-        with contextlib.closing(reading):
-            warnings = attempt(reading)
-            while reading.is_streamed:
-                gc.collect()  # A plan refers to itself, and holds what was read for it.
-                with self._mixing(reading.names):
-                    warnings = attempt(reading)
-                    if not reading.must_repeat():
-                        break
-        self._mixed -= reading.names
-        return warnings
-
-    @contextlib.contextmanager
-    def _mixing(self, names: set[str]) -> Iterator[None]:
-        self._mixed |= names
-        remedy = "Nothing can be saved until resume() has succeeded"
-        try:
-            yield
-        except Exception as error:
-            if _MIXED in str(error):  # Another rank has failed, and has said so.
-                raise
-            cause = str(error).removesuffix(". Nothing was changed")
-            # It is never a DamagedError, at which a resume would go on to an older checkpoint.
-            kind = MismatchError if isinstance(error, MismatchError) else Error
-            raise kind(f"{cause}. The resume was streamed, so {_MIXED}. {remedy}") from error
-        except BaseException:
-            warn(f"a streamed resume was interrupted, so {_MIXED}. {remedy}")
-            raise
+        return self._mixed.resume(attempt, Reading(options.max_staging_bytes, self._of_all_ranks))
 
     def _restore(self, loader: _core.Loader, options: ResumeOptions, reading: Reading) -> list[str]:
         restoring, how, notes = self._begin(loader, options)

@@ -28,7 +28,7 @@ from waypost import _core
 from waypost._devices.memory import in_memory_order, lacks_memory, local_part
 from waypost._tracking.base import is_a
 from waypost._trees import SCALARS
-from waypost.distributed._planning import is_dense
+from waypost.distributed._planning import has_strided_values
 
 _FULL_BYTES = 8 << 20  # Every save compares this much of the trained tensors in full.
 _FROZEN_BYTES = 64 << 20  # The same for frozen parameters, which DDP does not keep equal.
@@ -82,7 +82,7 @@ def _checksum_tensors(
 def _as_tensor(value: Any) -> torch.Tensor | None:
     """The value as a plain tensor, if that takes no copy."""
     if type(value) in (torch.Tensor, torch.nn.Parameter):
-        return value if is_dense(value) and not lacks_memory(value) else None
+        return value if has_strided_values(value) and not lacks_memory(value) else None
     if is_a(value, "numpy", "ndarray") and value.flags.carray and not value.dtype.hasobject:
         is_plain = value.size > 0 and type(value).__name__ in ("ndarray", "memmap")
         return torch.from_numpy(value.reshape(-1).view("uint8")) if is_plain else None

@@ -55,14 +55,14 @@ def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, placements
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
+def has_strided_values(tensor: torch.Tensor) -> bool:
     unusual = tensor.is_quantized or tensor.is_nested or tensor.is_meta
     return tensor.layout is torch.strided and not unusual
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
     """A value that is equal for tensors that are tied."""
-    if type(tensor) not in _PLAIN or not is_dense(tensor):
+    if type(tensor) not in _PLAIN or not has_strided_values(tensor):
         return id(tensor)
     if not has_address(tensor) or tensor.numel() == 0:
         return id(tensor)
@@ -116,7 +116,7 @@ class Planner:
         shards = []
         for key, (_, value) in captured.shared.items():
             if type(value) in _PLAIN:  # This usual case is first, since every save waits for it.
-                if key not in undealt and is_dense(value):
+                if key not in undealt and has_strided_values(value):
                     tensors[key] = value
             elif isinstance(value, DTensor):
                 tensors[key] = value
@@ -124,7 +124,7 @@ class Planner:
             elif isinstance(value, torch.Tensor):
                 if is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
                     raise TypeError(f"{key!r} is a ShardedTensor; use FSDP2 or DTensor instead")
-                if key not in undealt and is_dense(value):
+                if key not in undealt and has_strided_values(value):
                     tensors[key] = value
         forms = {key: _form(tensor) for key, tensor in tensors.items()}
         self._offered = (forms, shards, captured.sole)
