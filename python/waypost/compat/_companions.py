@@ -126,7 +126,15 @@ def _features(tensor: Any, mean: Any, std: Any, sigma: Any) -> list[tuple[Any, A
     sigma = _beside(tensor, sigma)
     features = [(_beside(tensor, mean[i]), _beside(tensor, std[i]) / sigma) for i in range(count)]
     for index, feature in enumerate(features):
-        result = numpy.broadcast_shapes(shape[:-1], *map(numpy.shape, feature))
+        # Under `torch.compile` of torch 2.6, NumPy cannot be asked about plain numbers.
+        shapes = [
+            tuple(each.shape) if hasattr(each, "shape") else numpy.shape(each)
+            for each in feature
+            if type(each) not in (int, float)
+        ]
+        if not any(shapes):
+            continue
+        result = numpy.broadcast_shapes(shape[:-1], *shapes)
         if math.prod(result) != math.prod(shape[:-1]):
             raise UsageError(f"mean[{index}] and std[{index}] must broadcast to {shape[:-1]}")
     return features
