@@ -163,7 +163,9 @@ def test_a_pretrained_model_with_tied_weights_in_both_directions(tmp_path):
 
     model.config.save_pretrained(tmp_path / "ours")
     waypost.save(state, tmp_path / "ours" / "model.safetensors")
-    again = auto.from_pretrained(tmp_path / "ours").eval()
+    # From a saved config, Transformers 4.46 would choose another way to compute attention.
+    attention = model.config._attn_implementation
+    again = auto.from_pretrained(tmp_path / "ours", attn_implementation=attention).eval()
     assert again.lm_head.weight is again.transformer.wte.weight
     assert torch.equal(again(tokens).logits, model(tokens).logits)
 
