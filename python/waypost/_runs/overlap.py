@@ -70,6 +70,7 @@ class _Copy:
     def complete(self) -> None:
         """The first caller makes the copy. If it is interrupted, the next caller continues."""
         with self._lock:
+            held = self._held  # A finalizer may complete the copy in the middle of this call.
             if self not in _copies or not self._save_ended:
                 return
             with contextlib.suppress(MemoryError):  # `finish` then fails the save.
@@ -77,7 +78,7 @@ class _Copy:
             changed = [
                 start
                 for start, (storage, address, owner, version) in zip(
-                    self._starts, self._held, strict=True
+                    self._starts, held, strict=True
                 )
                 if owner._version != version or storage.data_ptr() != address
             ]
