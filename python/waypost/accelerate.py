@@ -9,7 +9,7 @@ with waypost.accelerate.Run(accelerator, "runs/demo", every=100) as run:
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 try:
@@ -26,13 +26,12 @@ from waypost import _core
 from waypost._arguments import PathLike
 from waypost._batches import accelerate_adapter as adapter
 from waypost._batches.batches import Batches, batches_over
-from waypost._batches.passes import Passes
+from waypost._batches.passes import Guess, Passes
 from waypost._checkpoint import Checkpoint, Selector
 from waypost._errors import UsageError, relaying, some, warn
-from waypost._templates.ref import Ref
 from waypost._tracking import ResumeOptions
-from waypost._tracking.base import is_loader, is_module, is_optimizer, is_scheduler
 from waypost._tracking.containers import adapt
+from waypost._tracking.epoch_counters import find_counter, is_named_as_epoch
 from waypost._tracking.inventory import Inventory
 from waypost._tracking.selection import Selection
 from waypost.distributed._run import Run as _DistributedRun
@@ -77,7 +76,7 @@ class Run(_DistributedRun):
         self._adopted: dict[str, Any] = {}  # What the run tracks without having been told to.
         self._met: dict[int, Any] = {}  # The accelerator's objects that have been dealt with.
         self._has_warned_of_late_loader = False
-        self._entry_names: list[str] = []  # Those of the checkpoint last resumed.
+        self._has_saved = False
         try:
             super().track_local({_ACCELERATOR: accelerator})
             self._adopt_together("Run()")
@@ -93,9 +92,15 @@ class Run(_DistributedRun):
         loop over an epoch it is that epoch, and the loader yields what is left of it.
         """
         for each in self._passes():
-            each.loop_knows_epoch = True
+            each.guess_of_loop = None
         progress = [each.progress()[1] for each in self._passes()]
         trained = [each.training_epoch for each in progress if each.has_trained]
+        if len(set(trained)) > 1 and not self._has_saved:
+            warn(
+                f"the loaders that were trained on are in the epochs {trained}, and run.epoch is "
+                "the first of those. If the loop's epochs are not that loader's, the resume is "
+                "not exact: count them in a tracked waypost.Ref"
+            )
         return [*trained, *(each.iteration for each in progress), 0][0]
 
     def _loaders(self) -> list[Any]:
@@ -182,25 +187,17 @@ class Run(_DistributedRun):
         """Restores every process. Call it after `prepare`; see `waypost.distributed.Run.resume`."""
         self._adopt_together("resume()")
         found = super().resume(source, init=init, only=only, skip=skip, strict=strict, allow=allow)
-        names = [*self._entry_names, *(found.metrics if found else ()), *self._own_field_names()]
-        for passes in self._passes():
-            passes.loop_knows_epoch = any("epoch" in str(name).lower() for name in names)
+        own = [each.progress()[1].counter for each in self._passes()]
+        counters = self._ranks.agree("resume()", lambda: own)
+        for passes, counter in zip(self._passes(), counters, strict=False):
+            passes.guess_of_loop = Guess(is_named_as_epoch(counter), counter)
         return found
-
-    def _own_field_names(self) -> Iterator[object]:
-        """The keys and attributes of the counters and dicts that the job tracks or registers."""
-        for each in self._tracker.everything():
-            obj = each.obj.value if isinstance(each.obj, Ref) else each.obj
-            is_stock = is_module(obj) or is_optimizer(obj) or is_scheduler(obj) or is_loader(obj)
-            if not is_stock and not isinstance(obj, Batches | Accelerator):
-                yield from obj if isinstance(obj, Mapping) else getattr(obj, "__dict__", ())
 
     def _restore(self, loader: _core.Loader, options: ResumeOptions) -> list[str]:
         """A loader that the file lacks is no reason to refuse it, since nobody asked to track that.
         Nor is the accelerator, which another kind of run does not save, and has no need to save
         between two updates."""
         present, selection = loader.keys(), Selection(options.only, options.skip)
-        self._entry_names = present
         loaders = [name for name, obj in self._adopted.items() if adapter.is_prepared_loader(obj)]
         new = [name for name in loaders if name not in present and selection.wants(name)]
         left = [*options.skip, *new]
@@ -218,19 +215,33 @@ class Run(_DistributedRun):
     def due(self, step: int, last: bool = False) -> bool:
         """Whether to save now, which may be in the middle of an accumulation."""
         self._adopt(with_loaders=False)
+        self._refuse_skipping()
         return super().due(step, last)
+
+    def _refuse_skipping(self) -> None:
+        if adapter.is_skipping_loader_active(self._accelerator):
+            raise UsageError(
+                "the loop reads a loader from skip_first_batches, whose position cannot be saved. "
+                "Take that call out: after resume(), the prepared loader skips by itself"
+            )
 
     def _check_save(
         self, step: int, metrics: Mapping[str, Any] | None, state: Mapping[str, Any] | None
     ) -> tuple[int, dict[str, float]]:
         self._adopt(with_loaders=False)
+        self._refuse_skipping()
         if not self._has_warned_of_late_loader and any(map(self._is_lost, self._late_loaders())):
             self._has_warned_of_late_loader = True
             warn(
                 "a resume would not be exact: the loop reads a loader that was prepared too late "
                 "for the run to follow it. Prepare it first, and then call resume()"
             )
-        return super()._check_save(step, metrics, state)
+        checked = super()._check_save(step, metrics, state)
+        self._has_saved = True
+        given = {**(state or {}), "metrics": checked[1]}
+        for passes in self._passes():
+            passes.note_counter(lambda at: find_counter(at, self._tracker.everything(), given))
+        return checked
 
     def _late_loaders(self) -> list[Any]:
         loaders = self._loaders()

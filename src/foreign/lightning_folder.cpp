@@ -99,6 +99,24 @@ void refuse_logger_folder(const Folder& folder) {
   }
 }
 
+// A filename with a slash, or another extension, puts checkpoints where the layout does not look.
+void refuse_stray_files(const Folder& folder, const std::string& below, int levels_left) {
+  const layouts::Scan scan = layouts::scan_folder(folder, below);
+  for (const layouts::CheckpointFile& file : scan.checkpoints) {
+    if (!layouts::FileProbe(folder, file).entry("pytorch-lightning_version").is_none()) {
+      fail<UsageError>(
+          "{} is a checkpoint, but only '*.ckpt' files directly in the folder are compared; pass "
+          "the one to resume as ckpt_path, or move them away to start over",
+          quote_path(folder.path / file.name));
+    }
+  }
+  for (const std::string& name : scan.folders) {
+    if (levels_left > 0) {
+      refuse_stray_files(folder, name, levels_left - 1);
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<Path> newest_sound_lightning_checkpoint(FileSystem& fs, const Path& path) {
@@ -110,6 +128,7 @@ std::optional<Path> newest_sound_lightning_checkpoint(FileSystem& fs, const Path
   const std::vector<LightningCandidate> all = lightning_candidates(folder);
   if (all.empty()) {
     refuse_logger_folder(folder);
+    refuse_stray_files(folder, "", 2);
     return std::nullopt;
   }
   std::vector<std::string> names(all.size());

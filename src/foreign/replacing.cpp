@@ -1,5 +1,6 @@
 #include "foreign/replacing.hpp"
 
+#include <regex>
 #include <set>
 
 #include "catalog/state/manifest.hpp"
@@ -10,14 +11,23 @@ namespace {
 
 constexpr const char* kSetAsideExtension = ".replaced";
 
-// A file that the old seal lists belongs to the old state, and would not fit the new.
-void move_unlisted_files(FileSystem& fs, const Path& from, const Path& to) {
-  std::set<Path> listed = {kManifestName};
+// These hold the old training state, which would not fit the new.
+bool is_state_file(const std::string& name) {
+  static const std::regex names(
+      R"(((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?))"
+      R"(|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth)");
+  return std::regex_match(name, names);
+}
+
+void move_other_files(FileSystem& fs, const Path& from, const Path& to) {
+  std::set<std::string> left = {std::string(kManifestName)};
   for (const Member& member : members_in(fs, from / kManifestName)) {
-    listed.insert(*Path(member.name).begin());
+    if (is_state_file(member.name)) {
+      left.insert(member.name);
+    }
   }
   for (const std::string& name : fs.list(from)) {
-    if (!listed.contains(name) && !fs.stat(to / name, Links::Keep)) {
+    if (!left.contains(name) && !fs.stat(to / name, Links::Keep)) {
       fs.rename(from / name, to / name, Overwrite::No);
     }
   }
@@ -67,7 +77,7 @@ void finish_replacing(FileSystem& fs, const Path& checkpoint) {
   }
   fs.sync_directory(parent);  // A killed writer may have published without a sync.
   if (fs.stat(old, Links::Keep).value_or(FileInfo()).type == FileType::Directory) {
-    move_unlisted_files(fs, old, checkpoint);
+    move_other_files(fs, old, checkpoint);
   }
   // Half a folder must never be taken back, so the folder loses its name before its files.
   const Path remains = scratch_path(checkpoint, Scratch::Catalog);

@@ -177,7 +177,7 @@ TEST_F(Publishing, APowerCutAtAnyCallLeavesOnlyWholeFoldersEvenWhereOneIsReplace
 TEST_F(Publishing, NothingIsWrittenUntilEveryFileIsCopied) {
   TrainerSaves saves(real_file_system(), root_);
   const Path written = write_through(saves, real_file_system(), 1, false);
-  EXPECT_FALSE(std::filesystem::exists(written / "model.safetensors"));
+  EXPECT_EQ(names_in(written), (Names{"shards", "trainer_state.json"}));
   saves.publish(written, {1});
   saves.wait();
   EXPECT_EQ(newest_sound_trainer_checkpoint(real_file_system(), root_), root_ / "checkpoint-1");

@@ -129,6 +129,17 @@ def is_active(loader: Any) -> bool:
     return any(each is loader for each in loader.gradient_state.dataloader_references)
 
 
+def is_skipping_loader_active(accelerator: Any) -> bool:
+    """Whether the loop is reading a loader that `skip_first_batches` has made."""
+    loader = accelerator.gradient_state.active_dataloader
+    if not is_prepared_loader(loader) or delegate_of(loader) is not None:
+        return False
+    samplers = base_of(loader).batch_sampler, base_of(loader).sampler
+    return bool(loader.skip_batches) or any(
+        _is_a(one, _LOADERS, "SkipBatchSampler") for one in samplers
+    )
+
+
 def deactivate(loader: Any) -> None:
     while is_active(loader):
         loader.end()

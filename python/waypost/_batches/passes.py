@@ -13,7 +13,7 @@ epoch early. The resume finishes that pass too, unless one of these shows that i
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ class _Steps:
 
     def __init__(self) -> None:
         self.count = 0
+        self.empty_passes = 0  # Such a pass also ends any that `zip` has joined with it.
         uncompiled: Any = torch.compiler.disable
         register_optimizer_step_post_hook(uncompiled(self._add))
 
@@ -52,6 +53,14 @@ class Progress(NamedTuple):
     has_trained: bool = False
     breaks_epochs: bool = False  # The loop has started a pass anew after a `break`.
     knows_epoch: bool = True  # Accelerate's own state dicts do not.
+    counter: str = ""  # What the job saved with the epoch's last batch that may count its epochs.
+
+
+class Guess(NamedTuple):
+    """Where a loop goes on after a save at an epoch's last batch."""
+
+    is_in_saved_epoch: bool
+    counter: str  # As in `Progress`. Without one the loop can only go by the step.
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,6 +70,8 @@ class _Pass:
     is_resumed: bool = False  # It is from a checkpoint, and no loop has taken it up yet.
     was_saved_after_break: bool = False
     mark: object = None  # How far training had come when the loop took it up.
+    has_stepped: bool = False  # Training has gone on since then.
+    asked_at: int | None = None  # `_Steps.empty_passes` when the loop asked for this resumed pass.
     yielded: int = 0
 
 
@@ -78,8 +89,8 @@ class Passes:
         # By Accelerate's own rule, a stateful loader that was saved at its last batch starts the
         # next epoch. Programs that track one by hand have been written to that rule.
         self.finishes_ended_pass = not loader.use_stateful_dataloader
-        # A loop with no epoch counter can only go by the step, and so is past an ended pass.
-        self.loop_knows_epoch = True
+        # This is None if the loop has shown that it goes on in the saved epoch, and else a guess.
+        self.guess_of_loop: Guess | None = None
         self._loader = loader
         self._open: list[_Pass] = []
         self._has_peeked = False
@@ -103,13 +114,18 @@ class Passes:
         return _steps().count, adapter.is_accumulating(self._loader)
 
     def _observe(self, one: _Pass) -> None:
-        one.is_training |= one.mark != self._mark()
+        one.has_stepped |= one.mark != self._mark()
+        one.is_training |= one.has_stepped
+
+    @staticmethod
+    def _was_cut(one: _Pass) -> bool:
+        return one.asked_at not in (None, _steps().empty_passes)
 
     def _undo_peek(self) -> None:
         """A script may look at one batch before it trains, and does so again at every start."""
         if self._first is not None and not self._has_peeked:
             first, position, progress = self._first
-            if first.yielded == 1 and first.mark == self._mark():
+            if first.yielded == 1 and first.mark == self._mark() and not self._was_cut(first):
                 self._move_to(position, progress)
                 self._has_peeked = True
 
@@ -137,13 +153,14 @@ class Passes:
             self._last = self._last._replace(seed=seed)
 
     def set_epoch(self, epoch: int) -> None:
-        self.loop_knows_epoch = True
+        self.guess_of_loop = None
         if not self._open:
             self._undo_peek()
         if (held := self._held) is not None and not held.is_resumed:
             self._end_after_break(held)
         elif held is not None and not self._progress.knows_epoch:
             held.position = held.position._replace(epoch=epoch)
+            self._progress = self._progress._replace(training_epoch=epoch)
         elif held is not None and epoch != held.position.epoch:
             if epoch != held.position.epoch + 1:
                 warn(
@@ -152,7 +169,13 @@ class Passes:
                     "as in: for epoch in range(loader.iteration, epochs)"
                 )
             self._end(held)
-        self._progress = self._progress._replace(training_epoch=epoch)
+
+    def note_counter(self, find: Callable[[int], str]) -> None:
+        """`find` takes the epoch. It is called only if a save now would come at a last batch."""
+        position, progress = self.progress()
+        is_at_end = progress.is_inside and progress.is_training and position.ends_epoch
+        counter = find(progress.training_epoch) if is_at_end else ""
+        self._progress = self._progress._replace(counter=counter)
 
     def _start(self) -> tuple[Position, Reader]:
         """Where the next epoch starts, and a reader for it."""
@@ -167,13 +190,40 @@ class Passes:
         return start, idle or self.source.reader(start, rewinds=self._is_unread)
 
     def __iter__(self) -> Iterator[Any]:
+        """A resumed pass is claimed here and not at its first batch, which `zip` may never take."""
+        self._undo_peek()
+        if (held := self._held) is not None and held.is_resumed:
+            if held.position.ends_epoch:
+                self._end(held)
+                if self._is_loop_in_saved_epoch():
+                    return self._empty_pass()
+            elif self._was_cut(held):
+                self._end_after_break(held)
+            else:
+                held.asked_at = _steps().empty_passes
+        return self._read()
+
+    def _is_loop_in_saved_epoch(self) -> bool:
+        if (guess := self.guess_of_loop) is None:
+            return True
+        if guess.counter:
+            where = "that epoch" if guess.is_in_saved_epoch else "the next epoch"
+            warn(
+                f"the save came at an epoch's last batch, and {guess.counter!r} may be the loop's "
+                f"count of epochs. The loader takes it that the loop goes on in {where}; if not, "
+                "the job is an epoch off. To make sure, start the loop at run.epoch"
+            )
+        return guess.is_in_saved_epoch
+
+    @staticmethod
+    def _empty_pass() -> Iterator[Any]:
+        _steps().empty_passes += 1
+        yield from ()
+
+    def _read(self) -> Iterator[Any]:
         self._undo_peek()
         if self._held is not None and not self._held.is_resumed:
             self._end_after_break(self._held)
-        elif (
-            self._held is not None and self._held.position.ends_epoch and not self.loop_knows_epoch
-        ):
-            self._end(self._held)
         before = self.progress()
         if (one := self._held) is not None:
             reader = None if one.position.ends_epoch else self.source.reader(one.position)
@@ -200,6 +250,11 @@ class Passes:
             self._observe(one)
             place = self._open.index(one)
             del self._open[0 if one.is_training else place : place + 1]
+            if is_complete and one.is_training and one.yielded and not one.has_stepped:
+                warn(
+                    "the resume is not exact: a loop that does not train has used up the rest of "
+                    "the loader's epoch. Move that loop before resume()"
+                )
             is_over = is_complete or one.position.ends_epoch or self._progress.breaks_epochs
             if is_over or not one.is_training:
                 self._end(one)

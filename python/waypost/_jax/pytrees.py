@@ -1,8 +1,11 @@
 """Opens the classes that are registered with JAX, and Flax's nnx objects, one level at a time."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
+
+from waypost._trees import SCALARS
 
 # The items by their keys, and a function that makes such a container with other items.
 Opened: TypeAlias = tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]
@@ -24,6 +27,18 @@ def open_pytree(node: Any) -> Opened | None:
         items = dict(enumerate(item for _, item in pairs))
     keys = list(items)
     return items, lambda new: structure.unflatten([new[key] for key in keys])
+
+
+def static_settings(node: Any) -> dict[str, str] | None:
+    """The numbers and strings among the fields that Flax, Equinox or JAX marks as static."""
+    if not dataclasses.is_dataclass(node) or sys.modules.get("jax") is None:
+        return None
+    return {
+        each.name: repr(value)
+        for each in dataclasses.fields(node)
+        if each.metadata.get("static") or not each.metadata.get("pytree_node", True)
+        if type(value := getattr(node, each.name, None)) in SCALARS
+    }
 
 
 def is_nnx_object(obj: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from waypost._errors import UsageError
 from waypost._jax.arrays import ON_SEVERAL_HOSTS, is_abstract, spans_hosts
+from waypost._jax.pytrees import static_settings
 from waypost._templates.nodes import (
     PLAIN_CONTAINERS,
     PLAIN_DICTS,
@@ -33,6 +34,7 @@ class Outline(NamedTuple):
     form: object  # A node's class, an array's framework, shape and dtype, or one of the two below.
     items: Mapping[Any, "Outline"] = {}
     takes_any_keys: bool = True
+    settings: object = None  # The numbers and strings among a pytree's static fields.
 
 
 _VALUE, _STATIC = Outline("value"), Outline("static")
@@ -87,7 +89,7 @@ def take_apart(tree: Any, path: str, is_template: bool = False) -> tuple[Any, Ou
         parts = {key: visit(item, f"{path}.{key}", level + 1) for key, item in node.items.items()}
         plain = _as_plain(value, node, {key: item for key, (item, _) in parts.items()})
         outlines = {key: each for key, (_, each) in parts.items()}
-        return plain, Outline(type(value), outlines, node.takes_any_keys)
+        return plain, Outline(type(value), outlines, node.takes_any_keys, static_settings(value))
 
     return visit(tree, path, 0)
 
@@ -140,6 +142,15 @@ def compare(now: Outline, first: Outline, path: str) -> Notes:
 
     visit(now, first, path, False)
     return notes
+
+
+def changed_settings(now: Outline, first: Outline, path: str) -> Iterator[str]:
+    """The paths of the nodes whose static fields the loop has changed."""
+    if now.form == first.form and now.settings != first.settings:
+        yield path
+    for key, item in now.items.items():
+        if key in first.items and (item.items or item.settings):
+            yield from changed_settings(item, first.items[key], f"{path}.{key}")
 
 
 def _refuse_new(path: str, problem: str) -> NoReturn:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from waypost._devices.seam import has_streams
 from waypost._tracking.attributes import groups_when_tracked, note_counters, plan_counters
@@ -132,7 +131,7 @@ class TrackedOptimizer(Tracked):
         return [
             [
                 names.get(id(each)),
-                None if issubclass(type(each), UninitializedTensorMixin) else [*each.shape],
+                None if torch.nn.parameter.is_lazy(each) else [*each.shape],
                 _text_of(each.dtype),
             ]
             for each in itertools.chain(self.parameters(), *added)

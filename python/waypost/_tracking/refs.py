@@ -11,7 +11,14 @@ from waypost._jax.pytrees import is_nnx_object, is_nnx_variable, nnx_state, upda
 from waypost._templates.fitting import Build, Fitting, Place, Problem
 from waypost._templates.nodes import Node, array_kind
 from waypost._templates.ref import Ref
-from waypost._templates.storing import Notes, Outline, arrays_in, compare, take_apart
+from waypost._templates.storing import (
+    Notes,
+    Outline,
+    arrays_in,
+    changed_settings,
+    compare,
+    take_apart,
+)
 from waypost._tracking.arrays import TrackedArray, is_stepped
 from waypost._tracking.base import Capturing, Restoring, Tracked
 from waypost._tracking.in_place import on_devices
@@ -86,7 +93,15 @@ class TrackedRef(Tracked):
 
     def capture(self, capturing: Capturing) -> Any:
         plain, outline = take_apart(self._tree(), self.path)
-        notes = compare(outline, _first_outlines.get(id(self.obj), outline), self.path)
+        first = _first_outlines.get(id(self.obj), outline)
+        notes = compare(outline, first, self.path)
+        for path in changed_settings(outline, first, self.path):
+            capturing.warn(
+                path,
+                "static",
+                f"a resume would not be exact: the loop has changed a static field of {path!r}, "
+                "which is not saved. Make it an ordinary field, or keep it in a Ref of its own",
+            )
         if notes.changed or notes.classes:
             capturing.notes[self.path] = {"template": vars(notes)}
         return plain

@@ -1,5 +1,6 @@
 """`attach`: has Waypost write a Trainer's checkpoints, by the steps in `trainer_saves.hpp`."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable
@@ -69,25 +70,21 @@ class _Attachment:
             warn("the checkpoints of a hyperparameter search are left to the Trainer")
             return stock(resume_from_checkpoint)
         sealers = [each for each in handler.callbacks if isinstance(each, SealCheckpoints)]
-        others = [each for each in handler.callbacks if each not in sealers]
-        added: list[TrainerCallback] = []
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(hand_back_limit, trainer.args)
+            for each in sealers:  # This object does their work.
+                handler.remove_callback(each)
+                stack.callback(handler.add_callback, each)
             if unknown := _internals.unknown_setup(trainer):
                 _warn_of_sealing(unknown)
-                added += [SealCheckpoints()]
-                handler.callbacks = [*others, *added]
+                handler.add_callback(sealer := SealCheckpoints())
+                stack.callback(handler.remove_callback, sealer)
             else:
-                self._saves = _Saves(trainer, self._wait)
-                added += self._saves.callbacks
-                handler.callbacks = [added[0], *others, added[1]]
+                saves = stack.enter_context(contextlib.closing(_Saves(trainer, self._wait)))
+                stack.enter_context(_internals.before_loading_best(trainer, saves.finish))
+                stack.callback(setattr, self, "_saves", None)
+                self._saves = saves
             return stock(self._choose_checkpoint(resume_from_checkpoint))
-        finally:
-            handler.callbacks = [each for each in handler.callbacks if each not in added + sealers]
-            handler.callbacks += sealers
-            hand_back_limit(trainer.args)
-            saves, self._saves = self._saves, None
-            if saves is not None:
-                saves.close()
 
     def _choose_checkpoint(self, source: Any) -> Any:
         args = self._trainer.args
@@ -104,10 +101,9 @@ class _Attachment:
         else:
             self._saves.save(stock)
 
-    def load_best(self, stock: Callable[[], object]) -> None:
+    def after_evaluating(self) -> None:
         if self._saves is not None:
-            self._saves.finish()
-        stock()
+            self._saves.renew_stop_save()
 
 
 class _Saves:
@@ -120,7 +116,18 @@ class _Saves:
         self._numbers = itertools.count()
         self._has_waited: bool | None = None  # Of the save that `seal` has yet to follow, if any.
         self.stop_save = _internals.StopSave.take_over(trainer, self._finish_stop_save)
-        self.callbacks = [_Before(self), _After(self)]
+        self.has_evaluated = False  # Since the last save.
+        self._callbacks = [_Before(self), _After(self)]
+        self.order_callbacks()
+
+    def _other_callbacks(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if each not in self._callbacks]
+
+    def order_callbacks(self) -> None:
+        """The Trainer appends a callback that it restores, or that is added during training."""
+        first, last = self._callbacks
+        self._trainer.callback_handler.callbacks = [first, *self._other_callbacks(), last]
 
     def _open(self) -> Path:
         self._writer = _core.TrainerSaves.open(output_dir_of(self._args))
@@ -132,20 +139,21 @@ class _Saves:
             return True
         if self._wait is not None:
             return self._wait
-        return may_be_used_at_once(self._trainer, self.callbacks)
+        return may_be_used_at_once(self._trainer, self._callbacks)
 
     @relaying
     def save(self, stock: Callable[[], object]) -> None:
         args, state, writer = self._args, self._trainer.state, self._writer
         written = self._scratch / str(next(self._numbers)) / f"checkpoint-{state.global_step}"
-        waits = self._must_wait()
+        waits, self.has_evaluated = self._must_wait(), False
+        self.order_callbacks()
         if writer is not None:
             writer.begin(state.global_step, waits)
         hand_back_limit(args)  # The arguments are saved too. The hidden folder has none to rotate.
         try:
             with (
                 _internals.diverted(self._trainer, written.parent) as push,
-                _internals.large_files_written_by(self._write, written),
+                self._writing_large_files(written),
             ):
                 stock()
                 wait_for_all_ranks(args)  # Each rank writes files of its own.
@@ -157,10 +165,15 @@ class _Saves:
         wait_for_all_ranks(args)
         push()
 
-    def _write(self, value: Any, path: Path) -> None:
-        assert self._writer is not None, "only rank 0 saves weights and optimizers"
-        with encoded(value, vet=False) as snapshot:
-            self._writer.write(snapshot, path)
+    def _writing_large_files(self, folder: Path) -> contextlib.AbstractContextManager[None]:
+        if (writer := self._writer) is None:
+            return contextlib.nullcontext()
+
+        def write(value: Any, path: Path) -> None:
+            with encoded(value, vet=False) as snapshot:
+                writer.write(snapshot, path)
+
+        return _internals.large_files_written_by(write, folder)
 
     @relaying
     def seal(self) -> None:
@@ -189,7 +202,16 @@ class _Saves:
         self.seal()
         self.finish()
 
+    def has_stopped(self) -> bool:
+        return self.stop_save is not None and self.stop_save.has_saved
+
+    def renew_stop_save(self) -> None:
+        """That save comes before its step's evaluation, which a resume would then leave out."""
+        if self.stop_save is not None and self.has_stopped() and self.has_evaluated:
+            self.stop_save.execute_jit_checkpoint()
+
     def close(self) -> None:
+        self._trainer.callback_handler.callbacks = self._other_callbacks()
         if self.stop_save is not None:
             self.stop_save.hand_back()
         try:
@@ -208,6 +230,7 @@ class _Before(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         take_over_limit(args)
+        self._saves.order_callbacks()
 
     def on_step_end(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         if (stop_save := self._saves.stop_save) is not None:
@@ -226,6 +249,16 @@ class _After(TrainerCallback):
 
     def __init__(self, saves: _Saves) -> None:
         self._saves = saves
+
+    def on_evaluate(self, *_: Any, **kwargs: Any) -> None:
+        self._saves.has_evaluated = True
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        """An unbroken run would not evaluate where a signal has cut the epoch short."""
+        if self._saves.has_stopped() and not float(state.epoch or 0).is_integer():
+            control.should_evaluate = control.should_save = False
 
     def on_save(self, *_: Any, **kwargs: Any) -> None:
         self._saves.seal()

@@ -25,6 +25,7 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 KNOWN_VERSIONS = (4, 46), (6, 0)
 # Each of these writes part of a checkpoint, and subclasses override them.
 SAVING_METHODS = (
+    "_maybe_log_save_evaluate",
     "_save_checkpoint",
     "save_model",
     "_save",
@@ -45,11 +46,11 @@ _LARGE_TORCH_FILES = ("optimizer.pt", "pytorch_model*.bin", "adapter_model.bin")
 
 
 class Hooks(Protocol):
-    """Each takes the Trainer's own method, ready to be called."""
+    """`stock` is the Trainer's own method, ready to be called."""
 
     def train(self, stock: Callable[[Any], Any], resume_from_checkpoint: Any) -> Any: ...
     def save(self, stock: Callable[[], object]) -> None: ...
-    def load_best(self, stock: Callable[[], object]) -> None: ...
+    def after_evaluating(self) -> None: ...
 
 
 class Hooked(Trainer):
@@ -67,8 +68,9 @@ class Hooked(Trainer):
         stock = super()._save_checkpoint
         self.waypost_hooks.save(lambda: stock(*args, **kwargs))
 
-    def _load_best_model(self) -> None:
-        self.waypost_hooks.load_best(super()._load_best_model)
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self.waypost_hooks.after_evaluating()
 
     def _load_rng_state(self, checkpoint: Any) -> None:
         with loadable_rng_state():
@@ -94,6 +96,19 @@ def hook(trainer: Any, hooks: Hooks) -> None:
         bases = (Hooked,) if kind is Trainer else (kind, Hooked)
         trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
     trainer.waypost_hooks = hooks
+
+
+def before_loading_best(
+    trainer: Any, call: Callable[[], object]
+) -> contextlib.AbstractContextManager[Any]:
+    """This goes ahead of a subclass's own method too, which may never call `super()`."""
+    stock = trainer._load_best_model
+
+    def load_best() -> None:
+        call()
+        stock()
+
+    return patch.object(trainer, "_load_best_model", load_best)
 
 
 def is_searching(trainer: Any) -> bool:
@@ -195,6 +210,7 @@ class StopSave:
 
     def __init__(self, callback: Any, finish: Callable[[], object]) -> None:
         self.is_checkpoint_requested = False
+        self.has_saved = False
         self._callback, self._manager, self._finish = callback, callback.jit_manager, finish
         callback.jit_manager = self
 
@@ -217,6 +233,7 @@ class StopSave:
         trainer = self._manager.trainer
         trainer._save_checkpoint(trainer.model, None)
         self._finish()
+        self.has_saved = True
 
     def hand_back(self) -> None:
         self._callback.jit_manager = self._manager

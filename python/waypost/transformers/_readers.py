@@ -11,15 +11,22 @@ from transformers import Trainer, TrainerCallback
 
 from waypost.transformers._internals import SAVING_METHODS, UPLOAD_SWITCHES, Hooked
 
+_STOCK_PACKAGES = ("transformers.", "peft.")
+
 
 def may_be_used_at_once(trainer: Any, own_callbacks: Collection[object]) -> bool:
-    """Whether a callback or a subclass could open a file right after it was saved."""
+    """Whether a callback, a subclass or the model could open a file right after it was saved."""
     others = [each for each in trainer.callback_handler.callbacks if each not in own_callbacks]
     overrides = [
         (name, vars(owner)[name])
         for owner in (trainer, *type(trainer).__mro__)
         for name in SAVING_METHODS
         if owner not in (Hooked, Trainer) and name in vars(owner)
+    ]
+    overrides += [
+        ("save_pretrained", vars(owner)["save_pretrained"])
+        for owner in type(trainer.model).__mro__
+        if "save_pretrained" in vars(owner) and not owner.__module__.startswith(_STOCK_PACKAGES)
     ]
     return any(map(_acts_on_saves, others)) or not all(
         inspect.isfunction(method) and _ends_with_super(method, name) for name, method in overrides

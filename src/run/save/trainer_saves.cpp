@@ -59,11 +59,14 @@ void TrainerSaves::write(const Value& value, const Path& file, Feeder* feeder) {
     plan.framing = std::make_unique<SummingFraming>(plan, crc);
   }
   const auto commit = [this, file, crc](const Producer& produce) {
-    folder_.folder().fs.remove(file);  // A subclass may save one file twice.
-    write_new_file(folder_.folder().fs, file, produce);
+    // Some subclasses have every rank write the weights, so the bytes go to a file of their own.
+    FileSystem& fs = folder_.folder().fs;
+    const Path own = scratch_path(file, Scratch::Catalog);
+    write_new_file(fs, own, produce);
     if (crc) {
-      folder_.vouch_for(file, *crc);
+      folder_.vouch_for(own, *crc);
     }
+    fs.rename(own, file, Overwrite::Yes);
   };
   const Path shown = folder_.folder().path / file.parent_path().filename() / file.filename();
   writer_.submit({label_, shown, std::move(plan), commit}, feeder, blocking_);

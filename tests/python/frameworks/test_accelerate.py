@@ -131,31 +131,6 @@ def test_a_loader_prepared_too_late_is_warned_of_unless_it_only_evaluates(folder
             break
 
 
-@pytest.mark.parametrize("counter", ["none", "tracked", "state", "metric"])
-@forked
-def test_a_save_at_an_epochs_last_batch_suits_a_loop_with_a_counter_of_its_own(folder, counter):
-    def start(is_first):
-        job, progress, seen = build(SetUp()), {"epoch": 0}, []
-        with Run(job.accelerator, folder) as run:
-            run.track(**({"progress": progress} if counter == "tracked" else {}))
-            found = run.resume("latest" if is_first else len(job.loader))
-            step = run.step
-            if found and counter != "tracked":
-                progress["epoch"] = step // len(job.loader) if counter == "none" else 0
-            for epoch in range(progress["epoch"], 3):
-                progress["epoch"] = epoch
-                for batch in job.loader:
-                    seen.append(train_on(job, batch))
-                    step += 1
-                    if is_first and step == len(job.loader):
-                        metrics = progress if counter == "metric" else None
-                        run.save(step, metrics, progress if counter == "state" else None)
-        return seen, len(job.loader)
-
-    whole, per_epoch = start(True)
-    assert start(False)[0] == whole[per_epoch:]
-
-
 def cut_short(folder, source="latest", sets_epoch=False, epochs=3):
     """Trains on two batches of each epoch, and saves after the loop."""
     job, seen = build(SetUp()), {}

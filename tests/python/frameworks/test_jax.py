@@ -282,3 +282,18 @@ def test_show_and_diff_speak_of_key_paths_that_skip_takes(folder):
     assert re.search(r"\n {6}mu +float32 \[2\]", cli("show", one).stdout)
     assert "ref.key.data" in cli("diff", one, other, status=1).stdout
     assert_same_tree(resumed(folder / "1", state(2), skip=["ref.key.data"]), state(2) | {"n": 1})
+
+
+def test_a_static_field_that_the_loop_changes_is_warned_of(run):
+    struct = pytest.importorskip("flax.struct")
+
+    class State(struct.PyTreeNode):
+        weights: jax.Array
+        epoch: int = struct.field(pytree_node=False)
+
+    state = waypost.Ref({"inner": State(jax.numpy.ones(2), 0)})
+    run.track(state=state)
+    run.save(1)
+    state.value = {"inner": State(jax.numpy.ones(2), 1)}
+    with pytest.warns(UserWarning, match="static field of 'state.inner'"):
+        run.save(2)

@@ -377,6 +377,17 @@ def test_latest_checkpoint_does_not_choose_among_a_loggers_versions(folder):
     assert latest_checkpoint(version) == str(version / "checkpoints/epoch=0-step=2.ckpt")
 
 
+@pytest.mark.parametrize(("filename", "extension"), [("e{epoch}/model", ".ckpt"), ("model", ".pt")])
+def test_latest_checkpoint_does_not_start_over_beside_files_it_cannot_compare(
+    folder, filename, extension
+):
+    saver = ModelCheckpoint(folder, filename, auto_insert_metric_name=False)
+    saver.FILE_EXTENSION = extension
+    fit(saver, max_epochs=1)
+    with pytest.raises(waypost.UsageError, match=f"{saver.best_model_path}' is a checkpoint"):
+        latest_checkpoint(folder)
+
+
 def test_latest_checkpoint_orders_fabrics_files_only_by_a_known_step(folder):
     fabric = L.Fabric(accelerator="cpu", plugins=[CheckpointIO(wait=False)])
     fabric.save(folder / "a.ckpt", {"model": Model(SLOW)})

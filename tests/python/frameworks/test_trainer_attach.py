@@ -184,7 +184,7 @@ def test_a_kill_in_mid_save_leaves_no_torn_folder_and_resumes_exactly(tmp_path, 
     if wait:
         cut = On("on_step_end", 6, cut_off_the_optimizers_file)
         killed(lambda: train(folder, cut, wait=True, **options), signal.SIGXFSZ)
-        assert steps(folder) == [4] and list(folder.glob(".saving*/*/*/optimizer.pt"))
+        assert steps(folder) == [4] and list(folder.glob(".saving*/*/*/.optimizer.pt*"))
     else:  # The save of step 6 has just returned.
         killed(lambda: train(folder, On("on_step_begin", 6, die), **options))
     assert set(rows(folder).values()) == {"ok"} and latest(folder) >= 4
@@ -404,6 +404,81 @@ def test_the_save_on_sigterm_comes_at_the_end_of_a_step(folder, whole, event, st
     in_child(job)
     assert steps(folder) in ([step + 1], [step]) and rows(folder) == {steps(folder)[0]: "ok"}
     assert_same(train(folder).model.state_dict(), whole)
+
+
+@needs_stop_saves
+@pytest.mark.parametrize(
+    ("step", "options"),
+    [
+        (3, {"eval_strategy": "steps", "eval_steps": 3}),
+        (3, {"eval_strategy": "epoch", "save_strategy": "epoch"}),
+        (4, {"eval_strategy": "epoch", "save_strategy": "epoch"}),
+        (4, {"eval_strategy": "epoch", "save_steps": 100}),
+    ],
+)
+def test_the_save_on_sigterm_leaves_the_evaluations_as_they_would_be(tmp_path, step, options):
+    def job():
+        stop = On("on_step_begin", step - 1, lambda: preempt(trainer))
+        trainer = attached(tmp_path / "run", stop, enable_jit_checkpoint=True, **options)
+        assert trainer.train().global_step == step
+
+    in_child(job)
+    ours, theirs = train(tmp_path / "run", **options), stock(tmp_path / "stock", **options)
+    assert_same(ours.model.state_dict(), theirs.model.state_dict())
+    scored = [
+        [line["step"] for line in each.state.log_history if "eval_score" in line]
+        for each in (ours, theirs)
+    ]
+    assert scored[0] == scored[1]
+
+
+class SavesOnEveryRank(Trainer):
+    def save_model(self, output_dir=None, _internal_call=False):
+        os.makedirs(output_dir, exist_ok=True)
+        self.model.save_pretrained(output_dir)
+
+
+def test_every_rank_may_write_the_weights(folder):
+    options = {"kind": SavesOnEveryRank, "model": lora, "ddp_backend": "gloo", "max_steps": 4}
+    on_two_ranks(lambda _: train(folder, **options))
+    assert rows(folder) == {2: "ok", 4: "ok"}
+    cli("verify", folder)
+
+
+def test_a_step_that_is_saved_again_keeps_added_files_and_no_old_state(folder):
+    train(folder, kind=WritesFirst, max_steps=2)
+    train(folder, kind=WritesFirst, max_steps=2, resume=None, save_only_model=True, model=sharded)
+    files = names(folder / "checkpoint-2")
+    assert "extra.txt" in files and not {"optimizer.pt", "model.safetensors"} & {*files}
+    cli("verify", folder)
+
+
+def test_a_callback_that_is_added_during_training_may_change_the_files(folder):
+    def edit():
+        with (folder / "checkpoint-2" / "config.json").open("a") as file:
+            file.write("\n")
+
+    add = On("on_step_begin", 1, lambda: trainer.add_callback(On("on_save", 2, edit)))
+    trainer = attached(folder, add, max_steps=2)
+    trainer.train()
+    cli("verify", folder)
+
+
+def test_a_subclass_that_loads_the_best_by_itself_finds_it(folder):
+    class Loads(Trainer):
+        def _load_best_model(self):
+            self.model = GPT2LMHeadModel.from_pretrained(self.state.best_model_checkpoint)
+
+    assert not waits(train(folder, kind=Loads, max_steps=4, **RANKED))
+
+
+def test_a_model_that_reads_its_saved_weights_finds_them(folder):
+    class Checks(GPT2LMHeadModel):
+        def save_pretrained(self, path, **options):
+            super().save_pretrained(path, **options)
+            assert Path(path, "model.safetensors").stat().st_size
+
+    assert waits(train(folder, model=lambda: Checks(gpt2().config), max_steps=2))
 
 
 @pytest.mark.parametrize("stop", ["kill", pytest.param("sigterm", marks=needs_stop_saves)])
