@@ -7,6 +7,9 @@
 #include <mutex>
 #include <sstream>
 
+#include "io/process.hpp"
+#include "io/threads.hpp"
+
 namespace waypost {
 namespace {
 
@@ -18,12 +21,8 @@ std::string quoted_for_shell(const std::string& text) {
   return quoted + "'";
 }
 
-// Returns what the command prints, or nothing if it fails.
-std::string output_of(const std::string& command) {
-  FILE* pipe = ::popen(command.c_str(), "re");
-  if (pipe == nullptr) {
-    return {};
-  }
+// Closes the pipe. Returns what its command has printed, or nothing if that failed.
+std::string output_of(FILE* pipe) {
   std::string output;
   std::array<char, 4096> block{};
   while (std::feof(pipe) == 0 && (std::ferror(pipe) == 0 || errno == EINTR)) {
@@ -33,11 +32,8 @@ std::string output_of(const std::string& command) {
   return ::pclose(pipe) > 0 ? std::string() : output;
 }
 
-std::optional<GitState> ask_git(const Path& folder) {
-  // Without optional locks, git writes nothing, and so cannot make the user's own git fail.
-  std::istringstream lines(output_of(
-      "timeout 10 git --no-optional-locks -C " + quoted_for_shell(folder) +
-      " status --porcelain=v2 --branch --no-ahead-behind --untracked-files=no 2>/dev/null"));
+std::optional<GitState> state_in(const std::string& status) {
+  std::istringstream lines(status);
   constexpr std::string_view kCommitLine = "# branch.oid ";
   GitState state;
   for (std::string line; std::getline(lines, line);) {
@@ -49,19 +45,34 @@ std::optional<GitState> ask_git(const Path& folder) {
   return state.commit.empty() ? std::nullopt : std::optional(state);
 }
 
+struct GitAnswers {
+  std::mutex mutex;
+  std::map<std::string, std::shared_future<std::optional<GitState>>> by_command;
+};
+
 }  // namespace
 
-std::optional<GitState> git_state(const Path& folder) {
-  static auto* const mutex = new std::mutex;
-  static auto* const answers = new std::map<Path, std::optional<GitState>>;
-  std::unique_lock lock(*mutex);
-  if (const auto known = answers->find(folder); known != answers->end()) {
-    return known->second;
+std::shared_future<std::optional<GitState>> ask_git(const std::vector<Path>& folders) {
+  std::string command;
+  for (const Path& folder : folders) {
+    // Without optional locks, git writes nothing, and so cannot make the user's own git fail.
+    command += "timeout 10 git --no-optional-locks -C " + quoted_for_shell(folder) +
+               " status --porcelain=v2 --branch --no-ahead-behind --untracked-files=no "
+               "2>/dev/null || ";
   }
-  lock.unlock();  // A child that is forked meanwhile must not inherit a held lock.
-  auto state = ask_git(folder);
-  lock.lock();
-  return answers->try_emplace(folder, std::move(state)).first->second;
+  auto& answers = per_process<GitAnswers>();
+  const std::lock_guard lock(answers.mutex);
+  auto& answer = answers.by_command[command];
+  if (!answer.valid()) {
+    const auto promise = std::make_shared<std::promise<std::optional<GitState>>>();
+    if (FILE* pipe = folders.empty() ? nullptr : ::popen((command + "false").c_str(), "re")) {
+      start_thread([promise, pipe] { promise->set_value(state_in(output_of(pipe))); }).detach();
+    } else {
+      promise->set_value(std::nullopt);
+    }
+    answer = promise->get_future();
+  }
+  return answer;
 }
 
 }  // namespace waypost

@@ -107,13 +107,8 @@ void list_changes(const std::string& path, const Value& before, const Value& now
   }
 }
 
-Value git_value(const std::vector<Path>& folders) {
-  for (const Path& folder : folders) {
-    if (const auto state = git_state(folder)) {
-      return Dict{{"commit", state->commit}, {"dirty", state->is_dirty}};
-    }
-  }
-  return {};
+Value git_value(const std::optional<GitState>& state) {
+  return state ? Dict{{"commit", state->commit}, {"dirty", state->is_dirty}} : Value();
 }
 
 }  // namespace
@@ -124,9 +119,12 @@ RunInfo::RunInfo(const Value& config, const Dict& versions, const std::vector<Pa
   for (const auto& [name, version] : versions.entries) {
     all_versions.set(name, version);
   }
-  stored_ = plain_pickle(Dict{{"config", config_},
-                              {"git", git_value(code_folders)},
-                              {"versions", std::move(all_versions)}});
+  Dict info{{"config", config_}, {"git", Value()}, {"versions", std::move(all_versions)}};
+  plain_pickle(info);  // What cannot be stored is refused now, and not at the first save.
+  stored_ = std::async(std::launch::deferred, [info, git = ask_git(code_folders)]() mutable {
+    info.set("git", git_value(git.get()));
+    return plain_pickle(info);
+  });
 }
 
 std::optional<std::string> RunInfo::config_changes(const Index& checkpoint) const {

@@ -2,6 +2,7 @@
 // its libraries. Checkpoints get published, so it holds no command line, environment, host or user.
 #pragma once
 
+#include <future>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,14 +17,14 @@ class RunInfo {
   // UsageError. The commit is that of the first of `code_folders` that lies in a git repository.
   RunInfo(const Value& config, const Dict& versions, const std::vector<Path>& code_folders);
 
-  // The bytes that go into each checkpoint.
-  const std::string& stored() const { return stored_; }
+  // The bytes that go into each checkpoint. The first call may wait for git.
+  const std::string& stored() const { return stored_.get(); }
   // A warning that lists how the config differs from that of a checkpoint, if both have one.
   std::optional<std::string> config_changes(const Index& checkpoint) const;
 
  private:
   Value config_;
-  std::string stored_;
+  std::shared_future<std::string> stored_;
 };
 
 // Returns a Dict of plain data with "config", "git" and "versions". They are None, None and empty
