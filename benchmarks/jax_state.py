@@ -14,7 +14,6 @@ from harness import (
     Row,
     Setting,
     claim_memory,
-    evict,
     faster,
     medians,
     read_file,
@@ -117,7 +116,7 @@ def _stalls(setting: Setting) -> list[Row]:
     return rows
 
 
-def _restore(folder: Path, prepare: Callable[[Path], None], then_step: bool) -> float:
+def _restore(folder: Path) -> float:
     """Both peers get a template of shapes alone, and give arrays on the device."""
     import jax
     import orbax.checkpoint as ocp
@@ -129,8 +128,6 @@ def _restore(folder: Path, prepare: Callable[[Path], None], then_step: bool) -> 
             jax.eval_shape(_make_state),
         )
     )
-    if then_step:  # This compiles the step.
-        _donating_step()(jax.device_put(jax.tree.map(jax.numpy.zeros_like, state.value), place))
 
     def ours() -> None:
         with waypost.Run(folder) as run:
@@ -144,12 +141,11 @@ def _restore(folder: Path, prepare: Callable[[Path], None], then_step: bool) -> 
 
     settle()
     for path in filter(Path.is_file, folder.rglob("*")):
-        prepare(path)
+        read_file(path)
     claim_memory()
     seconds = timed(theirs if folder.name in _ORBAX else ours)
-    seconds += timed(
-        lambda: (_donating_step() if then_step else jax.block_until_ready)(state.value)
-    )
+    wait: Any = jax.block_until_ready
+    seconds += timed(lambda: wait(state.value))
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state.value))
     return seconds
 
@@ -168,16 +164,7 @@ def _row(measure: str, times: dict[str, float], target: float) -> Row:
 def beside_orbax(setting: Setting) -> list[Row]:
     os.environ["JAX_PLATFORMS"] = "cpu"
     rows: list[Row] = _in_new_process(_stalls, setting)
-    for title, prepare, then_step in (
-        ("Restore, warm cache", read_file, False),
-        ("Restore, cold cache", evict, False),
-        ("Restore and first step, warm cache", read_file, True),
-    ):
-        print(f" {title}")
-        restore = functools.partial(_in_new_process, _restore)
-        peers = {
-            name: functools.partial(restore, setting.folder / name, prepare, then_step)
-            for name in _PEERS
-        }
-        rows.append(_row(title, medians(peers, setting.rounds), 1))
-    return rows
+    peers = {
+        name: functools.partial(_in_new_process, _restore, setting.folder / name) for name in _PEERS
+    }
+    return [*rows, _row("Restore, warm cache", medians(peers, setting.rounds), 1)]

@@ -176,7 +176,8 @@ std::optional<std::string_view> describe_records(const RecordNames& names) {
   if (names.has(".data/extern_modules")) {
     return "a torch.package archive; if you trust it, read it with torch.package.PackageImporter";
   }
-  if (names.has("archive_format") && names.has("archive_version")) {
+  if ((names.has("archive_format") && names.has("archive_version")) ||
+      names.has("serialized_exported_program.json")) {  // The second is as in torch 2.6.
     return "a program from torch.export; if you trust it, read it with torch.export.load";
   }
   if (may_be_torch(names)) {

@@ -144,7 +144,7 @@ def test_a_distributed_run_resumes_on_its_two_ranks_and_goes_on(files):
 def test_a_sealed_trainer_folder_resumes_and_rotates(files, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    pytest.importorskip("transformers")
+    pytest.importorskip("transformers", "5", "it cannot read the state that version 5 wrote")
     from waypost.transformers import SealCheckpoints, latest_checkpoint
 
     folder = files / "trainer"

@@ -15,6 +15,7 @@ pytest.importorskip("transformers")
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from waypost.transformers import SealCheckpoints, latest_checkpoint
+from waypost.transformers._internals import loadable_rng_state
 
 
 def trained(folder, *steps):
@@ -69,7 +70,8 @@ def test_a_trainer_goes_on_from_a_changed_checkpoint_that_is_passed_by_its_path(
     file = (path := folder / "checkpoint-1") / "optimizer.pt"
     torch.save(torch.load(file) | {"state": {}}, file)
     error_of(waypost.DamagedError, "pass its path to the Trainer", latest_checkpoint, folder)
-    trainer_for(folder, 2).train(resume_from_checkpoint=str(path))
+    with loadable_rng_state():
+        trainer_for(folder, 2).train(resume_from_checkpoint=str(path))
     assert latest_checkpoint(folder) == str(folder / "checkpoint-2")
 
 

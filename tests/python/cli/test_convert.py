@@ -55,7 +55,9 @@ def test_dtypes_convert_as_in_torch(convert, name):
     noise = torch.randint(-(2**31), 2**31, (100_000,)).int().view(torch.float32)
     ends = torch.tensor([math.inf, -math.inf, math.nan, 0.0, -0.0])
     values = torch.cat([exact.float(), ties, *near, noise, ends])
-    assert_same_numbers(convert(values, "--dtype", name), values.to(dtype))
+    # This dtype has no infinity. Where torch now saturates, older versions give NaN.
+    saturated = values.clamp(-448, 448) if name == "float8_e4m3fn" else values
+    assert_same_numbers(convert(values, "--dtype", name), saturated.to(dtype))
 
 
 def test_dtype_changes_floating_tensors_only_and_keeps_views(convert):

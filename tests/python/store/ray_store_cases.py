@@ -395,7 +395,8 @@ def test_values_outlive_a_killed_worker_and_node_and_readers_never_go_back(clust
         writing = writer.run.remote(publish_for_ever)
         eventually(lambda goal=goal: store.get("seen", 0) >= goal)
         kill()
-        with pytest.raises(ray.exceptions.RayActorError):
+        # A worker may outlive its node for a moment, and then fails at Ray's object store.
+        with pytest.raises((ray.exceptions.RayActorError, OSError)):
             ray.get(writing, timeout=120)
         last = on([bystander], lambda store, _: int(store["weights"]["w"][-1]))[0]
         assert store["step"] - 1 <= last <= store["step"]

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DataLoaderConfiguration
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
@@ -26,7 +26,8 @@ def on_processes(size, job, **options):
     """As `on_ranks`, with the variables that a launcher sets. Any warning of Waypost's fails."""
 
     def launched(rank):
-        PartialState._reset_state()  # A Trainer in the parent process leaves one behind.
+        # A Trainer in the parent process leaves its state behind.
+        AcceleratorState._reset_state(reset_partial_state=True)
         if size == 1:
             torch.distributed.destroy_process_group()
         else:
