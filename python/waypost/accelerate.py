@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 try:
@@ -144,6 +145,7 @@ class Run(_DistributedRun):
         for passes, seed in zip(self._passes(), seeds, strict=False):
             passes.set_seed(seed)
             passes.finishes_ended_pass = True
+            passes.may_have_skipped_step = partial(adapter.was_step_skipped, self._accelerator)
 
     def track(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
         """Names further objects, as `waypost.Run.track` does.

@@ -57,6 +57,10 @@ def ddp_wrappers(models: list[Any]) -> list[Any]:
     return [by_model.get(id(model)) for model in models]
 
 
+def was_step_skipped(accelerator: Any) -> bool:
+    return bool(accelerator.optimizer_step_was_skipped)
+
+
 def set_step_was_skipped(optimizer: Any, was_skipped: bool) -> None:
     optimizer._is_overflow = was_skipped
 

@@ -91,6 +91,8 @@ class Passes:
         self.finishes_ended_pass = not loader.use_stateful_dataloader
         # This is None if the loop has shown that it goes on in the saved epoch, and else a guess.
         self.guess_of_loop: Guess | None = None
+        # A pass in which a scaler has skipped every step has trained too.
+        self.may_have_skipped_step: Callable[[], bool] = lambda: True
         self._loader = loader
         self._open: list[_Pass] = []
         self._has_peeked = False
@@ -250,7 +252,8 @@ class Passes:
             self._observe(one)
             place = self._open.index(one)
             del self._open[0 if one.is_training else place : place + 1]
-            if is_complete and one.is_training and one.yielded and not one.has_stepped:
+            is_wasted = is_complete and one.is_training and one.yielded and not one.has_stepped
+            if is_wasted and not self.may_have_skipped_step():
                 warn(
                     "the resume is not exact: a loop that does not train has used up the rest of "
                     "the loader's epoch. Move that loop before resume()"
