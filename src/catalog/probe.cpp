@@ -33,9 +33,15 @@ class Trial {
       const Buffer block(kBlockBytes);  // Direct I/O needs aligned memory.
       std::ranges::fill(block.bytes(), std::byte{'w'});
       file = fs_.open(first_.path(), OpenMode::Create);
-      file->allocate(written.size());
-      write_all(*file, kBlockBytes, bytes_of(tail), Cache::Use);
-      write_all(*file, 0, block.bytes().first(kBlockBytes), Cache::Bypass);
+      try {
+        file->allocate(written.size());
+        write_all(*file, kBlockBytes, bytes_of(tail), Cache::Use);
+        write_all(*file, 0, block.bytes().first(kBlockBytes), Cache::Bypass);
+      } catch (const IoError& error) {
+        file.reset();
+        await_close_after(fs_, error);
+        throw;
+      }
     });
     step("sync and rename files, so saves could be torn", [&] {
       std::exchange(file, nullptr)->sync();

@@ -1,5 +1,7 @@
 #include "io/sink.hpp"
 
+#include <cerrno>
+
 #include "io/source.hpp"
 
 namespace waypost {
@@ -38,14 +40,25 @@ class FileSink final : public Sink {
 
 void write_new_file(FileSystem& fs, const Path& path, const Producer& produce,
                     const Path& replaced) {
-  const auto file =
-      replaced.empty() ? fs.open(path, OpenMode::Create) : fs.create_replacement(path, replaced);
-  FileSink sink(*file);
-  produce(sink);
-  if (!replaced.empty()) {
-    file->copy_permissions(replaced);
+  try {
+    const auto file =
+        replaced.empty() ? fs.open(path, OpenMode::Create) : fs.create_replacement(path, replaced);
+    FileSink sink(*file);
+    produce(sink);
+    if (!replaced.empty()) {
+      file->copy_permissions(replaced);
+    }
+    file->sync();
+  } catch (const IoError& error) {
+    await_close_after(fs, error);
+    throw;
   }
-  file->sync();
+}
+
+void await_close_after(FileSystem& fs, const IoError& error) {
+  if (error.code() == ESPIPE) {
+    fs.pause(std::chrono::milliseconds(250));
+  }
 }
 
 Producer text_producer(std::string text) {

@@ -27,6 +27,10 @@ using Producer = std::function<void(Sink&)>;
 void write_new_file(FileSystem& fs, const Path& path, const Producer& produce,
                     const Path& replaced = {});
 
+// Call it between closing a file that could not be written and removing it. rclone without a cache
+// refuses a write with ESPIPE, hears of the close late, and would then bring the file back.
+void await_close_after(FileSystem& fs, const IoError& error);
+
 Producer text_producer(std::string text);
 
 }  // namespace waypost
