@@ -49,16 +49,6 @@ class _NoMemory(Exception):
     """Ends the pickling at a tensor whose values cannot be read."""
 
 
-class _Reduced:
-    """Pickles as the recipe that it is given."""
-
-    def __init__(self, recipe: Any) -> None:
-        self.recipe = recipe
-
-    def __reduce__(self) -> Any:
-        return self.recipe
-
-
 @functools.cache
 def _real_codes() -> dict[Any, int]:
     """The core's numbers for the dtypes whose tensors are never quantized or conjugated."""
@@ -189,7 +179,7 @@ class _Pickler(_Base):
         place = data.data_ptr() if data.is_cpu else self.devices.add(data)[0]
         count = data.numel() // torch._utils._element_size(dtype)
         slot = self._slot(untyped, (place, self._codes[dtype], (count,), (1,), Role.STORAGE, False))
-        return slot if typed else (_slots.untyped, (_Reduced(slot),))
+        return slot if typed else (_slots.untyped, (Recipe(*slot),))
 
     def _reduce_array(self, array: Any) -> Any:
         code = numpy_code(array.dtype)
@@ -208,7 +198,7 @@ class _Pickler(_Base):
         address = dense.__array_interface__["data"][0]
         slot = self._slot(dense, (address, code, dense.shape, strides, Role.NUMPY, False))
         if self.has_met_object and self._takes_as_small(array):
-            return _slots.either, (_Reduced(slot), *array.__reduce__())
+            return _slots.either, (Recipe(*slot), *array.__reduce__())
         return slot
 
     def _takes_as_small(self, array: Any) -> bool:

@@ -33,12 +33,12 @@ _MOST_LEVELS = 8
 _STOCK_DICTS = (dict, OrderedDict, defaultdict, Counter)
 
 
-def _is_small(container: Any, _: Any) -> bool:
+def is_small(container: Any, _: Any = None) -> bool:
     return is_built_in(container) and len(container) <= _MOST_ITEMS
 
 
 def _holds_stepped(tree: Any, restoring: Restoring) -> bool:
-    nodes = walk(tree, enter=_is_small)
+    nodes = walk(tree, enter=is_small)
     return any(is_stepped(value, restoring) for _, value, _ in nodes)
 
 
@@ -171,7 +171,7 @@ class _Container(Tracked):
             return {}
         holders = self._holders()
         values = {key: each for key, each in self._contents().items() if key not in holders}
-        nodes = walk(values, enter=lambda each, _: each is values or _is_small(each, _))
+        nodes = walk(values, enter=lambda each, _: each is values or is_small(each))
         return {dotted((self.path, *keys)): each for keys, each, _ in nodes if is_jax_leaf(each)}
 
     def jax_paths(self) -> list[str]:

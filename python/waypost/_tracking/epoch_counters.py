@@ -10,13 +10,12 @@ from numbers import Real
 from typing import Any
 
 from waypost._tracking.base import Capturing, Tracked, is_scheduler
-from waypost._tracking.containers import TrackedFields, TrackedItems
+from waypost._tracking.containers import TrackedFields, TrackedItems, is_small
 from waypost._tracking.refs import TrackedRef
 from waypost._tracking.stateful import TrackedStateful
-from waypost._trees import dotted, is_built_in, walk
+from waypost._trees import dotted, walk
 
 _LIKE_AN_EPOCH = re.compile(r"epoch(?!s)|\bep?$", re.IGNORECASE)
-_MOST_ITEMS = 1024
 
 
 def is_named_as_epoch(path: str) -> bool:
@@ -40,13 +39,9 @@ def _holds_objects(tracked: Tracked) -> bool:
     return any(not isinstance(each, TrackedRef) for each in tracked.children())
 
 
-def _is_small(container: Any, _: Any = None) -> bool:
-    return is_built_in(container) and len(container) <= _MOST_ITEMS
-
-
 def _numbers(tree: Any) -> Iterator[tuple[str, Any]]:
-    for keys, value, _ in walk(tree, enter=_is_small):
-        if isinstance(value, dict) and _is_small(value):
+    for keys, value, _ in walk(tree, enter=is_small):
+        if isinstance(value, dict) and is_small(value):
             for key, item in value.items():
                 if isinstance(item, Real) and not isinstance(item, bool):
                     yield dotted((*keys, key)), item
