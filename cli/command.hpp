@@ -53,6 +53,7 @@ std::unique_ptr<Command> make_convert();
 std::unique_ptr<Command> make_average();
 std::unique_ptr<Command> make_drill();
 std::unique_ptr<Command> make_prune();
+std::unique_ptr<Command> make_rewind();
 std::unique_ptr<Command> make_repair();
 std::unique_ptr<Command> make_pin();
 std::unique_ptr<Command> make_unpin();

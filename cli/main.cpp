@@ -23,7 +23,9 @@ CLI::App* declare(CLI::App& app, const Usage& usage, bool& json) {
       if constexpr (std::is_same_v<decltype(value), bool*>) {
         return parser->add_flag(parameter.name, *value, parameter.help);
       } else {
-        return parser->add_option(parameter.name, *value, parameter.help);
+        // An option takes one value each time, so that it cannot swallow the paths after it.
+        CLI::Option* option = parser->add_option(parameter.name, *value, parameter.help);
+        return parameter.name.starts_with('-') ? option->allow_extra_args(false) : option;
       }
     };
     std::visit(add, parameter.value)->required(parameter.required);
@@ -48,7 +50,7 @@ Status run(int argc, char** argv) {
   bool json = false;
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
   for (const auto make : {make_ls, make_show, make_verify, make_diff, make_convert, make_average,
-                          make_prune, make_pin, make_unpin, make_repair, make_drill}) {
+                          make_prune, make_pin, make_unpin, make_rewind, make_repair, make_drill}) {
     auto command = make();
     const Usage usage = command->usage();
     if (usage.after_dashes != nullptr && argc > 1 && argv[1] == usage.name) {

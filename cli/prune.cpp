@@ -1,3 +1,4 @@
+#include "catalog/retention/spelling.hpp"
 #include "command.hpp"
 #include "foreign/conventions.hpp"
 #include "json_output.hpp"

@@ -56,17 +56,6 @@ void print_error(std::string_view message) {
   std::fputs(compose("waypost: error: {}\n", message).c_str(), stderr);
 }
 
-std::string size_text(std::uint64_t bytes) {
-  auto size = static_cast<double>(bytes);
-  for (const char* unit : {"B", "kB", "MB", "GB", "TB", "PB"}) {
-    if (size < 999.5) {
-      return compose("{:.3g} {}", size, unit);
-    }
-    size /= 1000;
-  }
-  return compose("{:.3g} EB", size);
-}
-
 std::string age_text(double seconds) {
   constexpr double kMinute = 60;
   constexpr double kHour = 60 * kMinute;

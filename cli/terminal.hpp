@@ -21,8 +21,7 @@ std::string paint(std::string_view text, Colour colour);
 void print_line(std::string_view line);
 void print_error(std::string_view message);
 
-// These give text such as "1.49 GB", "3 min" and "2 files".
-std::string size_text(std::uint64_t bytes);
+// These give text such as "3 min" and "2 files".
 std::string age_text(double seconds);
 std::string count_text(std::uint64_t count, std::string_view noun);
 

@@ -22,6 +22,9 @@ struct Checkpoint {
   std::uint64_t size = 0;  // In bytes.
   bool pinned = false;
   std::uint64_t commit = 0;  // Rises with each save of the run.
+  // A trained tensor holds NaN, and did not at the run's first save.
+  bool diverged = false;
+  bool slim = false;  // It was rewritten with just the entries that keep rules name in `only`.
 
   // Reads a Dict of what the saving job recorded: its "config", its "git" commit, and "versions".
   Value info() const;

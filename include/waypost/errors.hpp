@@ -61,12 +61,13 @@ class TimeoutError : public Error {
 // The operating system refused. `code` is an errno value.
 class IoError : public Error {
  public:
-  // `action` says what failed, as in "could not sync".
-  IoError(int code, Path path, std::string action);
+  // `action` says what failed, as in "could not sync". A `remedy` replaces the usual one.
+  IoError(int code, Path path, std::string action, std::string remedy = {});
 
   int code() const { return code_; }
   const Path& path() const { return path_; }
   const std::string& action() const { return action_; }
+  const std::string& remedy() const { return remedy_; }
   // The action, the cause and any remedy, without the path.
   std::string reason() const;
 
@@ -74,6 +75,7 @@ class IoError : public Error {
   int code_;
   Path path_;
   std::string action_;
+  std::string remedy_;
 };
 
 // Replaces the default of printing warnings to standard error; an empty function restores it.

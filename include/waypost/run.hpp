@@ -72,7 +72,7 @@ class RunView {
   // Every save that was ever committed, retired ones too, oldest first.
   std::vector<Checkpoint> history() const;
   std::optional<Checkpoint> latest() const;
-  // By the first Best rule. Empty without one.
+  // By the first Best rule. Empty without one. These pass over diverged checkpoints, if they can.
   std::optional<Checkpoint> best() const;
   std::optional<Checkpoint> worst() const;
   // That rule.
@@ -91,12 +91,36 @@ class RunView {
   // return, and retires nothing.
   Checkpoint report(const Selector& checkpoint, const Metrics& metrics) const;
 
+  // Durably makes that checkpoint the one that the next `resume` takes. Deletes nothing. Throws
+  // BusyError while another process has the run open.
+  Checkpoint rewind(const Selector& checkpoint) const;
+  // Applies the run's keep rules now, or for this once those in `keep`. Also removes what a rewind
+  // has abandoned. Returns the checkpoints that it removes or makes slim, as they were before.
+  std::vector<Checkpoint> prune(const std::vector<KeepRule>& keep = {}, bool dry_run = false) const;
+
  private:
   std::shared_ptr<detail::Viewer> viewer_;
 };
 
 // Throws IoError if `path` is no folder.
 RunView open(const Path& path);
+
+// Makes a save due as often as costs this share of the time, and never while one is being written.
+struct Overhead {
+  // Throws UsageError unless it lies between 0 and 1.
+  explicit Overhead(double share_of_time);
+
+  double share;
+};
+
+// What the saves of one Run have cost since it was opened.
+struct Stats {
+  std::int64_t saves = 0;  // Without those that failed.
+  double blocked_s = 0;    // In `save` and `wait`.
+  double write_s = 0;      // Writing and retiring, in the background or not.
+  std::uint64_t bytes = 0;
+  double overhead = 0;  // The share of the time that was spent blocked.
+};
 
 struct RunOptions {
   std::vector<KeepRule> keep{};  // Empty keeps all. The newest and the pinned always stay.
@@ -106,6 +130,7 @@ struct RunOptions {
   std::optional<std::uint64_t> max_staging_bytes{};  // By default, room for one copy of the state.
   // Numbers, strings, lists and dicts, stored in each checkpoint. `resume` warns of what differs.
   Value config{};
+  std::optional<Overhead> overhead{};  // Makes `due` true too.
 };
 
 struct SaveOptions {
@@ -134,15 +159,18 @@ class Run : public RunView {
 
   // `save` may return views of live memory, which is copied before Run::save returns.
   // `check`, if given, throws to refuse a checkpoint before any object has been changed.
+  // `trained` lists the dotted keys of the state in which NaN means a divergence. By default that is
+  // all of "model", and the "state" of a Dict that has "param_groups", as an optimizer's does.
   void track(std::string name, std::function<Value()> save,
              std::function<void(const Value&)> restore,
-             std::function<void(const Value&)> check = {});
+             std::function<void(const Value&)> check = {},
+             std::function<std::vector<std::string>()> trained = {});
 
   // Returns once the state is copied. First throws the failure of an earlier save, if no call has.
   Pending<Checkpoint> save(std::int64_t step, const Metrics& metrics = {},
                            const SaveOptions& options = {});
 
-  // Restores the tracked objects, or returns nothing in a new run. Passes over damaged checkpoints
+  // Restores the tracked objects, or returns nothing in a new run. Passes over damaged and diverged checkpoints
   // with a warning, and throws DamagedError if none is sound. A failure leaves the objects as they
   // were.
   std::optional<Checkpoint> resume(const Selector& source = Which::Latest,
@@ -155,6 +183,7 @@ class Run : public RunView {
   // The step last resumed or saved; 0 in a new run.
   std::int64_t step() const;
   bool is_best(const Metrics& metrics) const;
+  Stats stats() const;
 
   // Waits until every save is durable. Throws a save's failure, or TimeoutError.
   void wait(std::optional<Seconds> timeout = {});

@@ -90,6 +90,15 @@ nb::list file_name_texts(const Keys& keys) {
 
 inline nb::bytes bytes_from(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
+// Each is ended by a zero. As bytes, they may hold what a Python name can and UTF-8 cannot.
+inline std::vector<std::string> paths_in(const nb::bytes& joined) {
+  std::vector<std::string> paths;
+  for (std::size_t at = 0; at < joined.size(); at += paths.back().size() + 1) {
+    paths.emplace_back(joined.c_str() + at);
+  }
+  return paths;
+}
+
 inline std::byte* to_pointer(std::uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): an address is the cheapest thing torch gives out.
   return reinterpret_cast<std::byte*>(address);

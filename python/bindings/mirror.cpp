@@ -109,6 +109,7 @@ void bind_mirror(nb::module_& module) {
       .def("is_fit_to_send", is_fit_to_send, WithoutGil())
       .def("confirm", confirm, WithoutGil())
       .def("retirement", retirement, WithoutGil())
+      .def("to_replace_by_slim", to_replace_by_slim, WithoutGil())
       .def("to_fetch", to_fetch, WithoutGil())
       .def("new_download_folder", new_download_folder)
       .def("check",

@@ -79,7 +79,7 @@ void bind_ranks(nb::module_& module) {
   module.def("checksum_memory", checksum_memory, WithoutGil());
   module.def(
       "revalidate", [](const Path& path) { real_file_system().revalidate(path); }, WithoutGil());
-  module.def("dcp_member_name", dcp_member_name);
+  module.def("dcp_member_name", [](std::int64_t rank) { return dcp_member_name(rank); });
   module.def("is_dcp_folder", is_dcp_folder_now, WithoutGil());
   nb::class_<DcpFolder>(module, "DcpFolder")
       .def_static("open", open_dcp_folder, WithoutGil())
@@ -112,16 +112,16 @@ void bind_ranks(nb::module_& module) {
            })
       .def(
           "save",
-          [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
+          [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes, const nb::bytes& trained,
              const RunInfo& info, bool wait, bool ranks_differ,
              const std::optional<Overlapped>& overlapped) {
             const std::string_view text(ticket.c_str(), ticket.size());
             const auto& parts = snapshot.root().at("").as<Tuple>().items;
             const Unlocked unlocked;
-            return rank.save(text, {parts.at(0), parts.at(1), notes, info.stored()}, &snapshot,
+            return rank.save(text, {parts.at(0), parts.at(1), notes, info.stored(), paths_in(trained)}, &snapshot,
                              wait, ranks_differ, overlapped ? overlapped->copy : nullptr);
           },
-          "ticket"_a, "snapshot"_a, "notes"_a, "info"_a, "wait"_a, "ranks_differ"_a,
+          "ticket"_a, "snapshot"_a, "notes"_a, "trained"_a, "info"_a, "wait"_a, "ranks_differ"_a,
           "late"_a = nb::none())
       .def("abandon", &Rank::abandon, WithoutGil())
       .def("stop", &Rank::stop)

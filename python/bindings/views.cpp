@@ -1,5 +1,6 @@
 // Looking at a run, and holding and following its checkpoints.
 #include "common.hpp"
+#include "rules.hpp"
 #include "waypost/run.hpp"
 
 namespace waypost::bindings {
@@ -13,6 +14,8 @@ void bind_view(nb::module_& module) {
       .def_ro("size", &Checkpoint::size)
       .def_ro("pinned", &Checkpoint::pinned)
       .def_ro("commit", &Checkpoint::commit)
+      .def_ro("diverged", &Checkpoint::diverged)
+      .def_ro("slim", &Checkpoint::slim)
       .def_prop_ro("time_s", [](const Checkpoint& checkpoint) {
         return Seconds(checkpoint.time.time_since_epoch()).count();
       });
@@ -39,6 +42,11 @@ void bind_view(nb::module_& module) {
           },
           WithoutGil())
       .def("report", &RunView::report, WithoutGil())
+      .def("rewind", &RunView::rewind, WithoutGil())
+      .def("prune", [](const RunView& view, const nb::list& keep, bool dry_run) {
+        const std::vector<KeepRule> rules = to_rules(keep);
+        return without_gil([&] { return view.prune(rules, dry_run); });
+      })
       .def(
           "follow",
           [](const RunView& view, std::optional<double> timeout_s) {

@@ -16,6 +16,7 @@ from waypost._errors import (
 from waypost._files import Report, load, save, save_async, verify
 from waypost._opaque import Opaque
 from waypost._pending import Pending
+from waypost._runs.cost import Overhead
 from waypost._runs.rules import Best, Every, Last
 from waypost._runs.run import Run
 from waypost._runs.view import RunView, open
@@ -37,6 +38,7 @@ __all__ = [
     "LimitError",
     "MismatchError",
     "Opaque",
+    "Overhead",
     "Pending",
     "Ref",
     "Report",

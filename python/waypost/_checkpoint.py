@@ -24,15 +24,19 @@ class Checkpoint:
         size: In bytes.
         pinned: Whether it is kept for good.
         commit: Rises with each save of the run.
+        diverged: Whether a trained tensor holds NaN, and did not at the run's first save.
+        slim: Whether it was rewritten with just the entries that keep rules name in `only`.
     """
 
     path: Path
     step: int
     metrics: dict[str, float] = field(compare=False)
     time: datetime = field(repr=False)
-    size: int = field(repr=False)
+    size: int = field(repr=False, compare=False)
     pinned: bool = field(compare=False)
     commit: int = field(repr=False)
+    diverged: bool = field(default=False, compare=False, repr=False)
+    slim: bool = field(default=False, compare=False, repr=False)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -63,6 +67,8 @@ def from_native(native: _core.Checkpoint) -> Checkpoint:
         size=native.size,
         pinned=native.pinned,
         commit=native.commit,
+        diverged=native.diverged,
+        slim=native.slim,
     )
 
 

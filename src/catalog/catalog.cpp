@@ -18,6 +18,21 @@ std::optional<Settings> stored_settings(const Folder& folder) {
   return decode_settings(checked_json(folder.read(folder.settings()).value_or("")));
 }
 
+// Needs no new block on most file systems. A crash may tear the line, and then nothing is retired
+// by it. Returns false if even this fails.
+bool overwrite_settings(const Folder& folder, std::string json, std::size_t old_size) {
+  const std::size_t frame = checksummed_line("").size();
+  json.resize(std::max(json.size() + frame, old_size) - frame, ' ');
+  try {
+    const auto file = folder.fs.open(folder.settings(), OpenMode::Update);
+    write_all(*file, 0, bytes_of(checksummed_line(json)), Cache::Use);
+    file->sync();
+    return true;
+  } catch (const IoError&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 Catalog::Catalog(FileSystem& fs, const Path& path, const CatalogOptions& options)
@@ -83,16 +98,37 @@ void Catalog::rescan() {
   adopt_scan();
 }
 
-void Catalog::adopt_scan() {
-  const std::string line = checksummed_line(encode(inventory_.settings()));
-  if (folder_.read(folder_.settings()) != line) {
+void Catalog::store_settings() {
+  const std::string json = encode(inventory_.settings());
+  const std::string line = checksummed_line(json);
+  const auto stored = folder_.read(folder_.settings());
+  settings_are_owed_ = false;
+  if (stored == line) {
+    return;
+  }
+  try {
     replace_file(folder_.fs, folder_.settings(), text_producer(line), Scratch::Catalog);
-    if (inventory_.has_damaged_settings()) {
-      warn(compose("{} was damaged, and now holds this writer's rules again",
-                   quote_path(folder_.settings())));
-      inventory_.rescan();
+  } catch (const IoError& error) {
+    if (!means_full_disk(error.code())) {
+      throw;
+    }
+    // The run must open all the same, and `prune` needs the new rules to make room.
+    settings_are_owed_ = true;
+    if (!stored || !overwrite_settings(folder_, json, stored->size())) {
+      warn(compose("the disk is too full to store the keep rules in {}; until a save has, give 'waypost prune' its rules with --keep",
+                   quote_path(folder_.path)));
+      return;
     }
   }
+  if (inventory_.has_damaged_settings()) {
+    warn(compose("{} was damaged, and now holds this writer's rules again",
+                 quote_path(folder_.settings())));
+    inventory_.rescan();
+  }
+}
+
+void Catalog::adopt_scan() {
+  store_settings();
   const Lock lock(mutex_);
   run_id_ = inventory_.settings().run_id;
   last_commit_ = std::max(last_commit_, inventory_.next_commit() - 1);
@@ -172,9 +208,15 @@ void Catalog::confirm_being_alone(std::uint64_t commit) {
 
 Checkpoint Catalog::commit(Transaction& transaction) {
   confirm_being_alone(transaction.record().commit);
+  if (settings_are_owed_) {
+    store_settings();
+  }
   Entry entry = transaction.publish();
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  entry.duration_s = std::max(0.0, Seconds(now - std::chrono::microseconds(entry.record.time_us)).count());
   Checkpoint checkpoint = to_checkpoint(folder_, entry);
   inventory_.add(std::move(entry));
+  warn_of_divergence(inventory_);
   if (transaction.dropped_) {
     retirer_.destroy_remains({&*transaction.dropped_, 1});
   }

@@ -92,6 +92,8 @@ class Catalog {
   void become_writer();
   // Throws IoError if another writer has used this commit number, while this one had no claim.
   void confirm_being_alone(std::uint64_t commit);
+  // A full disk puts this off until the next commit.
+  void store_settings();
   // Stores the settings, and takes over the run id and the commit numbers that a scan has found.
   void adopt_scan();
   std::string choose_name(const Lock& lock, const Draft& draft, Collision collision);
@@ -104,6 +106,7 @@ class Catalog {
   Inventory inventory_;
   Retirer retirer_;
   std::vector<std::string> unfinished_;
+  bool settings_are_owed_ = false;
 
   mutable std::mutex mutex_;  // For the rest.
   std::string run_id_;

@@ -4,7 +4,9 @@
 
 #include "catalog/state/codec.hpp"
 #include "catalog/state/manifest.hpp"
+#include "format/dcp/metadata.hpp"
 #include "format/zip/reader.hpp"
+#include "io/durable.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -71,6 +73,13 @@ std::int64_t Entry::modified_ns() const {
   return newest;
 }
 
+const Entry* newest_resumable(Entries oldest_first) {
+  const auto found = std::find_if(oldest_first.rbegin(), oldest_first.rend(), [](const Entry* entry) {
+    return !entry->record.has_diverged() && !entry->record.is_slim();
+  });
+  return found == oldest_first.rend() ? nullptr : *found;
+}
+
 Path anchor_path(const Folder& folder, const std::string& name, Shape shape) {
   return shape == Shape::File        ? folder.path / name
          : shape == Shape::Directory ? folder.path / name / kManifestName
@@ -78,14 +87,28 @@ Path anchor_path(const Folder& folder, const std::string& name, Shape shape) {
 }
 
 Path member_path(const Folder& folder, const Entry& entry, const Member& member) {
-  if (entry.shape == Shape::Directory) {
-    return folder.path / entry.name / member.name;
-  }
+  const Path place = entry.shape == Shape::Directory ? folder.path / entry.name : folder.path;
   // A hidden name is used once, so only that it is still there can be out of date.
-  const bool waiting = !member.scratch.empty() &&
-                       folder.fs.stat(folder.path / member.scratch, Links::Keep) &&
-                       folder.has_name(member.scratch);
-  return folder.path / (waiting ? member.scratch : member.name);
+  const bool waiting = !member.scratch.empty() && folder.fs.stat(place / member.scratch, Links::Keep) &&
+                       folder.stat(place / member.scratch, Links::Keep);
+  return place / (waiting ? member.scratch : member.name);
+}
+
+std::vector<Path> superseded_files(const Folder& folder, const Entry& entry) {
+  const auto& members = entry.record.members;
+  std::vector<Path> files;
+  if (entry.shape != Shape::Directory || !entry.is_usable() || members.empty() ||
+      !dcp_generation_of(members.front().name)) {
+    return files;
+  }
+  for (const std::string& name : folder.list_if_present(folder.path / entry.name)) {
+    const auto has_name = [&](const Member& each) { return each.name == name || each.scratch == name; };
+    if ((dcp_generation_of(name) || is_scratch_name(name, Scratch::Catalog)) &&
+        std::ranges::none_of(members, has_name)) {
+      files.push_back(folder.path / entry.name / name);
+    }
+  }
+  return files;
 }
 
 void revalidate_members(const Folder& folder, const Entry& entry) {
@@ -154,7 +177,7 @@ std::optional<Record> record_at(FileSystem& fs, const Path& path) {
 
 Checkpoint to_checkpoint(const Path& path, const Record& record, std::uint64_t size, bool pinned) {
   const std::chrono::system_clock::time_point time{std::chrono::microseconds(record.time_us)};
-  return {path, record.step, record.metrics, time, size, pinned, record.commit};
+  return {path, record.step, record.metrics, time, size, pinned, record.commit, record.has_diverged(), record.is_slim()};
 }
 
 }  // namespace waypost

@@ -40,6 +40,7 @@ struct Entry {
       false;  // A group that only the journal knows, as one restored from a backup.
   // What the keep rules make of it may depend on bookkeeping that is damaged.
   bool in_doubt = false;
+  std::optional<double> duration_s{};  // Of its save, if this process made that.
 
   // Whether it was committed in this run, under the name that it has, even if it is damaged.
   bool is_own() const { return record.commit > 0 && status != EntryStatus::Copy; }
@@ -51,6 +52,9 @@ struct Entry {
 };
 
 using Entries = std::span<const Entry* const>;
+
+// The last that is whole and has not diverged. Null if there is none.
+const Entry* newest_resumable(Entries oldest_first);
 
 Path anchor_path(const Folder& folder, const std::string& name, Shape shape);
 Path member_path(const Folder& folder, const Entry& entry, const Member& member);
@@ -68,6 +72,9 @@ Entry committed_entry(const Folder& folder, Record record, Shape shape, Integrit
 // made it.
 std::optional<Entry> read_entry(const Folder& folder, const std::string& name, Shape shape,
                                 const FileInfo& info);
+
+// The files that a rewrite of a distributed checkpoint has left in its folder, beside its members.
+std::vector<Path> superseded_files(const Folder& folder, const Entry& entry);
 
 // The record inside a file, if it has one that is sound.
 std::optional<Record> embedded_record(const Source& source);

@@ -53,8 +53,10 @@ std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path) {
   if (!record) {
     return kUnreadableRecord;
   }
+  const Folder above{fs, path};
+  const Entry entry{".", Shape::Directory, *record, {}};
   for (const Member& member : record->members) {
-    if (const std::string problem = member_problem(fs, path / member.name, member);
+    if (const std::string problem = member_problem(fs, member_path(above, entry, member), member);
         !problem.empty()) {
       return "its " + problem;
     }

@@ -130,7 +130,7 @@ void Inventory::mark_doubts() {
     last_commit_in_doubt_ = next_commit() - 1;
   }
   const bool ranks = std::ranges::any_of(
-      settings_.rules, [](const KeepRule& rule) { return std::holds_alternative<Best>(rule); });
+      rules(), [](const KeepRule& rule) { return std::holds_alternative<Best>(rule); });
   for (Entry& entry : entries_) {
     entry.in_doubt =
         (settings_damaged_ && !own_settings_) ||
@@ -175,8 +175,7 @@ std::vector<BookkeepingDamage> Inventory::bookkeeping_damage() const {
 
 void Inventory::classify() {
   mark_doubts();
-  const Entry* newest = head();
-  const Lineage lineage = newest == nullptr ? Lineage() : newest->record.lineage;
+  const Lineage line = lineage();
   for (Entry& entry : entries_) {
     const Record& record = entry.record;
     journal_->add_late_metrics(record, entry.record.metrics);
@@ -187,7 +186,7 @@ void Inventory::classify() {
                                             record.run_id != settings_.run_id);
     entry.status = copy                              ? EntryStatus::Copy
                    : entry.integrity.is_damaged()    ? EntryStatus::Damaged
-                   : lineage.abandons(record.commit) ? EntryStatus::Abandoned
+                   : line.abandons(record.commit) ? EntryStatus::Abandoned
                                                      : EntryStatus::Current;
   }
 }
@@ -227,6 +226,21 @@ const Entry* Inventory::head() const {
   return found == entries_.rend() ? nullptr : &*found;
 }
 
+const Event* Inventory::rewind() const {
+  const auto& last = journal_->last_rewind();
+  const Entry* newest = last ? head() : nullptr;
+  return newest != nullptr && last->record.run_id == settings_.run_id && newest->record.commit <= last->record.commit
+             ? &*last : nullptr;
+}
+
+Lineage Inventory::lineage() const {
+  if (const Event* rewound = rewind()) {
+    return rewound->record.lineage;
+  }
+  const Entry* newest = head();
+  return newest == nullptr ? Lineage() : Lineage{newest->record.commit, newest->record.lineage.abandoned};
+}
+
 const Entry* Inventory::latest() const {
   for (const EntryStatus wanted : {EntryStatus::Current, EntryStatus::Abandoned}) {
     const auto found = std::find_if(entries_.rbegin(), entries_.rend(),
@@ -257,7 +271,7 @@ std::optional<Best> Inventory::ranking_rule() const {
 
 std::vector<const Entry*> Inventory::ranked() const {
   const auto rule = ranking_rule();
-  return rule ? rank(current(), *rule, settings_.convention) : std::vector<const Entry*>();
+  return rule ? rank_past_divergence(current(), *rule, settings_.convention) : std::vector<const Entry*>();
 }
 
 const Entry* Inventory::best() const {
@@ -339,6 +353,15 @@ void Inventory::add(Entry entry) {
   entry.findings_seen = journal_->finding_count();
   entries_.push_back(std::move(entry));
   classify();
+}
+
+void Inventory::replace(Entry entry) {
+  auto* old = const_cast<Entry*>(find(entry.name));
+  if (old != nullptr && old->record.commit == entry.record.commit) {
+    entry.findings_seen = journal_->finding_count();
+    *old = std::move(entry);
+    classify();
+  }
 }
 
 void Inventory::erase(const std::vector<std::string>& names) {

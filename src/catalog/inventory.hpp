@@ -1,7 +1,7 @@
 // What a folder holds, worked out from its files. Changes nothing, and is for one thread at a time.
 //
 // The head is the run's last commit that is still here. Its lineage says which checkpoints are
-// abandoned.
+// abandoned, unless the journal has a rewind that came after it.
 #pragma once
 
 #include <functional>
@@ -45,6 +45,10 @@ class Inventory {
   const Journal& journal() const { return *journal_; }
   // The run id is that of the checkpoints, if there are any.
   const Settings& settings() const { return settings_; }
+  // The keep rules: those of the settings, unless `apply_rules` has given others. The links and the
+  // ranking always go by the settings.
+  const std::vector<KeepRule>& rules() const { return given_rules_ ? *given_rules_ : settings_.rules; }
+  void apply_rules(std::vector<KeepRule> rules) { given_rules_ = std::move(rules); }
 
   bool has_damaged_settings() const { return settings_damaged_; }
   // Whether the journal was deleted or cut, and may have had late metrics that a Best rule needs.
@@ -65,12 +69,16 @@ class Inventory {
   bool governs(const Entry& entry) const;
   // It may be damaged.
   const Entry* head() const;
+  // The rewind that no save has followed yet, if there is one.
+  const Event* rewind() const;
+  // Where the run stands: its parent is the head, or the checkpoint that it was rewound to.
+  Lineage lineage() const;
   // The newest that is not known to be damaged.
   const Entry* latest() const;
   // The convention's, or the first Best rule; failing that, the one under which a checkpoint here
   // was last saved.
   std::optional<Best> ranking_rule() const;
-  // By that rule, best first.
+  // By that rule, best first, and without the diverged while there are others.
   std::vector<const Entry*> ranked() const;
   const Entry* best() const;
   // Every save of the run, retired ones too, oldest first.
@@ -88,6 +96,8 @@ class Inventory {
   // These bring it up to date with a change that this process made.
   void set_own_settings(const Settings& settings) { own_settings_ = settings_ = settings; }
   void add(Entry entry);
+  // Does nothing unless an entry has the same name and commit number.
+  void replace(Entry entry);
   void erase(const std::vector<std::string>& names);
   void set_integrity(const std::string& name, Integrity integrity);
 
@@ -105,6 +115,7 @@ class Inventory {
   Scope scope_;
   std::optional<Settings> own_settings_;
   Settings settings_;
+  std::optional<std::vector<KeepRule>> given_rules_;
   bool settings_damaged_ = false;
   std::shared_ptr<Journal> journal_;
   bool lost_lines_ = false;

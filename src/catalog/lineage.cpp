@@ -20,16 +20,15 @@ void abandon_from(Lineage& lineage, std::uint64_t first, std::uint64_t last) {
 
 Lineage lineage_after(const Inventory& inventory,
                       const std::function<bool(const Entry&)>& leaves_behind) {
-  const Entry* head = inventory.head();
-  if (head == nullptr || !leaves_behind) {
-    return head == nullptr ? Lineage()
-                           : Lineage{head->record.commit, head->record.lineage.abandoned};
+  Lineage before = inventory.lineage();
+  if (!leaves_behind) {
+    return before;
   }
-  Lineage lineage{0, head->record.lineage.abandoned};
+  Lineage lineage{0, before.abandoned};
   bool in_a_range = false;
   for (const Entry& entry : inventory.entries()) {
     const std::uint64_t commit = entry.record.commit;
-    if (!entry.is_own() || head->record.lineage.abandons(commit)) {
+    if (!entry.is_own() || before.abandons(commit)) {
       continue;
     }
     if (!leaves_behind(entry)) {
@@ -44,9 +43,22 @@ Lineage lineage_after(const Inventory& inventory,
   return lineage;
 }
 
+void rewind_to(const MetadataLock& lock, Inventory& inventory, const Entry& entry) {
+  Event event{Event::Type::Rewound, {}};
+  event.record.run_id = inventory.settings().run_id;
+  event.record.commit = inventory.next_commit() - 1;
+  event.record.lineage = {entry.record.commit, entry.record.lineage.abandoned};
+  abandon_from(event.record.lineage, entry.record.commit + 1, event.record.commit);
+  lock.folder().sync_commits();  // A killed writer may have renamed the checkpoint without syncing.
+  inventory.journal().append(lock, event);
+  inventory.journal().sync(lock);
+  inventory.refresh();
+}
+
 Position::Position(const Inventory& inventory) : folder_(inventory.folder().path) {
   if (const Entry* head = inventory.head()) {
-    floor_ = head->record.step;
+    const Entry* latest = inventory.rewind() == nullptr ? nullptr : inventory.latest();
+    floor_ = (latest == nullptr ? head : latest)->record.step;
     lineage_ = lineage_after(inventory);
     // Later saves that only a mirror has are no ancestors of the next.
     abandon_from(lineage_, lineage_.parent + 1, inventory.next_commit() - 1);

@@ -14,6 +14,9 @@ namespace waypost {
 Lineage lineage_after(const Inventory& inventory,
                       const std::function<bool(const Entry&)>& leaves_behind = {});
 
+// Durably makes the run go on from that entry, until a save or another rewind says otherwise.
+void rewind_to(const MetadataLock& lock, Inventory& inventory, const Entry& entry);
+
 // Where a training loop stands in the run's history, and which saves may follow from there.
 class Position {
  public:

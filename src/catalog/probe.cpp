@@ -11,8 +11,6 @@
 namespace waypost {
 namespace {
 
-bool is_disk_full(const IoError& error) { return error.code() == ENOSPC || error.code() == EDQUOT; }
-
 // The steps of one probe. Each names the ability that it tests, for the refusal.
 class Trial {
  public:
@@ -138,7 +136,7 @@ bool probe_before_claiming(const Folder& folder, Mirroring mirroring) {
     Trial(folder, mirroring).save_a_file();
     return true;
   } catch (const IoError& error) {
-    if (is_disk_full(error) || error.code() == ENOENT || error.code() == ESTALE) {
+    if (means_full_disk(error.code()) || error.code() == ENOENT || error.code() == ESTALE) {
       return false;
     }
     throw;
@@ -149,7 +147,7 @@ void probe_as_writer(const Folder& folder, Mirroring mirroring) {
   try {
     Trial(folder, mirroring).save_a_file();
   } catch (const IoError& error) {
-    if (!is_disk_full(error)) {
+    if (!means_full_disk(error.code())) {
       throw;
     }
     warn(compose("{} can be resumed from, but saves will fail for now: {}", quote_path(folder.path),
@@ -161,7 +159,7 @@ void probe_renaming_folders(const Folder& folder, FolderRename purpose, Mirrorin
   try {
     Trial(folder, mirroring).rename_a_folder(purpose);
   } catch (const IoError& error) {
-    if (!is_disk_full(error)) {
+    if (!means_full_disk(error.code())) {
       throw;
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "catalog/retention/slimmer.hpp"
 #include "catalog/state/manifest.hpp"
 #include "catalog/transaction.hpp"
 #include "io/durable.hpp"
@@ -59,8 +60,10 @@ Recovery recover(const MetadataLock& lock, Inventory& inventory, bool alone) {
   bool restored = false;
   for (const Entry& entry : inventory.entries()) {
     if (entry.shape == Shape::Group) {
-      settle_group(folder, entry.record);
+      settle_members(folder, entry.record, entry.shape);
       restored = restore_manifest(folder, entry) || restored;
+    } else if (entry.shape == Shape::Directory && inventory.settings().convention.layout.empty()) {
+      finish_slimming(lock, entry);
     }
   }
   if (restored) {

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "catalog/naming.hpp"
+#include "catalog/retention/rules.hpp"
 #include "catalog/state/manifest.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
@@ -83,8 +84,8 @@ class Scanner {
     }
   }
 
-  // A committed file never changes, so the server is asked only about a name that is new here, or
-  // that may have been given to another checkpoint since the last scan.
+  // A committed file changes only by being made slim. So the server is asked only about a name that
+  // is new here, or that may have been given to another file since the last scan.
   std::optional<FileInfo> look(const std::string& name, const Path& path, Links links) const {
     if (!folder_.mount().is_shared) {
       return folder_.fs.stat(path, links);
@@ -93,7 +94,7 @@ class Scanner {
     const Event* saved = journal_.last_save_as(name);
     const bool is_same = known != known_.end() && saved != nullptr &&
                          saved->record.commit == known->second->record.commit &&
-                         !known->second->integrity.is_damaged();
+                         !known->second->integrity.is_damaged() && !makes_slim(settings_.rules);
     const auto cached = is_same ? folder_.fs.stat(path, links) : std::nullopt;
     return cached ? cached : folder_.stat(path, links);
   }
@@ -163,6 +164,9 @@ class Scanner {
 
   std::optional<Entry> identify(const std::string& name, Shape shape, const FileInfo& info) const {
     auto entry = read_entry(folder_, name, shape, info);
+    if (entry && shape == Shape::Directory && entry->integrity.is_damaged()) {
+      entry = read_entry(folder_, name, shape, info);  // It may just have been made slim.
+    }
     if (entry && entry->record.commit > 0) {
       return entry;
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "catalog/divergence.hpp"
 #include "catalog/retention/ranking.hpp"
 #include "value/messages.hpp"
 
@@ -24,11 +25,12 @@ std::vector<const Entry*> newest_first(const Inventory& inventory) {
   auto entries = own_entries(inventory);
   std::reverse(entries.begin(), entries.end());
   const Entry* head = inventory.head();
+  const Lineage lineage = inventory.lineage();
   const auto tier = [&](const Entry* entry) {
     if (entry->record.commit == 0) {  // Its place is unknown, but its name may give a step.
       return head == nullptr || entry->record.step >= head->record.step ? 0 : 3;
     }
-    return head->record.lineage.abandons(entry->record.commit) ? 2 : 1;
+    return lineage.abandons(entry->record.commit) ? 2 : 1;
   };
   std::stable_sort(entries.begin(), entries.end(),
                    [&](const Entry* a, const Entry* b) { return tier(a) < tier(b); });
@@ -47,16 +49,22 @@ std::vector<const Entry*> best_first(const Inventory& inventory) {
         "one to keep in the program that saves there",
         quote_path(inventory.folder().path));
   }
-  const Entry* head = inventory.head();
-  std::erase_if(entries, [&](const Entry* entry) {
-    return head->record.lineage.abandons(entry->record.commit);
-  });
+  const Lineage lineage = inventory.lineage();
+  std::erase_if(entries, [&](const Entry* entry) { return lineage.abandons(entry->record.commit); });
   auto ranked = rank(entries, *rule, inventory.settings().convention);
   if (ranked.empty()) {
     fail<UsageError>("the run {} has no best checkpoint, because none has a value for {}",
                      quote_path(inventory.folder().path), quote(rule->metric));
   }
   return ranked;
+}
+
+// The checkpoint of a `rewind` was asked for by name, and keeps its place.
+std::vector<const Entry*> with_diverged_last(std::vector<const Entry*> entries, const Event* rewind = nullptr) {
+  std::ranges::stable_partition(entries, [&](const Entry* entry) {
+    return !entry->record.has_diverged() || (rewind != nullptr && entry->record.commit == rewind->record.lineage.parent);
+  });
+  return entries;
 }
 
 std::vector<const Entry*> at_step(const Inventory& inventory, std::int64_t step) {
@@ -116,7 +124,47 @@ std::vector<const Entry*> candidates(const Inventory& inventory, const Selector&
   if (const auto* step = std::get_if<std::int64_t>(&selector)) {
     return at_step(inventory, *step);
   }
-  return std::get<Which>(selector) == Which::Best ? best_first(inventory) : newest_first(inventory);
+  return is_latest(selector) ? newest_first(inventory) : with_diverged_last(best_first(inventory));
+}
+
+std::vector<const Entry*> candidates_to_resume(const Inventory& inventory, const Selector& selector) {
+  auto entries = candidates(inventory, selector);
+  if (!is_latest(selector) || entries.empty()) {
+    return entries;
+  }
+  std::erase_if(entries, [](const Entry* entry) { return entry->record.is_slim(); });
+  if (entries.empty()) {
+    fail<DamagedError>("cannot resume {}, because its whole checkpoints are gone. {}",
+                       quote_path(inventory.folder().path), remedy_for_lost_run(inventory));
+  }
+  return with_diverged_last(std::move(entries), inventory.rewind());
+}
+
+std::string remedy_for_lost_run(const Inventory& inventory) {
+  std::string remedy = "Restore a copy of one, or move them away to start over";
+  for (const Entry* entry : with_diverged_last(newest_first(inventory))) {
+    if (entry->is_usable() && entry->record.is_slim()) {
+      return compose("{}. To go on from what is left of step {}, resume that step with only=[{}]", remedy,
+                     entry->record.step, quote_some(entry->record.slim));
+    }
+  }
+  return remedy;
+}
+
+std::string diverged_before(const Inventory& inventory, Which which, const Entry& chosen) {
+  std::string lines;
+  if (std::ranges::none_of(inventory.entries(), [](const Entry& entry) { return entry.record.has_diverged(); })) {
+    return lines;
+  }
+  for (const Entry* entry : which == Which::Best ? best_first(inventory) : newest_first(inventory)) {
+    if (entry == &chosen) {
+      break;
+    }
+    if (entry->is_usable() && entry->record.has_diverged()) {
+      lines += compose("\n  {}: {}", printable(entry->name), divergence_text(entry->record));
+    }
+  }
+  return lines;
 }
 
 const Entry& choose_usable(const Inventory& inventory, const Selector& selector) {

@@ -25,7 +25,15 @@ const Entry* entry_for(const Inventory& inventory, const Path& path,
 // "best" in a run with no checkpoints; any other miss is a UsageError.
 std::vector<const Entry*> candidates(const Inventory& inventory, const Selector& selector);
 
-// The first of those that is not known to be damaged. Throws UsageError.
+// The same for a resume, for which "latest" means the diverged last, and no slim one. Throws
+// DamagedError if only slim ones are left.
+std::vector<const Entry*> candidates_to_resume(const Inventory& inventory, const Selector& selector);
+// What to do when "latest" finds nothing sound to resume from.
+std::string remedy_for_lost_run(const Inventory& inventory);
+// A line for each diverged checkpoint that would otherwise have been taken in place of `chosen`.
+std::string diverged_before(const Inventory& inventory, Which which, const Entry& chosen);
+
+// The first of the candidates that is not known to be damaged. Throws UsageError.
 const Entry& choose_usable(const Inventory& inventory, const Selector& selector);
 
 // Every resume goes by this, whatever the shape of its checkpoints and wherever they lie.

@@ -177,7 +177,7 @@ void Transaction::publish_group() {
     throw;
   }
   release_members();
-  settle_group(folder_, record_);
+  settle_members(folder_, record_, shape_);
 }
 
 void Transaction::note_dropped_members(const Path& manifest) {
@@ -195,20 +195,21 @@ void Transaction::note_dropped_members(const Path& manifest) {
   }
 }
 
-void settle_group(const Folder& folder, const Record& record) {
+void settle_members(const Folder& folder, const Record& record, Shape shape) {
+  const Path place = shape == Shape::Directory ? folder.path / record.name : folder.path;
   bool moved = false;
   for (const Member& member : record.members) {
-    if (member.scratch.empty() || !folder.fs.stat(folder.path / member.scratch, Links::Keep)) {
+    if (member.scratch.empty() || !folder.fs.stat(place / member.scratch, Links::Keep)) {
       continue;
     }
     if (!std::exchange(moved, true)) {
       // Otherwise a power cut could undo the commit, after the files that it replaces are gone.
-      folder.fs.sync_directory(folder.groups());
+      folder.fs.sync_directory(anchor_path(folder, record.name, shape).parent_path());
     }
-    folder.fs.rename(folder.path / member.scratch, folder.path / member.name, Overwrite::Yes);
+    folder.fs.rename(place / member.scratch, place / member.name, Overwrite::Yes);
   }
   if (moved) {
-    folder.fs.sync_directory(folder.path);
+    folder.fs.sync_directory(place);
   }
 }
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "catalog/entry.hpp"
+#include "catalog/divergence.hpp"
 #include "io/durable.hpp"
 
 namespace waypost {
@@ -23,6 +23,11 @@ class Transaction {
   const Record& record() const { return record_; }
   // Where it will be.
   Path path() const { return folder_.path / record_.name; }
+
+  // Takes the paths of the trained tensors that hold NaN, before the commit.
+  void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan) {
+    waypost::judge_divergence(inventory, with_nan, record_);
+  }
 
   // Writes the one file of Shape::File, which must embed `encode(record())`.
   void write(const Producer& produce);
@@ -60,7 +65,7 @@ class Transaction {
   std::optional<Path> dropped_;
 };
 
-// Makes a group's commit durable and moves its members to their own names, if that is still to do.
-void settle_group(const Folder& folder, const Record& record);
+// Makes a manifest durable and moves its members to their own names, if that is still to do.
+void settle_members(const Folder& folder, const Record& record, Shape shape);
 
 }  // namespace waypost

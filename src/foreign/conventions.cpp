@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "format/dcp/metadata.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -48,8 +49,19 @@ bool is_governed_by(const Convention& convention, const Entry& entry) {
   return layout != "qucumber" && layout != "plain";  // A ModelSaver has neither rules nor links.
 }
 
-Pruning prune_any_folder(Inventory& inventory, bool dry_run) {
+Pruning prune_any_folder(Inventory& inventory, bool dry_run, const std::vector<KeepRule>& keep) {
+  if (!keep.empty()) {
+    inventory.apply_rules(keep);
+  }
   return prune(inventory, dry_run, [&](const RetentionPlan& plan) {
+    const auto is_a_runs = [](const Entry* entry) {
+      const auto& members = entry->record.members;
+      return members.empty() || (entry->shape == Shape::Directory && dcp_generation_of(members.front().name));
+    };
+    if (makes_slim(keep) && !(inventory.settings().convention.layout.empty() && std::ranges::all_of(plan.considered, is_a_runs))) {
+      fail<UsageError>("the checkpoints in {} have another program's layout, and cannot be made slim; leave `only` out",
+                       quote_path(inventory.folder().path));
+    }
     const auto differs = [&](const Entry* entry) {
       return models_in(*entry) != models_in(*plan.considered.front());
     };

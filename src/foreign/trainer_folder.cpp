@@ -88,9 +88,15 @@ void warn_of_choice(const Path& chosen, const TrainerCandidate& choice,
       passed_over += compose("\n  {}: it has no seal, and is from before the last sealed save",
                              printable(other.name));
     }
+    if (other.diverged && !other.left_behind && !choice.diverged && other.step > choice.step) {
+      passed_over += compose("\n  {}: it has diverged: {}", printable(other.name), divergence_text(other.entry->record));
+    }
   }
   if (!passed_over.empty()) {
     warn(compose("resuming from {}, passing over:{}", quote_path(chosen), passed_over));
+  }
+  if (choice.diverged) {
+    warn(no_good_checkpoint_text(chosen, choice.entry->record));
   }
   if (choice.unsealed != nullptr) {
     warn(compose("{} has no seal. It is complete, but changed weights would go unnoticed",
@@ -197,6 +203,9 @@ void TrainerFolder::publish(const Path& written, const TrainerSave& save) {
   Draft draft = draft_of(save);
   replace_folder(folder().fs, folder().path / name_of(save), [&] {
     const auto transaction = catalog_.begin(std::move(draft));
+    if (with_nan_) {
+      transaction->judge_divergence(catalog_.inventory(), *with_nan_);
+    }
     transaction->adopt_folder(written, std::move(members));
     catalog_.commit(*transaction);
     published_ = transaction->record().commit;
@@ -205,12 +214,16 @@ void TrainerFolder::publish(const Path& written, const TrainerSave& save) {
 
 void TrainerFolder::seal_as_writer(const TrainerSave& save) {
   const std::optional<std::uint64_t> published = std::exchange(published_, std::nullopt);
+  const auto with_nan = std::exchange(with_nan_, std::nullopt);
   std::vector<Member> members = members_of(folder().path / name_of(save));
   vouched_.clear();
   const Entry* entry = catalog_.inventory().find(name_of(save));
   if (entry == nullptr || entry->record.commit != published || entry->record.members != members) {
     Record record = catalog_.begin_in_place(draft_of(save));
     record.members = std::move(members);
+    if (with_nan) {
+      judge_divergence(catalog_.inventory(), *with_nan, record);
+    }
     folder().fs.sync_directory(folder().path);
     catalog_.commit_in_place(std::move(record), Shape::Directory, Integrity::sound());
   }
@@ -257,7 +270,8 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
     }
   }
   const auto unsealed = find_unsealed(inventory);
-  const auto candidates = trainer_candidates(inventory, unsealed);
+  auto candidates = trainer_candidates(inventory, unsealed);
+  std::ranges::stable_partition(candidates, std::not_fn(&TrainerCandidate::diverged));
   if (candidates.empty() && fs.stat(folder.path / "trainer_state.json", Links::Resolve) &&
       folder.path.filename().native().starts_with("checkpoint-")) {
     fail<UsageError>("{} is one checkpoint; pass the output_dir that holds it",

@@ -36,10 +36,12 @@ class TrainerFolder {
   // sealed ones beyond the limit. The newest and the best stay, as do all that have no seal.
   void seal(const TrainerSave& save);
 
-  // These two are for Tenure::Lifetime. Neither retires anything, so `seal` follows them.
+  // These three are for Tenure::Lifetime. None retires anything, so `seal` follows them.
 
   // Spares the next `publish` and `seal` reading a synced file, as long as the file is unchanged.
   void vouch_for(const Path& file, std::uint32_t crc);
+  // Takes the paths of the trained tensors that hold NaN in the next checkpoint.
+  void note_nan(std::vector<std::string> paths) { with_nan_ = std::move(paths); }
   // Seals a hidden folder, and renames it to the step's name, in place of any that has that name.
   void publish(const Path& written, const TrainerSave& save);
 
@@ -53,6 +55,7 @@ class TrainerFolder {
   Catalog catalog_;
   const Tenure tenure_;
   std::vector<std::pair<FileInfo, std::uint32_t>> vouched_;
+  std::optional<std::vector<std::string>> with_nan_;  // Until `seal`.
   std::optional<std::uint64_t> published_;  // The last commit of `publish`, until `seal`.
 };
 

@@ -24,13 +24,16 @@ std::vector<layouts::Found> find_unsealed(const Inventory& inventory) {
 std::vector<TrainerCandidate> trainer_candidates(const Inventory& inventory,
                                                  const std::vector<layouts::Found>& unsealed) {
   const Entry* head = inventory.head();
+  const Lineage lineage = inventory.lineage();
+  const bool is_rewound = inventory.rewind() != nullptr;
   std::vector<TrainerCandidate> candidates;
   for (const Entry& entry : inventory.entries()) {
     if (const auto step = layouts::trainer_step(entry.name);
         step && entry.shape == Shape::Directory) {
-      const bool abandoned = head != nullptr && entry.status != EntryStatus::Copy &&
-                             head->record.lineage.abandons(entry.record.commit);
-      candidates.push_back({entry.name, &entry, nullptr, *step, abandoned});
+      const std::uint64_t commit = entry.record.commit;
+      const bool abandoned = entry.status != EntryStatus::Copy && lineage.abandons(commit);
+      const bool is_asked_for = is_rewound && commit == lineage.parent;
+      candidates.push_back({entry.name, &entry, nullptr, *step, abandoned, entry.record.has_diverged() && !is_asked_for});
     }
   }
   for (const layouts::Found& found : unsealed) {
@@ -38,7 +41,9 @@ std::vector<TrainerCandidate> trainer_candidates(const Inventory& inventory,
     const std::int64_t step = found.step.value_or(0);
     const bool earlier_run = head != nullptr && step > head->record.step && !found.files.empty() &&
                              found.modified_ns / 1000 < head->record.time_us;
-    candidates.push_back({found.id, nullptr, &found, step, earlier_run});
+    const Entry* latest = inventory.latest();
+    const bool undone = is_rewound && latest != nullptr && step > latest->record.step;
+    candidates.push_back({found.id, nullptr, &found, step, earlier_run || undone});
   }
   // Each seal abandons those with a higher step, so among the rest steps follow commits.
   std::stable_sort(candidates.begin(), candidates.end(), [](const auto& a, const auto& b) {

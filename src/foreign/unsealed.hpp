@@ -18,6 +18,7 @@ struct TrainerCandidate {
   const layouts::Found* unsealed = nullptr;
   std::int64_t step = 0;
   bool left_behind = false;  // Training went on from an earlier step after it was saved.
+  bool diverged = false;     // It has, and was not asked for by a rewind.
 };
 
 // Newest first, with the damaged in their places. Points into both arguments.

@@ -1,6 +1,7 @@
 // The one seam between the core and the disk. A test can fail or cut off any call here.
 #pragma once
 
+#include <cerrno>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -110,6 +111,9 @@ class FileSystem {
   virtual std::unique_ptr<FileLock> try_lock(const Path& path, std::uint64_t slot,
                                              LockMode mode) = 0;
 
+  // How much more this user can write in a folder. Nothing if that cannot be told.
+  virtual std::optional<std::uint64_t> free_bytes(const Path& /*directory*/) { return {}; }
+
   // The rest are for files that several machines use, and throw nothing. On a shared mount,
   // `stat`, `open` and `list` may answer from a cache. Calls that change something never do.
 
@@ -138,6 +142,7 @@ inline bool has_type(FileSystem& fs, const Path& path, FileType type) {
   return info && info->type == type;
 }
 
+inline bool means_full_disk(int code) { return code == ENOSPC || code == EDQUOT; }
 // Whether an errno value means that the file system lacks a feature.
 bool means_unsupported(int code);
 // The same for the calls that a save cannot do without, which mounted buckets refuse in more ways.

@@ -9,6 +9,7 @@
 #include "io/source.hpp"
 #include "io/threads.hpp"
 #include "value/geometry.hpp"
+#include "value/nan.hpp"
 
 namespace waypost {
 namespace {
@@ -51,6 +52,25 @@ std::vector<FeedRequest> requests_in(const Plan& plan, std::uint64_t offset,
     throw UsageError("a tensor has no data; give its storage an address in host memory");
   }
   return requests;
+}
+
+// What one chunk holds of a part.
+struct Share {
+  std::size_t part;
+  std::uint64_t size;
+  std::uint32_t crc = 0;
+  bool has_nan = false;
+};
+
+// Each slice is searched while its checksum has left it in the cache.
+Share examine(std::size_t number, const Part& part, std::span<const std::byte> bytes) {
+  Share share{number, bytes.size()};
+  for (std::size_t at = 0; at < bytes.size(); at += kCacheSliceBytes) {
+    const auto slice = bytes.subspan(at, std::min(kCacheSliceBytes, bytes.size() - at));
+    share.crc = crc32(slice, share.crc);
+    share.has_nan = share.has_nan || (part.searched_as && holds_nan(*part.searched_as, slice));
+  }
+  return share;
 }
 
 // Takes chunks through copy, checksum, framing and write, several at once. A part's checksum runs
@@ -152,11 +172,6 @@ class Pipeline {
   }
 
   void process(std::size_t chunk) {
-    struct Share {
-      std::size_t part;
-      std::uint32_t crc;
-      std::uint64_t size;
-    };
     std::vector<Share> shares;
     const std::uint64_t offset = chunk * kChunkBytes;
     for_each_share(plan_, offset, window(chunk),
@@ -165,13 +180,16 @@ class Pipeline {
                        gather(part.source, from, bytes);
                      }
                      const auto index = static_cast<std::size_t>(&part - plan_.parts.data());
-                     shares.push_back({index, crc32(bytes), bytes.size()});
+                     shares.push_back(examine(index, part, bytes));
                    });
     if (!await([&] { return framed_ == chunk; })) {
       return;
     }
     for (const Share& share : shares) {
       crcs_[share.part] = join_crc32(crcs_[share.part], share.crc, share.size);
+      if (share.has_nan) {
+        plan_.on_nan(share.part);
+      }
     }
     plan_.framing->write(offset, window(chunk), crcs_);
     advance([&] { ++framed_; });

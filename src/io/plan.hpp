@@ -2,7 +2,9 @@
 // its offset, and its framing is all the other bytes.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,6 +20,7 @@ struct Part {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
   Tensor source;
+  std::optional<DType> searched_as{};  // If set, its bytes are searched for NaN.
 };
 
 // A Framing writes the format's own bytes, between and around the parts.
@@ -40,6 +43,9 @@ struct Plan {
   std::uint64_t size = 0;
   std::vector<Part> parts;  // In file order.
   std::unique_ptr<Framing> framing;
+  // Is given the number of each searched part that holds NaN, once or more, before the framing is
+  // given the window in which that part ends.
+  std::function<void(std::size_t)> on_nan{};
 };
 
 // Asks for the bytes of a part from byte `from` on.

@@ -148,6 +148,13 @@ class PosixFileSystem final : public FileSystem {
     throw IoError(errno, path, "could not lock");
   }
 
+  std::optional<std::uint64_t> free_bytes(const Path& directory) override {
+    std::error_code error;
+    const auto space = std::filesystem::space(directory, error);
+    // Some FUSE mounts give every size as zero.
+    return error || space.capacity == 0 ? std::nullopt : std::optional(space.available);
+  }
+
   Mount mount(const Path& path) override { return mount_of(path); }
   void revalidate(const Path& path) override { revalidate_path(path); }
 

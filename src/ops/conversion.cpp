@@ -4,6 +4,8 @@
 #include <array>
 #include <unordered_set>
 
+#include "catalog/selection.hpp"
+#include "catalog/state/manifest.hpp"
 #include "ops/tree.hpp"
 #include "run/files.hpp"
 #include "value/dtype_table.hpp"
@@ -121,6 +123,27 @@ void recast(Input& input, LazyTensors& lazy_tensors, std::optional<DType> wanted
   }
 }
 
+// Whether it is a checkpoint in a folder that Waypost keeps, a member of one, or a link of the run.
+bool belongs_to_a_run(FileSystem& fs, const Path& path) {
+  const Folder folder{fs, path.parent_path()};
+  const std::string name = path.filename();
+  if (std::ranges::count(members_in(fs, folder.path / kManifestName), name, &Member::name) > 0) {
+    return true;
+  }
+  if (!fs.stat(folder.state(), Links::Resolve)) {
+    return false;
+  }
+  Inventory inventory(folder);
+  inventory.rescan();
+  const Settings& settings = inventory.settings();
+  const bool is_link = name == settings.best_link || name == settings.latest_link;
+  return (is_link && entry_for(inventory, path) != nullptr) ||
+         std::ranges::any_of(inventory.entries(), [&](const Entry& entry) {
+           const bool is_member = entry.shape == Shape::Group && std::ranges::count(entry.record.members, name, &Member::name) > 0;
+           return entry.is_own() && (entry.name == name || is_member);
+         });
+}
+
 }  // namespace
 
 DType floating_dtype_named(std::string_view name) {
@@ -149,6 +172,12 @@ DType floating_dtype_named(std::string_view name) {
 
 void check_vacant(FileSystem& fs, const Output& output) {
   const Path path = absolute_path(output.path);
+  if (fs.stat(path, Links::Keep) && belongs_to_a_run(fs, path)) {
+    fail<UsageError>(
+        "{} belongs to a run, which would lose that checkpoint; choose another name. To keep only the weights of old "
+        "checkpoints, give a keep rule only=['model'], or run 'waypost prune' with a rule such as --keep best:1:val_loss:min:only=model",
+        quote_path(output.path));
+  }
   if (output.overwrite == Overwrite::No && fs.stat(path, Links::Keep)) {
     if (const auto info = fs.stat(path, Links::Resolve); info && info->type != FileType::Regular) {
       fail<UsageError>("{} exists, and is no file that could be replaced; choose another name",

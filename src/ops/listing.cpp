@@ -5,6 +5,7 @@
 
 #include "catalog/retention/plan.hpp"
 #include "catalog/retention/ranking.hpp"
+#include "catalog/retention/spelling.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/unsealed.hpp"
 #include "value/messages.hpp"
@@ -193,7 +194,7 @@ Listing list_checkpoints(const Folder& folder, const std::optional<Best>& rankin
   add_unsealed(inventory, listing);
   if (ranking) {
     const std::vector<const Entry*> ranked =
-        rank(inventory.current(), *ranking, inventory.settings().convention);
+        rank_past_divergence(inventory.current(), *ranking, inventory.settings().convention);
     listing.metric = ranking->metric;
     listing.mode = ranking->mode;
     listing.best = ranked.empty() ? std::nullopt : std::optional(ranked.front()->name);

@@ -6,7 +6,9 @@
 #include <cmath>
 
 #include "catalog/retention/ranking.hpp"
+#include "catalog/retention/room.hpp"
 #include "catalog/state/codec.hpp"
+#include "format/nan_search.hpp"
 #include "io/threads.hpp"
 #include "run/drill/job.hpp"
 #include "value/messages.hpp"
@@ -102,8 +104,13 @@ Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, bool
                          : std::optional<Catalog>()),
       viewer_(std::make_shared<detail::Viewer>(catalog_ ? catalog_->folder() : Folder{fs, path})),
       schedule_(options),
+      overhead_(options.overhead),
       position_(catalog_ ? Position(catalog_->inventory()) : Position(Inventory(folder()))),
-      writer_(options.max_staging_bytes) {}
+      writer_(options.max_staging_bytes) {
+  if (catalog_ && makes_slim(options.keep)) {
+    slimmer_.emplace(catalog_->folder(), catalog_->inventory().settings(), [this] { return schedule_.is_asked_to_stop(); });
+  }
+}
 
 Engine::Lock Engine::enter() {
   const Path& path = folder().path;
@@ -146,9 +153,29 @@ std::shared_ptr<Transaction> Engine::begin(const Lock& /*lock*/, std::int64_t st
       {step, metrics, pin, position_.lineage_for(step, catalog().last_commit()), shape});
 }
 
+// Also gives a full disk its remedy.
+SaveJob Engine::metered(SaveJob job) {
+  job.commit = [this, size_bytes = job.plan.size, commit = std::move(job.commit)](const Producer& produce) {
+    const auto start = std::chrono::steady_clock::now();
+    try {
+      commit(produce);
+    } catch (const IoError& error) {
+      if (!catalog_ || !means_full_disk(error.code())) {
+        throw;
+      }
+      const Entry* last = catalog_->inventory().latest();  // One rank's share is not the whole.
+      throw IoError(error.code(), error.path(), error.action(),
+                    remedy_for_full_disk(catalog_->inventory(), std::max(size_bytes, last == nullptr ? 0 : last->size)));
+    }
+    meter_.note_written(size_bytes, std::chrono::steady_clock::now() - start);
+  };
+  return job;
+}
+
 std::shared_ptr<detail::Outcome> Engine::submit(const Lock& lock, const Record& record, SaveJob job,
                                                 Feeder* feeder, bool wait) {
-  auto outcome = writer_.submit(std::move(job), feeder, wait || drill::is_active());
+  auto outcome = writer_.submit(metered(std::move(job)), feeder, wait || drill::is_active());
+  meter_.note_submitted(outcome);
   position_.saved(record);
   note_new_position(lock);
   std::erase_if(unfinished_, [](const Unfinished& each) { return each.outcome->is_done(); });
@@ -158,6 +185,7 @@ std::shared_ptr<detail::Outcome> Engine::submit(const Lock& lock, const Record& 
 }
 
 void Engine::record_commit() {
+  take_in_slim_entries();
   catalog().retirer().apply_retention({.spares = [](const Entry& /*entry*/) { return true; }});
 }
 
@@ -181,9 +209,49 @@ void Engine::retire() {
     });
   }
   try {
-    catalog().retirer().apply_retention();
+    apply_rules();
+    check_room();
   } catch (const Stopped&) {
     // The next save takes up what is left.
+  }
+}
+
+void Engine::apply_rules() {
+  take_in_slim_entries();
+  catalog().retirer().apply_retention();
+  if (!slimmer_) {
+    return;
+  }
+  slimmer_->ask(catalog().retirer().take_slimmings());
+  // A rewrite needs room of its own for a while, and must never take that of the next save.
+  const Entry* latest = catalog().inventory().latest();
+  const auto free = folder().fs.free_bytes(folder().path);
+  if (detail::is_exiting() || (free && latest != nullptr && *free < 2 * latest->size)) {
+    slimmer_->finish();
+  }
+}
+
+// They have been verified, which spares the next plan reading them again.
+void Engine::take_in_slim_entries() {
+  for (Entry& entry : slimmer_ ? slimmer_->take_results() : std::vector<Entry>()) {
+    catalog().inventory().replace(std::move(entry));
+  }
+}
+
+// An optimizer has no state before its first step, so a later save may be far larger than the first.
+void Engine::check_room() {
+  const Entry* latest = catalog().inventory().latest();
+  if (latest == nullptr || latest->size - latest->size / 10 <= forecast_for_bytes_) {
+    return;
+  }
+  forecast_for_bytes_ = latest->size;
+  try {
+    if (const auto warning = forecast_full_disk(catalog().inventory())) {
+      warn(*warning);
+      forecast_for_bytes_ = UINT64_MAX;
+    }
+  } catch (const Error&) {
+    // The save is durable, and must not fail for a forecast.
   }
 }
 
@@ -202,12 +270,25 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
                                  std::shared_ptr<LateCopy> late) {
   const auto lock = enter();
   auto transaction = begin(lock, step, metrics, pin, Shape::File);
-  const Record record = transaction->record();
+  Record record = transaction->record();
+  record.nan_at_start.emplace();  // As it will usually be, in which case it is written only once.
   const auto result = std::make_shared<Checkpoint>();
-  SaveJob job{compose("step {}", step), transaction->path(),
-              plan_torch_file({with_step_and_metrics(document.root, step, metrics), document.notes,
-                               document.info},
-                              encode(record)),
+  const Value root = with_step_and_metrics(document.root, step, metrics);
+  const auto search = std::make_shared<NanSearch>(document.trained);
+  // The record comes first in the file, so it leaves room for what the search will find.
+  const std::size_t room = encode(record).size() + kDivergenceBytes;
+  const auto record_text = [room](const Record& final) {
+    std::string text = encode(final);
+    text.resize(room, ' ');
+    return text;
+  };
+  Plan plan = plan_torch_file({root, document.notes, document.info}, record_text(record),
+                              [this, record_text, search, transaction] {
+                                judge_divergence(*transaction, search->found());
+                                return record_text(transaction->record());
+                              });
+  search->attach(plan, root);
+  SaveJob job{compose("step {}", step), transaction->path(), std::move(plan),
               [this, transaction, result](const Producer& produce) {
                 transaction->write(produce);
                 *result = commit(*transaction);
@@ -218,9 +299,18 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
   return {submit(lock, record, std::move(job), feeder, wait), result};
 }
 
+// The checkpoint to resume from may be one that is about to be made slim.
+void Engine::prepare_to_resume() {
+  writer_.drain();
+  if (slimmer_) {
+    slimmer_->cancel();
+    take_in_slim_entries();
+  }
+}
+
 std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
   const auto lock = enter();
-  writer_.drain();
+  prepare_to_resume();
   const Selector chosen = drill::source_to_resume(folder().path, source);
   auto checkpoint = Resumer(catalog(), position_).resume(chosen, restore);
   note_new_position(lock);
@@ -230,7 +320,7 @@ std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& 
 
 std::optional<Checkpoint> Engine::resume_by_path(const Selector& source, const Visit& visit) {
   const auto lock = enter();
-  writer_.drain();
+  prepare_to_resume();
   const Selector chosen = drill::source_to_resume(folder().path, source);
   auto checkpoint = Resumer(catalog(), position_).resume_by_path(chosen, visit);
   note_new_position(lock);
@@ -249,19 +339,26 @@ void Engine::drain(std::optional<Seconds> timeout) {
   }
 }
 
-void Engine::apply_retention() {
+bool Engine::apply_retention(std::optional<Seconds> timeout) {
   const std::lock_guard lock(mutex_);
-  if (pid_ == ::getpid() && catalog_ && !unfinished_.empty()) {
-    writer_.drain();
-    retire();
+  if (pid_ != ::getpid() || !catalog_ || unfinished_.empty()) {
+    return false;
   }
+  writer_.drain();
+  retire();
+  if (slimmer_) {
+    slimmer_->finish(timeout);
+  }
+  return slimmer_.has_value();
 }
 
-bool Engine::due(std::int64_t step, bool last) {
+bool Engine::is_called_for(std::int64_t step, bool last) {
   const auto lock = enter();
   position_.check(step);
   return schedule_.is_due(step) || last || drill::is_active();
 }
+
+bool Engine::is_affordable() { return overhead_ && meter_.has_paid_for_last_save(*overhead_); }
 
 bool Engine::is_best(const Metrics& metrics) {
   const std::lock_guard lock(mutex_);
@@ -282,7 +379,7 @@ bool Engine::is_best(const Metrics& metrics) {
     return !std::isnan(score) &&
            std::none_of(entries.begin(), entries.end(),
                         [&](const Entry& entry) {
-                          return entry.is_usable() &&
+                          return entry.is_usable() && !entry.record.has_diverged() &&
                                  stands(entry.record.commit, entry.record.metrics);
                         }) &&
            std::none_of(unfinished_.begin(), unfinished_.end(),
@@ -306,7 +403,12 @@ void Engine::shut(std::optional<Seconds> timeout) {
   const std::lock_guard lock(mutex_);
   writer_.drain(timeout);
   writer_.release_memory();
+  if (slimmer_) {
+    slimmer_->finish(timeout);
+    slimmer_.reset();
+  }
   closed_ = true;
+  meter_.close();
   schedule_.close();
   catalog_.reset();
 }

@@ -7,7 +7,9 @@
 
 #include "format/torch/writer.hpp"
 #include "io/interruptible_mutex.hpp"
+#include "run/cost.hpp"
 #include "run/resuming.hpp"
+#include "run/save/background_slimmer.hpp"
 #include "run/save/writer.hpp"
 #include "run/schedule.hpp"
 #include "run/viewer.hpp"
@@ -42,7 +44,13 @@ class Engine {
   std::optional<Checkpoint> resume(const Selector& source, const Restore& restore);
   std::optional<Checkpoint> resume_by_path(const Selector& source, const Visit& visit);
 
-  bool due(std::int64_t step, bool last);
+  bool due(std::int64_t step, bool last) { return is_called_for(step, last) || is_affordable(); }
+  // The two reasons for which a save is due. Of several ranks, any may call for a save, but all
+  // must be able to afford one.
+  bool is_called_for(std::int64_t step, bool last);
+  bool is_affordable();
+  // Each language tells it how long `save` and `wait` have blocked.
+  CostMeter& meter() { return meter_; }
   bool stopping() const { return schedule_.stopping(); }
   std::int64_t step() const { return step_; }
   bool is_best(const Metrics& metrics);
@@ -53,8 +61,9 @@ class Engine {
   void avoid_names(std::set<std::string> names);
   // Waits for the saves, and leaves a failure for `wait` or `close` to throw.
   void drain(std::optional<Seconds> timeout);
-  // Waits, and retires what a hold kept the last save from retiring.
-  void apply_retention();
+  // Waits, and retires or makes slim what a hold kept the last save from changing. Returns whether
+  // the rules make any checkpoint slim. A rewrite that outlasts the timeout is given up.
+  bool apply_retention(std::optional<Seconds> timeout);
 
   void wait(std::optional<Seconds> timeout);
   void close(std::optional<Seconds> timeout);
@@ -73,6 +82,10 @@ class Engine {
   void record_commit();
   void retire();
 
+  // For inside a job, before `commit`.
+  void judge_divergence(Transaction& transaction, std::span<const std::string> with_nan) {
+    transaction.judge_divergence(catalog().inventory(), with_nan);
+  }
   // For inside a job that is about to commit what release 0.1 would misread.
   void raise_version() { catalog().inventory().journal().raise_version(MetadataLock(folder())); }
 
@@ -90,6 +103,11 @@ class Engine {
   };
 
   Catalog& catalog();
+  SaveJob metered(SaveJob job);
+  void apply_rules();
+  void take_in_slim_entries();
+  void check_room();
+  void prepare_to_resume();
   void note_new_position(const Lock& lock);
   void shut(std::optional<Seconds> timeout);
 
@@ -100,6 +118,10 @@ class Engine {
   std::optional<Catalog> catalog_;  // The background thread uses it until `writer_` has drained.
   const std::shared_ptr<detail::Viewer> viewer_;
   Schedule schedule_;
+  const std::optional<Overhead> overhead_;
+  CostMeter meter_;
+  std::optional<BackgroundSlimmer> slimmer_;  // Only under rules that make checkpoints slim.
+  std::uint64_t forecast_for_bytes_ = 0;  // The size of checkpoint for which there was room.
   Position position_;
   std::atomic<std::int64_t> step_ = 0;
   OnceWarner warn_once_;

@@ -65,6 +65,20 @@ void warn_of_renamed(const Inventory& inventory, std::uint64_t resumed_commit) {
   }
 }
 
+void warn_of_divergence_on_resume(const Inventory& inventory, Which which, const Entry& chosen) {
+  const Path path = inventory.folder().path / chosen.name;
+  const Event* rewind = inventory.rewind();
+  if (chosen.record.has_diverged()) {
+    if (rewind == nullptr || rewind->record.lineage.parent != chosen.record.commit) {
+      warn(no_good_checkpoint_text(path, chosen.record));
+    }
+  } else if (const std::string lines = diverged_before(inventory, which, chosen); !lines.empty()) {
+    warn(compose("resumed from step {} in {}, passing over checkpoints that have diverged:{}\nAn exact resume will diverge "
+                 "again, so lower the rate or change the data order after resume()",
+                 chosen.record.step, quote_path(path), lines));
+  }
+}
+
 // A file from elsewhere may have no record, but often has a step.
 Checkpoint describe_outsider(const Path& path, Record record, std::uint64_t size_bytes,
                              const Value& root) {
@@ -168,7 +182,7 @@ Checkpoint Resumer::resume_named(const Path& link, const Visit& visit) {
 std::optional<Checkpoint> Resumer::resume_own(const Selector& source, const Visit& visit) {
   const Inventory& inventory = catalog_.inventory();
   const Folder& folder = inventory.folder();
-  const std::vector<const Entry*> entries = candidates(inventory, source);
+  const std::vector<const Entry*> entries = candidates_to_resume(inventory, source);
   if (entries.empty()) {
     warn_of_strangers(inventory);
     return std::nullopt;
@@ -177,7 +191,7 @@ std::optional<Checkpoint> Resumer::resume_own(const Selector& source, const Visi
                           [&](std::size_t at) { return attempt(*entries[at], visit); });
   fallback.require_sound("resume " + quote_path(folder.path),
                          is_latest(source)
-                             ? "Restore a copy of one, or move them away to start over"
+                             ? remedy_for_lost_run(inventory)
                              : "Restore a copy of one, or name another step");
   const Entry* entry = entries[fallback.chosen().value()];
   const Checkpoint checkpoint = to_checkpoint(folder, *entry);
@@ -185,6 +199,9 @@ std::optional<Checkpoint> Resumer::resume_own(const Selector& source, const Visi
   if (is_latest(source)) {
     warn_of_rewritten(inventory, checkpoint.commit);
     warn_of_renamed(inventory, checkpoint.commit);
+  }
+  if (const auto* which = std::get_if<Which>(&source)) {
+    warn_of_divergence_on_resume(inventory, *which, *entry);
   }
   if (!fallback.passed_over().empty()) {
     warn(compose("resumed from step {} in {}, passing over damaged checkpoints:{}", checkpoint.step,

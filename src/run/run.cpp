@@ -16,7 +16,33 @@ struct Tracked {
   std::function<Value()> save;
   std::function<void(const Value&)> restore;
   std::function<void(const Value&)> check;
+  std::function<std::vector<std::string>()> trained;
 };
+
+// Tells the meter how long it has lived.
+class Blocked {
+ public:
+  explicit Blocked(Engine& engine) : meter_(engine.meter()) {}
+  Blocked(const Blocked&) = delete;
+  Blocked& operator=(const Blocked&) = delete;
+  ~Blocked() { meter_.note_blocked(std::chrono::steady_clock::now() - start_); }
+
+ private:
+  CostMeter& meter_;
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+void add_trained(const Tracked& tracked, const Value& state, std::vector<std::string>& paths) {
+  if (tracked.trained) {
+    for (const std::string& key : tracked.trained()) {
+      paths.push_back(tracked.name + "." + key);
+    }
+  } else if (state.kind() == Kind::Dict && state.as<Dict>().find("param_groups") != nullptr) {
+    paths.push_back(tracked.name + ".state");
+  } else if (tracked.name == "model") {
+    paths.push_back(tracked.name);
+  }
+}
 
 bool contains(const std::vector<std::string>& names, const std::string& name) {
   return std::find(names.begin(), names.end(), name) != names.end();
@@ -106,28 +132,31 @@ Run::~Run() = default;
 
 void Run::track(std::string name, std::function<Value()> save,
                 std::function<void(const Value&)> restore,
-                std::function<void(const Value&)> check) {
+                std::function<void(const Value&)> check, std::function<std::vector<std::string>()> trained) {
   check_entry_name(name, state_->names);
   if (!save || !restore) {
     fail<UsageError>("tracking {} needs both a save and a restore callback", quote(name));
   }
   state_->names.insert(name);
   state_->tracked.push_back(
-      {std::move(name), std::move(save), std::move(restore), std::move(check)});
+      {std::move(name), std::move(save), std::move(restore), std::move(check), std::move(trained)});
 }
 
 Pending<Checkpoint> Run::save(std::int64_t step, const Metrics& metrics,
                               const SaveOptions& options) {
+  const Blocked blocked(*state_->engine);
   state_->engine->check_save(step);
   Dict entries;
+  std::vector<std::string> trained;
   for (const Tracked& each : state_->tracked) {
     entries.entries.emplace_back(each.name, each.save());
+    add_trained(each, entries.entries.back().second, trained);
   }
   for (const Dict::Entry& extra : options.state.entries) {
     check_entry_name(key_text(extra.first), state_->names);
     entries.entries.push_back(extra);
   }
-  return state_->engine->save(step, metrics, {std::move(entries), "", state_->info.stored()},
+  return state_->engine->save(step, metrics, {std::move(entries), "", state_->info.stored(), std::move(trained)},
                               nullptr, options.pin, options.wait);
 }
 
@@ -156,7 +185,12 @@ std::int64_t Run::step() const { return state_->engine->step(); }
 
 bool Run::is_best(const Metrics& metrics) const { return state_->engine->is_best(metrics); }
 
-void Run::wait(std::optional<Seconds> timeout) { state_->engine->wait(timeout); }
+Stats Run::stats() const { return state_->engine->meter().stats(); }
+
+void Run::wait(std::optional<Seconds> timeout) {
+  const Blocked blocked(*state_->engine);
+  state_->engine->wait(timeout);
+}
 
 void Run::close(std::optional<Seconds> timeout) { state_->engine->close(timeout); }
 

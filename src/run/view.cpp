@@ -1,8 +1,11 @@
 // RunView: looking at a run, and the changes that anyone may make beside its writer.
+#include "catalog/lineage.hpp"
 #include "catalog/recovery.hpp"
 #include "catalog/retention/retirer.hpp"
 #include "catalog/selection.hpp"
 #include "catalog/state/pins.hpp"
+#include "foreign/conventions.hpp"
+#include "foreign/unsealed.hpp"
 #include "run/drill/job.hpp"
 #include "run/viewer.hpp"
 
@@ -38,10 +41,9 @@ Checkpoint choose_reported(const detail::Viewer& viewer, const Inventory& invent
                            const Selector& selector) {
   const auto* step = std::get_if<std::int64_t>(&selector);
   const auto path = named_path(selector);
-  const Entry* head = inventory.head();
+  const Lineage lineage = inventory.lineage();
   const auto preference = [&](const Checkpoint& each) {
-    const bool abandoned = head != nullptr && head->record.lineage.abandons(each.commit);
-    return std::tuple(viewer.holds(each.commit), !abandoned, each.commit);
+    return std::tuple(viewer.holds(each.commit), !lineage.abandons(each.commit), each.commit);
   };
   std::optional<Checkpoint> chosen;
   for (Checkpoint& each : step != nullptr ? inventory.history_at(*step)
@@ -54,6 +56,18 @@ Checkpoint choose_reported(const detail::Viewer& viewer, const Inventory& invent
     }
   }
   return chosen ? *chosen : chooser_of(selector)(inventory);
+}
+
+void refuse_unless_resumable(const Inventory& inventory, const Entry& entry) {
+  const Folder& folder = inventory.folder();
+  if (const std::string& layout = inventory.settings().convention.layout; !layout.empty() && layout != kTrainerLayout) {
+    fail<UsageError>("the program that saves to {} chooses its own checkpoint, so give it that one's name", quote_path(folder.path));
+  }
+  if (entry.record.is_slim()) {
+    fail<UsageError>("step {} is slim, so it cannot be resumed exactly; rewind to a whole checkpoint, or resume that step with only=[{}]",
+                     entry.record.step, quote_some(entry.record.slim));
+  }
+  // LIVE WRITER
 }
 
 }  // namespace
@@ -86,6 +100,7 @@ std::optional<Checkpoint> RunView::latest() const {
 std::optional<Checkpoint> RunView::best() const {
   return viewer_->look([&](const Inventory& inventory) {
     viewer_->warn_of_damaged_bookkeeping();
+    viewer_->warn_of_diverged_best();
     return describe(inventory, inventory.best());
   });
 }
@@ -140,6 +155,39 @@ Checkpoint RunView::report(const Selector& checkpoint, const Metrics& metrics) c
         }
         return chosen;
       });
+}
+
+Checkpoint RunView::rewind(const Selector& checkpoint) const {
+  if (drill::is_read_only(path())) {
+    return viewer_->look(chooser_of(checkpoint));
+  }
+  return viewer_->with_chosen(
+      MetadataLock::Purpose::Change, chooser_of(checkpoint),
+      [&](const MetadataLock& lock, Inventory& inventory, const Checkpoint& chosen) {
+        const Entry& entry = *inventory.find(chosen.path.filename().native());
+        refuse_unless_resumable(inventory, entry);
+        sync_commit_in_place(lock, inventory);
+        rewind_to(lock, inventory, entry);
+        Retirer(inventory).move_links(lock);
+        return chosen;
+      });
+}
+
+std::vector<Checkpoint> RunView::prune(const std::vector<KeepRule>& keep, bool dry_run) const {
+  // The view's own inventory must go on answering meanwhile, and keeps to the run's rules.
+  Inventory inventory(Folder{viewer_->folder().fs, path()}, is_governed_by);
+  const Pruning pruning = prune_any_folder(inventory, dry_run || drill::is_read_only(path()), keep);
+  if (pruning.absent_metric) {
+    warn(absent_metric_text(inventory.folder(), *pruning.absent_metric));
+  }
+  std::vector<Checkpoint> changed;
+  for (const auto* entries : {&pruning.removed, &pruning.slimmed}) {
+    for (const Entry& entry : *entries) {
+      changed.push_back(to_checkpoint(inventory.folder(), entry));
+    }
+  }
+  std::ranges::sort(changed, {}, &Checkpoint::commit);
+  return changed;
 }
 
 Hold RunView::hold(const Selector& checkpoint) const {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "catalog/divergence.hpp"
+#include "catalog/selection.hpp"
 #include "foreign/conventions.hpp"
 
 namespace waypost::detail {
@@ -35,6 +37,18 @@ void Viewer::warn_if_seen_late(const MetadataLock& lock) {
         "the checkpoint may be retired; use a network file system, on which all users may write "
         "there",
         quote_path(folder().path)));
+  }
+}
+
+void Viewer::warn_of_diverged_best() {
+  const Entry* best = inventory_.best();
+  if (best == nullptr) {
+    return;
+  }
+  if (best->record.has_diverged()) {
+    warn_once_(no_good_checkpoint_text(folder().path / best->name, best->record));
+  } else if (const std::string lines = diverged_before(inventory_, Which::Best, *best); !lines.empty()) {
+    warn_once_(compose("the best in {} is step {}, passing over checkpoints that have diverged:{}", quote_path(folder().path), best->record.step, lines));
   }
 }
 

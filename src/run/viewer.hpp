@@ -50,10 +50,11 @@ class Viewer {
     });
   }
 
-  // These three are for inside `look`.
+  // These four are for inside `look`.
   Hold hold(const MetadataLock& lock, Checkpoint checkpoint);
   bool holds(std::uint64_t commit) const;
   void warn_of_damaged_bookkeeping();
+  void warn_of_diverged_best();
 
  private:
   void warn_if_seen_late(const MetadataLock& lock);

@@ -28,9 +28,11 @@ Warnings& warnings() {
   return *instance;
 }
 
-std::string describe_failure(int code, const Path& path, const std::string& action) {
+std::string describe_failure(int code, const Path& path, const std::string& action, const std::string& remedy) {
   std::string text = action + ": " + std::generic_category().message(code);
-  if (code == ENOSPC && path.native().starts_with("/dev/shm/waypost-")) {
+  if (!remedy.empty()) {
+    text += " (" + remedy + ")";
+  } else if (code == ENOSPC && path.native().starts_with("/dev/shm/waypost-")) {
     text += " (delete some keys, or enlarge /dev/shm; in Docker, with --shm-size)";
   } else if (code == ENOSPC || code == EDQUOT) {
     text += " (free some space, or keep fewer checkpoints)";
@@ -51,13 +53,14 @@ std::string compose_from(fmt::string_view format, fmt::format_args args) {
   return fmt::vformat(format, args);
 }
 
-IoError::IoError(int code, Path path, std::string action)
-    : Error(describe_failure(code, path, action) + ": " + quote_path(path)),
+IoError::IoError(int code, Path path, std::string action, std::string remedy)
+    : Error(describe_failure(code, path, action, remedy) + ": " + quote_path(path)),
       code_(code),
       path_(std::move(path)),
-      action_(std::move(action)) {}
+      action_(std::move(action)),
+ remedy_(std::move(remedy)) {}
 
-std::string IoError::reason() const { return describe_failure(code_, path_, action_); }
+std::string IoError::reason() const { return describe_failure(code_, path_, action_, remedy_); }
 
 void set_warning_handler(std::function<void(const std::string&)> handler) {
   const std::lock_guard lock(warnings().mutex);
@@ -109,6 +112,17 @@ std::string quote_argument(const Path& path) {
     }
   }
   return (has_escapes ? "$'" : "'") + printable(text) + "'";
+}
+
+std::string size_text(std::uint64_t bytes) {
+  auto size = static_cast<double>(bytes);
+  for (const char* unit : {"B", "kB", "MB", "GB", "TB", "PB"}) {
+    if (size < 999.5) {
+      return compose("{:.3g} {}", size, unit);
+    }
+    size /= 1000;
+  }
+  return compose("{:.3g} EB", size);
 }
 
 std::string quote_some(std::span<const std::string> names) {

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <cstdint>
 #include <set>
 #include <span>
 #include <string>
@@ -51,6 +52,9 @@ inline std::string quote_path(const Path& path) { return "'" + printable(path.na
 
 // Quotes a path for a command that the reader is to paste into a shell. The result is printable.
 std::string quote_argument(const Path& path);
+
+// As in "1.49 GB".
+std::string size_text(std::uint64_t bytes);
 
 // Lists the first few names, as in "'a', 'b' and 3 more".
 std::string quote_some(std::span<const std::string> names);

@@ -125,7 +125,16 @@ inline void track(Run& run, const std::string& name, torch::nn::Module& module) 
       detail::named_check(
           name,
           [&module](const Value& saved) { detail::plan_copies(module, saved, /*strict=*/true); },
-          "it and its optimizer"));
+          "it and its optimizer"),
+      [&module] {
+        std::vector<std::string> trained;
+        for (const auto& parameter : module.named_parameters()) {
+          if (parameter.value().requires_grad()) {
+            trained.push_back(parameter.key());
+          }
+        }
+        return trained;
+      });
 }
 
 }  // namespace waypost::libtorch

@@ -153,6 +153,9 @@ class Transfers:
                     self._bucket.remove(key)
         if unwanted:
             self._look()
+        for transfer in self._plan.to_replace_by_slim():
+            if self._upload(transfer):
+                self._do_chores()  # A folder's old members are now leftovers.
 
     @contextlib.contextmanager
     def _downloaded(self, transfer: _core.Transfer) -> Iterator[Path]:

@@ -21,6 +21,7 @@ from waypost._devices.late_downloads import Agreement, trial
 from waypost._devices.memory import local_part
 from waypost._devices.seam import has_streams
 from waypost._devices.staging import DeviceTensors
+from waypost._runs.cost import blocking
 from waypost._tracking import Tracker
 
 _T = TypeVar("_T")
@@ -116,7 +117,10 @@ def _before_step(*_: object) -> None:
         )
     for download in list(downloads.unfinished):
         download.before_step()
-    _complete_copies()
+    with contextlib.ExitStack() as stack:
+        for overlap in list(_overlaps) if _copies else ():
+            stack.enter_context(blocking(overlap.engine))
+        _complete_copies()
     _forget_versions()
 
 
@@ -139,11 +143,11 @@ def _late_candidates(tensors: list[Any]) -> list[_Late]:
 class Overlap:
     """Chooses which tensors of one run are copied late."""
 
-    def __init__(self, run: object, tracker: Tracker) -> None:
+    def __init__(self, run: object, tracker: Tracker, engine: _core.Engine) -> None:
         # The engine of a dropped run waits for its saves, and they wait for their copies. The
         # garbage collector may drop the run on the very thread that was to make one.
         weakref.finalize(run, _complete_copies)
-        self._tracker = tracker
+        self._tracker, self.engine = tracker, engine
         self._parameters: list[Any] | None = None
         self.versions: list[tuple[Any, int]] = []  # The parameters' versions at the last `due`.
         self.changed_between_steps: set[int] = set()  # Their addresses; they are copied at once.

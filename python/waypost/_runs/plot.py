@@ -1,5 +1,6 @@
 """A run's history as a matplotlib figure."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -62,6 +63,9 @@ def _draw(
 
     mark(kept, "o", 6 if len(kept) < 100 else 3, "tab:blue", "kept")
     mark([best] if best else [], "*", 15, "tab:orange", best_label)
+    for before, each in itertools.pairwise([None, *history]):
+        if each and each.diverged and not (before and before.diverged):
+            axes.axvline(each.step, color="tab:red", linestyle="--", label=f"diverged: step {each.step}")
     axes.set_ylabel(_label(name))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

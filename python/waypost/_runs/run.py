@@ -7,7 +7,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,10 +29,11 @@ from waypost._devices.staging import DeviceTensors
 from waypost._errors import UsageError, relaying, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
+from waypost._runs.cost import Schedule, Stats, blocking, to_schedule
 from waypost._runs.info import gather_info
 from waypost._runs.overlap import Overlap, finish_copies
 from waypost._runs.preparing import StagingPreparer
-from waypost._runs.rules import Interval, Rule, to_interval, to_rules
+from waypost._runs.rules import Rule, to_rules
 from waypost._runs.view import RunView
 from waypost._tracking import ResumeOptions, Tracker
 from waypost._urls import Url, is_url
@@ -47,7 +47,7 @@ class Run(RunView):
     Args:
         path: The folder, which is created if it is missing.
         keep: Rules that combine by union. None keeps all. The newest and the pinned always stay.
-        every: When `due` is true: a number of steps, a `timedelta`, or a list of both.
+        every: When `due` is true: a number of steps, a `timedelta`, an `Overhead`, or a list of them.
         filename: May name metrics too, as in "{step}-{val_loss:.3f}.ckpt".
         stop_on: Signals that make `due` true, and do nothing else.
         overlap: Copies the tracked optimizers' parameters and state after `save` has returned.
@@ -72,7 +72,7 @@ class Run(RunView):
         path: PathLike,
         *,
         keep: Rule | Iterable[Rule] | None = None,
-        every: int | timedelta | Iterable[Interval] | None = None,
+        every: Schedule = None,
         filename: str = "step-{step:08d}.pt",
         stop_on: int | Iterable[int] = (),
         overlap: bool = False,
@@ -102,7 +102,7 @@ class Run(RunView):
         self._engine = _core.Engine.open(
             folder,
             to_rules(keep),
-            [to_interval(each, "every") for each in to_list(every)],
+            *to_schedule(every),
             os.fsencode(filename),
             self._stop_on,
             max_staging_bytes,
@@ -112,7 +112,7 @@ class Run(RunView):
         if (mirrors := sys.modules.get("waypost._mirror")) is not None:
             mirrors.Mirror.take_over(folder, self._engine, self._mirror)
         self._tracker = Tracker()
-        self._overlap = Overlap(self, self._tracker) if overlap else None
+        self._overlap = Overlap(self, self._tracker, self._engine) if overlap else None
         self._preparer = StagingPreparer()
         self._max_staging_bytes = max_staging_bytes
 
@@ -125,6 +125,11 @@ class Run(RunView):
     def stopping(self) -> bool:
         """Whether `due` has reported a signal in `stop_on`."""
         return self._engine.stopping()
+
+    @property
+    def stats(self) -> Stats:
+        """What saving has cost so far: `saves`, `blocked_s`, `write_s`, `bytes` and `overhead`."""
+        return Stats(*self._engine.stats())
 
     def track(self, mapping: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
         """Names the objects that `save` stores and `resume` restores in place.
@@ -165,9 +170,9 @@ class Run(RunView):
     ) -> Checkpoint | None:
         """Restores the tracked objects and the random generators. Returns None in a new run.
 
-        Passes over damaged checkpoints with a warning, and raises `DamagedError` if none is
-        sound. A failure leaves the objects as they were, unless it says that they are mixed; that
-        can happen only if there was no room for a copy of the state.
+        Passes over damaged and diverged checkpoints with a warning, and raises `DamagedError` if
+        none is sound. A failure leaves the objects as they were, unless it says that they are
+        mixed; that can happen only if there was no room for a copy of the state.
 
         Args:
             source: "latest", "best", a step, a `Checkpoint` or a path.
@@ -225,12 +230,16 @@ class Run(RunView):
     @relaying
     def due(self, step: int, last: bool = False) -> bool:
         """Whether to save now: by `every`, if `last`, or once a signal in `stop_on` has arrived."""
-        due = self._engine.due(to_integer(step, "step"), bool(last))
+        return any(self._reasons_to_save(step, last))
+
+    def _reasons_to_save(self, step: int, last: bool) -> tuple[bool, bool]:
+        """Whether a save is called for, and whether an `Overhead` can afford one."""
+        is_called_for = self._engine.is_called_for(to_integer(step, "step"), bool(last))
         self._tracker.check_restored()
         self._preparer.on_due(self._engine, self._tracker)
         if self._overlap is not None:
             self._overlap.watch()
-        return due
+        return is_called_for, self._engine.is_affordable()
 
     @relaying
     def save(
@@ -252,8 +261,19 @@ class Run(RunView):
             pin: Keeps this checkpoint for good.
             wait: Returns when it is durable, and needs no copy of the state.
         """
+        with blocking(self._engine):
+            return self._save(step, metrics, state, pin, wait)
+
+    def _save(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        state: Mapping[str, Any] | None,
+        pin: bool,
+        wait: bool,
+    ) -> Pending[Checkpoint]:
         step, numbers = self._check_save(step, metrics, state)
-        entries, notes = self._tracker.capture(state or {})
+        entries, notes, trained = self._tracker.capture(state or {})
         self._avoid_mirrored_names()
         devices = DeviceTensors()
         with self._exclusive():
@@ -264,6 +284,7 @@ class Run(RunView):
                     numbers,
                     snapshot,
                     notes,
+                    trained,
                     self._info,
                     bool(pin),
                     bool(wait),
@@ -322,6 +343,20 @@ class Run(RunView):
         self.wait()
         return super().unpin(checkpoint)
 
+    def rewind(self, checkpoint: Selector) -> Checkpoint:
+        """Waits for the saves under way, and makes a checkpoint the one that `resume()` takes."""
+        self.wait()
+        rewound = super().rewind(checkpoint)
+        self._update_mirror()
+        return rewound
+
+    def prune(
+        self, keep: Rule | Iterable[Rule] | None = None, dry_run: bool = False
+    ) -> list[Checkpoint]:
+        """Waits for the saves under way, and prunes as `RunView.prune` does."""
+        self.wait()
+        return super().prune(keep, dry_run)
+
     def is_best(self, metrics: Mapping[str, Any]) -> bool:
         """Whether a save with these metrics would be a new best, by the first `Best` rule."""
         return self._engine.is_best(to_metrics(metrics))
@@ -330,13 +365,14 @@ class Run(RunView):
     def wait(self, timeout: float | None = None) -> None:
         """Returns once every save is durable. Raises a save's failure, or `TimeoutError`."""
         timeout_s = to_timeout(timeout)
-        finish_copies()
-        self._preparer.wait()
-        self._engine.wait(timeout_s)
+        with blocking(self._engine):
+            finish_copies()
+            self._preparer.wait()
+            self._engine.wait(timeout_s)
 
     @relaying
     def close(self, timeout: float | None = None) -> None:
-        """Waits for the saves and for the mirror, and gives up the writer's lock.
+        """Waits for the saves, the rewrites and the mirror, and gives up the writer's lock.
 
         After a timeout the run is still open. Raises `OSError` if the mirror lacks a checkpoint.
         """
@@ -345,15 +381,18 @@ class Run(RunView):
             self._close(timeout_s, started_s)
 
     def _close(self, timeout_s: float | None, started_s: float) -> None:
+        def time_left_s() -> float | None:
+            return None if timeout_s is None else max(0, started_s + timeout_s - time.monotonic())
+
         finish_copies()
         self._preparer.cancel()
         if self._overlap is not None:
             self._overlap.close()
         if self._mirror is not None and self._mirror.is_open:
             self._engine.drain(timeout_s)
-            waited_s = time.monotonic() - started_s
-            self._mirror.drain(None if timeout_s is None else max(0, timeout_s - waited_s))
-            self._engine.apply_retention()
+            self._mirror.drain(time_left_s())
+            if self._engine.apply_retention(time_left_s()):
+                self._mirror.drain(time_left_s())
         try:
             self._engine.close(timeout_s)
         finally:

@@ -63,6 +63,7 @@ def html_table(
             rows.append(f"<tr>{gap}</tr>")
             left_out = 0
         marks = {"best": each == best, "latest": each == latest, "pinned": each.pinned}
+        marks |= {"diverged": each.diverged, "slim": each.slim}
         cells = [
             each.path.name,
             str(each.step),

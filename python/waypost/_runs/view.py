@@ -1,6 +1,6 @@
 """Looking at a run."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -11,6 +11,7 @@ from waypost._checkpoint import Checkpoint, Selector, from_native, to_selector
 from waypost._errors import UsageError, relaying
 from waypost._public import refuse_construction
 from waypost._runs.plot import plot_history
+from waypost._runs.rules import Rule, to_rules
 from waypost._runs.table import html_table
 from waypost._urls import Url, is_url
 
@@ -61,7 +62,7 @@ class RunView:
     @property
     @relaying
     def best(self) -> Checkpoint | None:
-        """The best checkpoint by the first `Best` rule; None without such a rule."""
+        """The best checkpoint by the first `Best` rule, passing over the diverged; None without one."""
         return _optional(self._view.best())
 
     @property
@@ -115,8 +116,31 @@ class RunView:
         """
         return from_native(self._view.report(to_selector(step), to_metrics(metrics)))
 
+    @relaying
+    def rewind(self, checkpoint: Selector) -> Checkpoint:
+        """Durably makes a checkpoint the one that the next `resume()` takes. Deletes nothing.
+
+        Raises:
+            BusyError: Another process has the run open, and its next save would undo this.
+        """
+        return from_native(self._view.rewind(to_selector(checkpoint)))
+
+    @relaying
+    def prune(
+        self, keep: Rule | Iterable[Rule] | None = None, dry_run: bool = False
+    ) -> list[Checkpoint]:
+        """Applies the keep rules now, and also removes what a rewind has abandoned.
+
+        Returns the checkpoints that it removes or makes slim, as they were before.
+
+        Args:
+            keep: Rules for this call alone, in place of the run's.
+            dry_run: Makes the same checks, and changes nothing.
+        """
+        return [from_native(each) for each in self._view.prune(to_rules(keep), bool(dry_run))]
+
     def plot(self, metric: str | None = None) -> "Figure":
-        """A matplotlib figure of the history, with kept and best marked.
+        """A matplotlib figure of the history, with kept, best and diverged marked.
 
         Args:
             metric: By default, each metric gets a panel.
@@ -146,11 +170,11 @@ class RemoteView(RunView):
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(
-            f"the run {self.path!r} can only be read through its URL; pin, hold, follow and "
-            "report in the run's own folder"
+            f"the run {self.path!r} can only be read through its URL; pin, hold, follow, report, "
+            "rewind and prune in the run's own folder"
         )
 
-    pin = unpin = hold = follow = report = _refuse
+    pin = unpin = hold = follow = report = rewind = prune = _refuse
 
 
 def open(path: PathLike) -> RunView:

@@ -102,6 +102,7 @@ class Capturing:
 
     parameter_names: Callable[[], Mapping[int, str]]
     notes: dict[str, Any] = field(default_factory=dict)
+    trained: list[str] = field(default_factory=list)  # The paths of trainable parameters.
     # The paths of dicts of which each rank has other items. It is None unless all ranks save.
     scattered: list[str] | None = None
     tracked_ids: Callable[[], Collection[int]] = set  # Those of all the tracked objects.

@@ -26,6 +26,7 @@ from waypost._tracking.reading import Reading
 from waypost._tracking.schedules import plan_lone_restores, plan_new_schedule
 from waypost._tracking.selection import Selection
 from waypost._tracking.settings import BuiltSettings
+from waypost._tracking.trained import frozen_weights_hint, trained_paths
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Tracker:
         self._tracked: dict[str, Tracked] = {}
         self._unrestored: set[str] = set()  # The last resume found these entries untracked.
         self._mixed = MixedObjects()
+        self._has_saved = False
         self._early_looks = 16  # So many calls of `due` show whether a loop accumulates gradients.
         self._built = BuiltSettings()
         self._first_marks: dict[str, dict[str, object]] = {}  # By path, from the time of `add`.
@@ -132,8 +134,11 @@ class Tracker:
 
     def capture(
         self, extra: Mapping[str, Any], scattered: list[str] | None = None
-    ) -> tuple[dict[str, Any], str]:
-        """Returns the file's entries, and its notes. `scattered` is as in `Capturing`."""
+    ) -> tuple[dict[str, Any], str, bytes]:
+        """Returns the file's entries, its notes, and the paths at which NaN means a divergence.
+
+        `scattered` is as in `Capturing`.
+        """
         inventory = self._inventory()
         capturing = Capturing(
             inventory.parameter_names,
@@ -143,13 +148,18 @@ class Tracker:
         )
         entries = {name: each.capture(capturing) for name, each in self._tracked.items()}
         scalars = {name: found for name in entries if (found := find_leaf_types(entries[name]))}
+        trained = trained_paths(inventory, entries, capturing)
+        if not self._has_saved and (hint := frozen_weights_hint(inventory)):
+            capturing.warn("", "frozen", hint)
+        self._has_saved = True
         entries.update(without_refs(dict(extra)))
         entries["rng"] = global_states()  # This is last, since capturing a loader can draw.
         self.checks.check_save(inventory, entries, capturing)
         notes: dict[str, Any] = {"tracked": list(self._tracked), "paths": capturing.notes}
         if used := devices_in_use(inventory.devices):
             notes["devices"] = used
-        return entries, json.dumps(notes | {"built": self._built.by_path, "scalars": scalars})
+        notes |= {"built": self._built.by_path, "scalars": scalars}
+        return entries, json.dumps(notes), trained
 
     def check_options(self, options: ResumeOptions) -> None:
         known = [*self._tracked, "rng"]

@@ -39,6 +39,7 @@ class Captured:
     whole: dict[str, Any]  # What `shared` was made from.
     own: dict[str, Any]
     notes: dict[str, Any]
+    searched: bytes  # Where NaN means a divergence, as the core takes it.
 
     def compared(self) -> dict[str, Any]:
         """What should be the same on all ranks: the entries, and each object's outline by name."""

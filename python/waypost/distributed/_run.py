@@ -19,8 +19,9 @@ from waypost._devices.staging import DeviceTensors
 from waypost._errors import DamagedError, Error, UsageError, relaying, some, warn
 from waypost._files import open_loader
 from waypost._pending import Pending, to_pending
+from waypost._runs.cost import Schedule
 from waypost._runs.overlap import Overlap, finish_copies
-from waypost._runs.rules import Interval, Rule
+from waypost._runs.rules import Rule
 from waypost._runs.run import Run as _LocalRun
 from waypost._tracking import ResumeOptions
 from waypost._trees import dotted
@@ -60,6 +61,10 @@ class Run(_LocalRun):
     once, and resume on any number of ranks. Values in which the ranks differ are stored for each.
     A loader and an FSDP1 optimizer count as local; see `track_local`.
 
+    `save` copies this rank's share. Rank 0's `metrics`, `state` and `pin` are the ones stored;
+    DTensors in `state` are stored whole. On every rank, a save is acknowledged only once all
+    shares are durable.
+
     Args:
         group: The ranks that take part. By default all, or this process if there is no group.
         timeout: How long to wait for another rank, in seconds or as a `timedelta`. A longer wait
@@ -82,7 +87,7 @@ class Run(_LocalRun):
         group: Any = None,
         timeout: float | timedelta = 600,
         keep: Rule | Iterable[Rule] | None = None,
-        every: int | timedelta | Iterable[Interval] | None = None,
+        every: Schedule = None,
         filename: str = "step-{step:08d}",
         stop_on: int | Iterable[int] = (),
         overlap: bool = False,
@@ -151,7 +156,7 @@ class Run(_LocalRun):
             return set(ranks.agree(_RESUME, lambda: ours, unite))
 
         self._tracker = RankTracker(ranks.rank, ranks.size, ranks_here, of_all_ranks)
-        self._overlap = Overlap(self, self._tracker) if overlap else None
+        self._overlap = Overlap(self, self._tracker, self._engine) if overlap else None
         self._planner = Planner(ranks.rank, ranks.size)
         self._comparer = Comparer()
         ranks.warn_of_fatal_signals(self._stop_on)
@@ -167,37 +172,33 @@ class Run(_LocalRun):
 
     @relaying
     def due(self, step: int, last: bool = False) -> bool:
-        """Whether to save now. True on every rank if it is on any, and so is `stopping`."""
-        due_alone = super().due
-        if self._due_was_checked and not self._due_differs:
-            return due_alone(step, last)
+        """Whether to save now, which is the same on every rank, and so is `stopping`.
 
-        def combine(answers: list[tuple[bool, bool]]) -> list[tuple[bool, ...]]:
-            return [tuple(map(any, zip(*answers, strict=True)))] * len(answers)
+        It is true if it is on any rank. An `Overhead` goes by the rank whose saves cost most.
+        """
+        if self._due_was_checked and not self._due_differs:
+            return super().due(step, last)
+
+        def combine(answers: list[tuple[bool, bool, bool]]) -> list[tuple[bool, bool]]:
+            called_for, affordable, stopping = zip(*answers, strict=True)
+            return [(any(called_for) or all(affordable), any(stopping))] * len(answers)
 
         due, is_stopping = self._ranks.agree(
-            f"due({step})", lambda: (due_alone(step, last), self._engine.stopping()), combine
+            f"due({step})", lambda: (*self._reasons_to_save(step, last), self.stopping), combine
         )
         if is_stopping:
             self._rank.stop()
         self._due_was_checked = True
         return bool(due)
 
-    @relaying
-    def save(
+    def _save(
         self,
         step: int,
-        metrics: Mapping[str, Any] | None = None,
-        state: Mapping[str, Any] | None = None,
-        *,
-        pin: bool = False,
-        wait: bool = False,
+        metrics: Mapping[str, Any] | None,
+        state: Mapping[str, Any] | None,
+        pin: bool,
+        wait: bool,
     ) -> Pending[Checkpoint]:
-        """Copies this rank's share, and writes it in the background. See `waypost.Run.save`.
-
-        Rank 0's `metrics`, `state` and `pin` are the ones stored; DTensors in `state` are stored
-        whole. On every rank, the save is acknowledged only once all shares are durable.
-        """
         ranks, call, devices = self._ranks, f"save({step})", DeviceTensors()
         captured: Captured
         snapshot: _core.Snapshot
@@ -249,7 +250,7 @@ class Run(_LocalRun):
             nonlocal native
             differ = any(key not in captured.buffers for key in self._comparer.differing)
             save = functools.partial(
-                self._rank.save, ticket, snapshot, notes, self._info, bool(wait), differ
+                self._rank.save, ticket, snapshot, notes, captured.searched, self._info, bool(wait), differ
             )
             native = self._submit(save, snapshot, devices, wait)
 

@@ -110,7 +110,7 @@ class RankTracker(Tracker):
 
     def capture_share(self, extra: Mapping[str, Any]) -> Captured:
         scattered: list[str] = []
-        state, notes = self.capture(extra, scattered)
+        state, notes, searched = self.capture(extra, scattered)
         own = {name: state.pop(name) for name in (*sorted(self._own_names()), "rng")}
         scattered = [path for path in scattered if path.partition(".")[0] not in own]
         shared, outline = flatten(state)
@@ -135,6 +135,7 @@ class RankTracker(Tracker):
             whole=state,
             own=own,
             notes=facts,
+            searched=searched,
         )
 
     def _keys_by_role(self, shared: Mapping[str, tuple[KeyPath, Any]]) -> dict[str, set[str]]:

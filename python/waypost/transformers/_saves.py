@@ -12,6 +12,7 @@ from waypost import _core
 from waypost._codec.encode import encoded
 from waypost._devices.pinning import unpin_released
 from waypost._errors import relaying, warn
+from waypost._tracking.trained import joined
 from waypost.transformers import _internals
 from waypost.transformers._ranks import from_first_rank, on_any_rank, wait_for_all_ranks
 from waypost.transformers._readers import may_be_used_at_once
@@ -73,7 +74,9 @@ class Saves:
         waits, self.has_evaluated = self._must_wait(), False
         self.order_callbacks()
         if writer is not None:
-            writer.begin(state.global_step, waits)
+            parameters = self._trainer.model.named_parameters()
+            trained = joined(name for name, each in parameters if each.requires_grad)
+            writer.begin(state.global_step, waits, trained)
         hand_back_limit(args)  # The arguments are saved too. The hidden folder has none to rotate.
         try:
             with (

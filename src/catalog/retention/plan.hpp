@@ -1,7 +1,8 @@
 // Decides which checkpoints go. The writer, `prune` and the mirror all go by this. Touches no file.
 //
-// A checkpoint is unwanted if no rule keeps it, and it is not the newest, pinned or in doubt.
-// Its successors are the survivors in whose favour it would go. None goes until all are Sound.
+// A checkpoint is unwanted if no rule keeps it, and it is not pinned, in doubt, the newest, or
+// the newest that can be resumed from. It is to be made slim if the same holds but for rules that need only some entries.
+// Its successors are the survivors in whose favour it would go. Nothing changes until all are Sound.
 #pragma once
 
 #include <functional>
@@ -23,7 +24,13 @@ struct RetentionOptions {
 
   Reach reach = Reach::SameRules;
   EntryFilter considers{};  // If set, the rules see only the checkpoints that it picks.
-  EntryFilter spares{};     // If set, it is asked about each unwanted checkpoint.
+  EntryFilter spares{};     // If set, it is asked about each checkpoint that would change.
+};
+
+// A checkpoint to rewrite, and the sorted names of the entries that it keeps.
+struct Slimming {
+  Entry entry;
+  std::vector<std::string> only;
 };
 
 // Points into the inventory. Its lists are oldest first.
@@ -31,7 +38,8 @@ struct RetentionPlan {
   std::vector<const Entry*> considered{};
   std::vector<Reason> reasons{};
   std::vector<const Entry*> unwanted{};
-  std::vector<const Entry*> spared{};
+  std::vector<Slimming> to_slim{};
+  std::vector<const Entry*> spared{};  // Of the unwanted.
   std::vector<const Entry*> successors{};
   std::optional<std::string> absent_metric{};  // Of a Best rule. Nothing is unwanted then.
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "catalog/recovery.hpp"
-#include "catalog/retention/retirer.hpp"
+#include "catalog/retention/slimmer.hpp"
 
 namespace waypost {
 namespace {
@@ -24,6 +24,25 @@ std::vector<Entry> copies_of(Entries entries) {
     copies.push_back(*entry);
   }
   return copies;
+}
+
+void slim_one(Slimmer& slimmer, const Slimming& slimming, bool dry_run, Pruning& pruning) {
+  const Entry& entry = slimming.entry;
+  try {
+    std::optional<std::uint64_t> size_bytes;
+    if (dry_run) {
+      size_bytes = slimmer.size_if_slim(slimming);
+    } else if (const auto slim = slimmer.slim(slimming)) {
+      size_bytes = slim->size;
+    }
+    if (size_bytes) {
+      pruning.slimmed.push_back(entry);
+      pruning.freed_bytes += entry.size - std::min(entry.size, *size_bytes);
+    }
+  } catch (const Error& error) {
+    warn(compose("{} could not be made slim: {}", quote(entry.name), error.what()));
+    pruning.failed.push_back(entry);
+  }
 }
 
 }  // namespace
@@ -58,13 +77,27 @@ Pruning prune(Inventory& inventory, bool dry_run,
       lock.folder().sync_commits();
       sync_commit_in_place(lock, inventory);
     }
-    pruning = {copies_of(plan.retirable()), copies_of(plan.spared), {}, plan.absent_metric};
+    pruning = {copies_of(plan.retirable()), {}, copies_of(plan.spared), {}, plan.absent_metric};
     return plan;
   });
   const std::unordered_set<std::string_view> gone(retired.begin(), retired.end());
   for (Entry& entry : std::exchange(pruning.removed, {})) {
     (dry_run || gone.contains(entry.name) ? pruning.removed : pruning.failed)
         .push_back(std::move(entry));
+  }
+  for (const Entry& entry : pruning.removed) {
+    pruning.freed_bytes += entry.size;
+  }
+  hold.reset();
+  // A writer may have retired those up to the horizon since, so the slimmer must see later ones.
+  Slimmer slimmer(inventory, {RetentionOptions::Reach::Abandoned});
+  for (const Slimming& slimming : retirer.take_slimmings()) {
+    slim_one(slimmer, slimming, dry_run, pruning);
+  }
+  if (!dry_run && !pruning.slimmed.empty()) {
+    const MetadataLock lock(inventory.folder());
+    inventory.rescan();
+    retirer.move_links(lock);  // Where links are refused, `best` is a copy.
   }
   return pruning;
 }

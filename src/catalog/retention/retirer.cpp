@@ -9,17 +9,29 @@
 namespace waypost {
 namespace {
 
-// What the rules did not want even before the saves of the last few minutes.
+// What the rules did not want, or not whole, even before the saves of the last few minutes.
 std::vector<const Entry*> unwanted_before_the_lag(const Inventory& inventory,
                                                   RetentionOptions options) {
   const auto then = std::chrono::system_clock::now().time_since_epoch() - kLongestLag;
   options.considers = [then, also = std::move(options.considers)](const Entry& entry) {
     return std::chrono::microseconds(entry.record.time_us) < then && (!also || also(entry));
   };
-  return plan_retention(inventory, options).unwanted;
+  RetentionPlan plan = plan_retention(inventory, options);
+  for (const Slimming& slimming : plan.to_slim) {
+    plan.unwanted.push_back(inventory.find(slimming.entry.name));
+  }
+  std::ranges::sort(plan.unwanted);
+  return std::move(plan.unwanted);
 }
 
 }  // namespace
+
+std::string absent_metric_text(const Folder& folder, const std::string& metric) {
+  return compose(
+      "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
+      "pass it to save or report, or correct the rule",
+      quote_path(folder.path), quote(metric));
+}
 
 bool Retirer::or_warn(const char* what, const std::function<void()>& work) {
   try {
@@ -45,6 +57,7 @@ std::vector<std::string> Retirer::retire(const Planner& make_plan) {
                             role_ == Role::DryRun ? Purpose::DryRun : Purpose::Change);
     const RetentionPlan made = make_plan(lock);
     unverified = made.unverified();
+    slimmings_ = unverified == nullptr ? made.to_slim : std::vector<Slimming>();
     if (update_bookkeeping(lock, made.retirable())) {
       retired = withdraw_all(lock, made.retirable());
     }
@@ -63,10 +76,7 @@ std::vector<std::string> Retirer::apply_retention(const RetentionOptions& option
     }
     // With a follower at work, the metric is probably on its way.
     if (made.absent_metric && !lock.last_place()) {
-      warn_once_(compose(
-          "no checkpoint in {} has the metric {} that a Best rule ranks by, so none is retired; "
-          "pass it to save or report, or correct the rule",
-          quote_path(inventory_.folder().path), quote(*made.absent_metric)));
+      warn_once_(absent_metric_text(inventory_.folder(), *made.absent_metric));
     }
     return made;
   };
@@ -138,16 +148,20 @@ bool Retirer::rests_on_unchanged_files(const RetentionPlan& plan) {
 void Retirer::verify(const Entry& entry) {
   const Folder& folder = inventory_.folder();
   const auto is_gone = [&] { return !folder.stat(anchor_path(folder, entry.name, entry.shape)); };
+  const auto is_slimmer_now = [&] {
+    const auto now = record_at(folder.fs, folder.path / entry.name);
+    return now && now->slim != entry.record.slim;
+  };
   Integrity found;
   try {
     found = Integrity::from(verify_entry(folder, entry));
   } catch (const IoError&) {
-    if (!is_gone()) {
+    if (!is_gone() && !is_slimmer_now()) {
       throw;
     }
   }
-  if (is_gone()) {
-    inventory_.rescan();  // Another process retired it meanwhile, which is no damage.
+  if (is_gone() || (!found.is_sound() && is_slimmer_now())) {
+    inventory_.rescan();  // It was retired or made slim meanwhile, which is no damage.
     return;
   }
   if (found.is_damaged()) {
@@ -217,6 +231,7 @@ void Retirer::record_history(const MetadataLock& lock) {
       through = entry->record.commit;
       if (!inventory_.journal().saves().contains(through)) {
         saves.push_back({Event::Type::Saved, entry->record, entry->size});
+        saves.back().duration_s = entry->duration_s;
       }
     }
   }

@@ -10,11 +10,15 @@
 
 #include <functional>
 #include <set>
+#include <utility>
 
 #include "catalog/retention/plan.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
+
+// The warning for a plan that has an `absent_metric`.
+std::string absent_metric_text(const Folder& folder, const std::string& metric);
 
 // For one thread at a time.
 class Retirer {
@@ -38,6 +42,9 @@ class Retirer {
   std::vector<std::string> apply_retention(const RetentionOptions& options = {});
   // Removes these whatever the rules say, unless they are pinned or held.
   std::vector<std::string> remove(const std::set<std::string>& names);
+
+  // What the last plan would have made slim, once its successors were verified. See `Slimmer`.
+  std::vector<Slimming> take_slimmings() { return std::exchange(slimmings_, {}); }
 
   // `plan_retention`, which also spares what is held, or awaits the metrics of a follower, or could
   // be wanted by a machine whose changes show late.
@@ -65,6 +72,7 @@ class Retirer {
   Inventory& inventory_;
   const Role role_;
   std::vector<Path> remains_;
+  std::vector<Slimming> slimmings_;
   bool remains_unsynced_ = false;
   std::uint64_t recorded_through_ = 0;  // The journal has every commit up to this one.
   std::uint64_t round_ = 0;

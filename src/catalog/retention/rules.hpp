@@ -14,8 +14,13 @@ struct Reason {
   std::size_t place;  // From 1, for Last and Best.
 };
 
-// Points into both arguments.
-std::vector<Reason> reasons_to_keep(Entries oldest_first, const Settings& settings);
+// Points into the entries and the rules.
+std::vector<Reason> reasons_to_keep(Entries oldest_first, std::span<const KeepRule> rules, const Convention& convention);
+
+// The entries that the rule needs, sorted. Empty if it needs all.
+const std::vector<std::string>& only_of(const KeepRule& rule);
+// Whether any of them needs only some entries.
+bool makes_slim(std::span<const KeepRule> rules);
 
 // The number of the rule's interval in which a checkpoint lies.
 std::int64_t interval_of(const Entry& entry, const Every& rule);
@@ -25,8 +30,5 @@ std::optional<std::string> find_absent_metric(Entries entries, std::span<const K
 
 // Whether they keep the same, in any order.
 bool are_same_rules(std::span<const KeepRule> a, std::span<const KeepRule> b);
-
-// As in "Best(3, val_loss, min)".
-std::string rule_text(const KeepRule& rule);
 
 }  // namespace waypost

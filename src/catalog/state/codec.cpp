@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "catalog/retention/ranking.hpp"
+#include "catalog/retention/rules.hpp"
 #include "format/version.hpp"
 #include "io/crc32.hpp"
 #include "io/source.hpp"
@@ -87,6 +88,9 @@ Json rules_json(const std::vector<KeepRule>& rules) {
     } else {
       json.push_back({{"every_seconds", every.time.count()}});
     }
+    if (!only_of(rule).empty()) {
+      json.back()["only"] = only_of(rule);
+    }
   }
   return json;
 }
@@ -94,15 +98,16 @@ Json rules_json(const std::vector<KeepRule>& rules) {
 std::vector<KeepRule> rules_from(const Json& json) {
   std::vector<KeepRule> rules;
   for (const Json& rule : json) {
+    const auto only = rule.value("only", std::vector<std::string>());
     if (rule.contains("last")) {
-      rules.emplace_back(Last(rule.at("last")));
+      rules.emplace_back(Last(rule.at("last"), only));
     } else if (rule.contains("best")) {
       const Mode mode = rule.at("mode") == "min" ? Mode::Min : Mode::Max;
-      rules.emplace_back(Best(rule.at("best"), rule.at("metric"), mode));
+      rules.emplace_back(Best(rule.at("best"), rule.at("metric"), mode, only));
     } else if (rule.contains("every_steps")) {
-      rules.emplace_back(Every(rule.at("every_steps").get<std::int64_t>()));
+      rules.emplace_back(Every(rule.at("every_steps").get<std::int64_t>(), only));
     } else {
-      rules.emplace_back(Every(Seconds(rule.at("every_seconds").get<double>())));
+      rules.emplace_back(Every(Seconds(rule.at("every_seconds").get<double>()), only));
     }
   }
   return rules;
@@ -128,19 +133,41 @@ const char* checksum_key(const Member& member) {
   return member.imported ? "tail" : member.has_trailer ? "seal" : "crc";
 }
 
+Json ranges_json(const std::vector<CommitRange>& ranges) {
+  Json json = Json::array();
+  for (const CommitRange& range : ranges) {
+    json.push_back({range.first, range.last});
+  }
+  return json;
+}
+
+std::vector<CommitRange> ranges_from(const Json& json) {
+  std::vector<CommitRange> ranges;
+  for (const Json& range : json) {
+    ranges.push_back({range.at(0), range.at(1)});
+  }
+  return ranges;
+}
+
 Json record_json(const Record& record) {
   Json json = {{"run", record.run_id},
                {"name", escaped(record.name)},
                {"commit", record.commit},
                {"parent", record.lineage.parent},
-               {"abandoned", Json::array()},
+               {"abandoned", ranges_json(record.lineage.abandoned)},
                {"step", record.step},
                {"metrics", metrics_json(record.metrics)},
                {"time_us", record.time_us},
                {"pinned", record.pinned},
                {"rules", rules_json(record.rules)}};
-  for (const CommitRange& range : record.lineage.abandoned) {
-    json["abandoned"].push_back({range.first, range.last});
+  if (record.nan_at_start) {
+    json["nan_at_start"] = record.nan_at_start->text();
+  }
+  if (record.has_diverged()) {
+    json["diverged"] = escaped(record.nan_tensor);
+  }
+  if (record.is_slim()) {
+    json["slim"] = record.slim;
   }
   for (const Member& member : record.members) {
     json["members"].push_back({{"name", escaped(member.name)},
@@ -157,14 +184,17 @@ Record record_from(const Json& json) {
   record.name = local_name(json.at("name"));
   record.commit = json.at("commit");
   record.lineage.parent = json.at("parent");
-  for (const Json& range : json.at("abandoned")) {
-    record.lineage.abandoned.push_back({range.at(0), range.at(1)});
-  }
+  record.lineage.abandoned = ranges_from(json.at("abandoned"));
   record.step = json.at("step");
   record.metrics = metrics_from(json.at("metrics"));
   record.time_us = json.at("time_us");
   record.pinned = json.at("pinned");
   record.rules = rules_from(json.at("rules"));
+  if (json.contains("nan_at_start")) {
+    record.nan_at_start.emplace(json.at("nan_at_start").get<std::string>());
+  }
+  record.nan_tensor = unescaped(json.value("diverged", Json("")));
+  record.slim = json.value("slim", record.slim);
   if (json.contains("members")) {
     for (const Json& member : json.at("members")) {
       Member& decoded = record.members.emplace_back(Member{local_name(member.at("name")),
@@ -179,10 +209,11 @@ Record record_from(const Json& json) {
   return record;
 }
 
-// Only the line that marks a journal as shared has the second version. A folder without it can
-// still be used by release 0.1.
+// A folder that has nothing of the second version can still be used by release 0.1.
 int version_of(const Json& json) {
-  return json.contains("shared") ? kSharedVersion : kFormatVersion;
+  const bool is_new = json.contains("shared") || json.contains("rewound") ||
+                      (json.contains("slim") && json.contains("members"));
+  return is_new ? kSecondVersion : kFormatVersion;
 }
 
 std::string versioned(Json json) {
@@ -201,6 +232,8 @@ auto decode(std::string_view text, const Convert& convert) -> decltype(convert(J
   } catch (const Json::exception&) {
     return std::nullopt;
   } catch (const UsageError&) {
+    return std::nullopt;
+  } catch (const std::invalid_argument&) {
     return std::nullopt;
   }
 }
@@ -223,7 +256,18 @@ std::string encode(const Settings& settings) {
 
 std::string encode(const Event& event) {
   if (event.type == Event::Type::Saved) {
-    return versioned({{"saved", record_json(event.record)}, {"size", event.size}});
+    Json json = {{"saved", record_json(event.record)}, {"size", event.size}};
+    if (event.duration_s) {
+      json["duration_s"] = *event.duration_s;
+    }
+    return versioned(std::move(json));
+  }
+  if (event.type == Event::Type::Rewound) {
+    return versioned({{"rewound", event.record.lineage.parent},
+                      {"abandoned", ranges_json(event.record.lineage.abandoned)},
+                      {"after", event.record.commit},
+                      {"order", event.order},
+                      {"run", event.record.run_id}});
   }
   if (event.type == Event::Type::Shared) {
     return versioned({{"shared", true}});
@@ -269,9 +313,19 @@ std::optional<Event> decode_event(std::string_view json) {
       event.record.metrics = metrics_from(fields.at("metrics"));
       return std::optional(std::move(event));
     }
+    if (fields.contains("rewound")) {
+      event.type = Event::Type::Rewound;
+      event.record.lineage = {fields.at("rewound"), ranges_from(fields.at("abandoned"))};
+      event.record.commit = fields.at("after");
+      event.record.run_id = fields.at("run");
+      return std::optional(std::move(event));
+    }
     event.size = fields.at("size");
     if (fields.contains("saved")) {
       event.record = record_from(fields.at("saved"));
+      if (fields.contains("duration_s")) {
+        event.duration_s = fields.at("duration_s").get<double>();
+      }
     } else {
       event.type = Event::Type::Damaged;
       event.record.name = local_name(fields.at("damaged"));

@@ -37,6 +37,11 @@ void History::add(Event event) {
         last = {std::move(event), ++finding_count_};
       }
       break;
+    case Event::Type::Rewound:
+      if (!events_.last_rewind || supersedes(events_.last_rewind->order)) {
+        events_.last_rewind = std::move(event);
+      }
+      break;
     case Event::Type::Shared:
       events_.marked_shared = true;
       break;
@@ -91,8 +96,9 @@ void History::add_late_metrics(const Record& record, Metrics& metrics) const {
 }
 
 std::uint64_t History::last_commit() const {
-  return std::max(events_.saves.empty() ? 0 : events_.saves.rbegin()->first,
-                  events_.reports.empty() ? 0 : events_.reports.rbegin()->first.first);
+  return std::max({events_.saves.empty() ? 0 : events_.saves.rbegin()->first,
+                   events_.reports.empty() ? 0 : events_.reports.rbegin()->first.first,
+                   events_.last_rewind ? events_.last_rewind->record.commit : 0});
 }
 
 }  // namespace waypost

@@ -1,10 +1,11 @@
 // What the journal's events add up to. Touches no file.
 //
-// An event may be added twice, and events from different files in any order: of two reports or
+// An event may be added twice, and events from different files in any order: of two rewinds, or two reports or
 // findings on the same thing, the one with the higher `order` holds.
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -32,6 +33,7 @@ class History {
   const Event* last_save_with(const std::string& file) const;
   const Finding* finding_on(const std::string& name) const;
   std::uint64_t finding_count() const { return finding_count_; }
+  const std::optional<Event>& last_rewind() const { return events_.last_rewind; }
   // Lays what was reported for this record's checkpoint over `metrics`.
   void add_late_metrics(const Record& record, Metrics& metrics) const;
   // The highest commit number in any event.
@@ -68,6 +70,7 @@ class History {
     // By commit and run id, and then by the metric's name.
     std::map<std::pair<std::uint64_t, std::string>, std::map<std::string, LateMetric>> reports{};
     std::vector<std::uint64_t> changed_commits{};
+    std::optional<Event> last_rewind{};
     std::uint64_t last_order = 0;
     bool marked_shared = false;
   };

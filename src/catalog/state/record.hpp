@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "catalog/state/name_filter.hpp"
 #include "waypost/checkpoint.hpp"
 #include "waypost/keep.hpp"
 
@@ -41,7 +42,7 @@ struct Member {
   std::string checksum;  // Of the whole file, but for the two cases below.
   // A Waypost file has checksums of its own, and `checksum` is the one that ends it.
   bool has_trailer = false;
-  std::string scratch{};  // In a group: its hidden name until it is moved into place.
+  std::string scratch{};  // Its hidden name, if it has one until it is moved into place.
   bool imported = false;  // Another program wrote it, and `checksum` covers only its end.
 
   bool operator==(const Member&) const = default;
@@ -61,7 +62,13 @@ struct Record {
   bool pinned = false;       // When saved.
   std::vector<KeepRule> rules;
   std::vector<Member> members;  // Empty if the record lies in the checkpoint's only file.
+  // The trained tensors that held NaN at the run's first save. Nothing if nobody searched this one.
+  std::optional<NameFilter> nan_at_start{};
+  std::string nan_tensor{};         // The first other one that holds NaN, if there is one.
+  std::vector<std::string> slim{};  // The entries that it has left, sorted. Empty if it is whole.
 
+  bool has_diverged() const { return !nan_tensor.empty(); }
+  bool is_slim() const { return !slim.empty(); }
   bool is_imported() const { return !members.empty() && members.front().imported; }
 };
 
@@ -89,10 +96,12 @@ struct Settings {
 // One line of the journal.
 struct Event {
   enum class Type : std::uint8_t {
-    Saved,     // `record` and `size`.
+    Saved,     // `record`, `size` and `duration_s`.
     Damaged,   // The name in `record`, and `problem`. Holds while `size` and `modified_ns` do.
     Reported,  // The run id, commit number and late metrics in `record`.
     Shared,    // Makes release 0.1 refuse the folder. From here on there may be additions.
+    // Until a save follows the commit in `record`, the run goes on with the lineage in there.
+    Rewound,
   };
 
   Type type = Type::Saved;
@@ -100,7 +109,8 @@ struct Event {
   std::uint64_t size = 0;
   std::int64_t modified_ns = 0;
   std::string problem{};
-  std::uint64_t order = 0;  // Of a report or finding: above that of every one before it.
+  std::uint64_t order = 0;  // Of a report, finding or rewind: above that of every one before it.
+  std::optional<double> duration_s{};  // From the start of the save until it was durable.
 };
 
 }  // namespace waypost

@@ -38,7 +38,7 @@ DcpItems::Member DcpItems::open_member(const std::string& name) const {
   if (member.author.attempt != attempt_) {
     throw DamagedError("the contents are those of another save");
   }
-  if (dcp_member_name(member.author.rank) != name) {
+  if (dcp_member_name(member.author.rank, dcp_generation_of(name).value_or(0)) != name) {
     fail<DamagedError>("the contents are those of rank {}", member.author.rank);
   }
   for (const Blob& blob : member.index.blobs) {

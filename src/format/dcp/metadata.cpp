@@ -12,6 +12,7 @@
 #include "io/source.hpp"
 #include "value/geometry.hpp"
 #include "value/messages.hpp"
+#include "value/parse.hpp"
 
 namespace waypost {
 namespace {
@@ -168,7 +169,17 @@ std::vector<DcpEntry> read_dcp_entries(const Value& root) {
 
 }  // namespace
 
-std::string dcp_member_name(std::int64_t rank) { return compose("__{}_0.distcp", rank); }
+std::string dcp_member_name(std::int64_t rank, std::int64_t generation) {
+  return compose("__{}_{}.distcp", rank, generation);
+}
+
+std::optional<std::int64_t> dcp_generation_of(std::string_view member_name) {
+  if (!member_name.starts_with("__") || !member_name.ends_with(".distcp")) {
+    return std::nullopt;
+  }
+  const std::string_view stem = member_name.substr(0, member_name.rfind('.'));
+  return parse_whole<std::int64_t>(stem.substr(stem.rfind('_') + 1));
+}
 
 bool is_dcp_folder(FileSystem& fs, const Path& path) {
   return has_type(fs, path, FileType::Directory) &&

@@ -15,8 +15,11 @@ namespace waypost {
 inline constexpr const char* kDcpMetadataName = ".metadata";
 inline constexpr std::size_t kAttemptBytes = 16;
 
-// A member has the name that stock DCP would give it.
-std::string dcp_member_name(std::int64_t rank);
+// A member has a name that stock DCP would give it. Each rewrite of a folder raises the generation
+// of its members, so that the new ones can lie beside the old.
+std::string dcp_member_name(std::int64_t rank, std::int64_t generation = 0);
+// Nothing for any other name.
+std::optional<std::int64_t> dcp_generation_of(std::string_view member_name);
 
 // A folder whose save was cut off counts too.
 bool is_dcp_folder(FileSystem& fs, const Path& path);

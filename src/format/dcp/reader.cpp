@@ -106,8 +106,17 @@ class DcpIndexer {
     index_.root = state.root();
   }
 
+  const DcpItems::Member& member_of(std::int64_t rank) {
+    const auto stored = std::ranges::find_if(
+        metadata_.entries, [](const DcpEntry& entry) { return !entry.chunks.empty(); });
+    const auto generation = stored == metadata_.entries.end()
+                                ? std::nullopt
+                                : dcp_generation_of(stored->chunks.front().file);
+    return items_.member(dcp_member_name(rank, generation.value_or(0)));
+  }
+
   void fill_outline() {
-    const DcpItems::Member& first = items_.member(dcp_member_name(0));
+    const DcpItems::Member& first = member_of(0);
     index_.root = outline_of(first.index);
     index_.notes = first.index.notes;
     index_.info = first.index.info;
@@ -138,7 +147,7 @@ class DcpIndexer {
     if (view_ != nullptr && view_->world_size == first.author.world_size) {
       const Value own = take(compose("{}.{}", kRanksEntry, view_->rank));
       top.insert(top.end(), own.as<Dict>().entries.begin(), own.as<Dict>().entries.end());
-      index_.notes = items_.member(dcp_member_name(view_->rank)).index.notes;
+      index_.notes = member_of(view_->rank).index.notes;
     }
   }
 

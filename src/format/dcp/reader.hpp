@@ -3,13 +3,10 @@
 
 #include <map>
 
-#include "format/dcp/metadata.hpp"
+#include "format/dcp/member.hpp"
 #include "format/index.hpp"
 
 namespace waypost {
-
-// The top-level Dict of what each rank saved for itself.
-inline constexpr const char* kRanksEntry = "ranks";
 
 // What one rank needs of a folder.
 struct RankView {

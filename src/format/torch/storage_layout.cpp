@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <tuple>
+#include <unordered_map>
 
 #include "value/dtype_table.hpp"
 #include "value/geometry.hpp"
@@ -123,6 +124,19 @@ StorageLayout lay_out(std::span<const Tensor* const> tensors,
     first = next;
   }
   order_by_first_use(layout);
+  return layout;
+}
+
+StorageLayout lay_out_as_stored(std::span<const Tensor* const> tensors) {
+  StorageLayout layout;
+  std::unordered_map<const Storage*, std::size_t> records;
+  for (const Tensor* tensor : tensors) {
+    const auto [record, fresh] = records.try_emplace(tensor->storage.get(), layout.records.size());
+    if (fresh) {
+      layout.records.push_back(whole_storage(tensor->storage, DType::UInt8));
+    }
+    layout.placements.push_back({record->second, tensor->offset});
+  }
   return layout;
 }
 

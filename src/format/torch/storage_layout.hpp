@@ -28,4 +28,7 @@ struct StorageLayout {
 StorageLayout lay_out(std::span<const Tensor* const> tensors,
                       const std::unordered_set<const Tensor*>& unshared);
 
+// Each storage is one record, and each tensor lies in it where it does now.
+StorageLayout lay_out_as_stored(std::span<const Tensor* const> tensors);
+
 }  // namespace waypost

@@ -225,12 +225,12 @@ class TorchPickler final : public PickleWriter {
   std::pmr::unordered_map<const Tensor*, const Placement*> placements_{&arena_};
 };
 
-}  // namespace
+using LayOut = StorageLayout (*)(std::span<const Tensor* const>, const std::unordered_set<const Tensor*>&);
 
-Plan plan_torch_file(const Document& document, std::string record) {
+std::vector<ZipInput> records_of(const Document& document, std::string record, LayOut arrange) {
   const std::vector<const Tensor*> tensors = collect_tensors(document.root);
   const auto arrays = arrays_of_objects(document.root, tensors);
-  StorageLayout layout = lay_out(tensors, arrays);
+  StorageLayout layout = arrange(tensors, arrays);
   std::vector<std::string> keys(layout.records.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const std::size_t index = layout.placements[i].record;
@@ -256,7 +256,19 @@ Plan plan_torch_file(const Document& document, std::string record) {
   for (std::size_t i = 0; i < keys.size(); ++i) {
     inputs.push_back({"data/" + keys[i], std::move(layout.records[i])});
   }
-  return plan_zip(std::move(inputs));
+  return inputs;
+}
+
+}  // namespace
+
+Plan plan_torch_file(const Document& document, std::string record, LateContents final_record) {
+  return plan_zip(records_of(document, std::move(record), lay_out), std::move(final_record));
+}
+
+Plan plan_torch_copy(const Document& document, std::string record) {
+  return plan_zip(records_of(document, std::move(record), [](auto tensors, const auto& /*arrays*/) {
+    return lay_out_as_stored(tensors);
+  }));
 }
 
 }  // namespace waypost

@@ -17,7 +17,10 @@ std::uint64_t end_of(const ZipEntry& entry) {
 // Gap i lies before the data of entry i. The last one takes in the digest and the directory.
 class ZipFraming final : public Framing {
  public:
-  explicit ZipFraming(std::vector<ZipEntry> entries) : entries_(std::move(entries)) {}
+  ZipFraming(std::vector<ZipEntry> entries, LateContents first)
+      : entries_(std::move(entries)), first_(std::move(first)) {}
+
+  std::string head(std::span<const std::uint32_t> /*crcs*/) const override { return head_; }
 
   void write(std::uint64_t offset, std::span<std::byte> window,
              std::span<const std::uint32_t> crcs) override {
@@ -51,6 +54,7 @@ class ZipFraming final : public Framing {
     ZipEntry& entry = entries_[next_];
     gap += local_header(entry);
     if (next_ + 1 == entries_.size()) {
+      amend_first();
       const std::string contents = digest(entries_);
       entry.crc = crc32(bytes_of(contents));
       gap += contents + data_descriptor(entry) + directory(entries_, end_of(entry));
@@ -58,14 +62,28 @@ class ZipFraming final : public Framing {
     return gap;
   }
 
+  void amend_first() {
+    if (!first_) {
+      return;
+    }
+    ZipEntry& entry = entries_.front();
+    const std::string contents = first_();
+    if (const std::uint32_t crc = crc32(bytes_of(contents)); crc != entry.crc) {
+      entry.crc = crc;
+      head_ = local_header(entry) + contents + data_descriptor(entry);
+    }
+  }
+
   std::vector<ZipEntry> entries_;
+  LateContents first_;
+  std::string head_;
   std::size_t next_ = 0;
   std::string gap_;  // Gap `next_`, once made.
 };
 
 }  // namespace
 
-Plan plan_zip(std::vector<ZipInput> inputs) {
+Plan plan_zip(std::vector<ZipInput> inputs, LateContents first) {
   Plan plan;
   plan.parts.reserve(inputs.size());
   std::vector<ZipEntry> entries;
@@ -82,7 +100,7 @@ Plan plan_zip(std::vector<ZipInput> inputs) {
   }
   add(std::string(kDigestEntry), kCrcTextBytes);
   plan.size += directory_bytes(entries);
-  plan.framing = std::make_unique<ZipFraming>(std::move(entries));
+  plan.framing = std::make_unique<ZipFraming>(std::move(entries), std::move(first));
   return plan;
 }
 

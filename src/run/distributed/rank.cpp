@@ -32,20 +32,22 @@ Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, 
   const auto result = std::make_shared<Checkpoint>();
   // The transaction is kept until the others know of a failure, since their files go with it.
   const auto transaction = std::exchange(begun_, nullptr);
-  const auto commit = [&engine = engine_, part, path, result, ranks_differ,
+  const auto search = std::make_shared<NanSearch>(share.trained);
+  const auto commit = [&engine = engine_, part, path, result, ranks_differ, search,
                        transaction](const Producer& produce) {
     try {
       if (transaction) {
-        part->assemble(*transaction, produce);
+        engine.judge_divergence(*transaction, part->assemble(*transaction, produce, *search));
         if (ranks_differ) {  // Release 0.1 would give every rank the values of rank 0.
           engine.raise_version();
         }
         *result = engine.commit(*transaction);
         engine.record_commit();  // A rank that hears of the save may follow `latest` at once.
-        part->announce(result->size);
+        part->announce({result->size, result->diverged});
       } else {
-        const std::uint64_t size_bytes = part->deliver(produce);
-        *result = to_checkpoint(path, part->record(), size_bytes, part->record().pinned);
+        const Committed committed = part->deliver(produce, *search);
+        *result = to_checkpoint(path, part->record(), committed.size_bytes, part->record().pinned);
+        result->diverged = committed.diverged;
       }
     } catch (...) {
       part->give_up(std::current_exception());
@@ -58,6 +60,7 @@ Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, 
   try {
     SaveJob job{compose("step {}", record.step), path, plan_dcp_member(part->author(), share),
                 commit, std::move(late)};
+    search->attach(job.plan, share.by_key());
     return {engine_.submit(lock, record, std::move(job), feeder, wait), result};
   } catch (...) {
     part->give_up(std::current_exception());

@@ -5,10 +5,8 @@
 #include <charconv>
 #include <set>
 #include <thread>
-#include <unordered_map>
 
 #include "catalog/state/codec.hpp"
-#include "format/reader.hpp"
 #include "io/process.hpp"
 #include "io/threads.hpp"
 #include "value/messages.hpp"
@@ -21,6 +19,8 @@ constexpr std::uint64_t kVerdictSlots = 16;
 constexpr std::size_t kVerdictBytes = 1024;
 // How long a network file system may take to show what another machine did.
 constexpr Seconds kVisibleWithin{5};
+
+constexpr std::string_view kDivergedMark = " diverged";
 
 // A code is 0 for success, an errno value, or one of these.
 constexpr int kTimedOut = -1;
@@ -172,12 +172,17 @@ void find_mark(const Folder& folder, const Team& team, const std::string& mark) 
   }
 }
 
-void RankCommit::post_receipt(int code, const std::string& text) const {
+// The notice is followed by the paths of the tensors that hold NaN, each ended by a zero.
+void RankCommit::post_receipt(int code, const std::string& text, std::span<const std::string> with_nan) const {
+  std::string contents = notice_line(ticket_.attempt, code, text);
+  for (const std::string& path : with_nan) {
+    contents += path + '\0';
+  }
   const Path receipt = scratch() / receipt_name(team_.rank);
   const ScratchGuard draft(folder_.fs, scratch_path(receipt, Scratch::Catalog));
   // It needs no sync: a crash before the commit loses the whole attempt.
   write_all(*folder_.fs.open(draft.path(), OpenMode::Create), 0,
-            bytes_of(notice_line(ticket_.attempt, code, text)), Cache::Use);
+            bytes_of(contents), Cache::Use);
   folder_.fs.rename(draft.path(), receipt, Overwrite::No);
 }
 
@@ -185,7 +190,7 @@ void RankCommit::post_verdict(int code, const std::string& text) const {
   write_slot(folder_, record().commit % kVerdictSlots, notice_line(ticket_.attempt, code, text));
 }
 
-std::vector<std::string> RankCommit::await_receipts() const {
+std::vector<std::string> RankCommit::await_receipts(std::vector<std::string>& with_nan) const {
   std::vector<std::string> receipts(static_cast<std::size_t>(team_.size));
   std::set<std::int64_t> silent;
   for (std::int64_t rank = 1; rank < team_.size; ++rank) {
@@ -194,8 +199,11 @@ std::vector<std::string> RankCommit::await_receipts() const {
   // A receipt is opened only once it is listed, since its absence would be remembered.
   const auto has_reported = [&](std::int64_t rank) {
     folder_.fs.revalidate(scratch() / receipt_name(rank));
-    const auto notice = notice_in(
-        read_file(folder_.fs, scratch() / receipt_name(rank)).value_or(""), ticket_.attempt);
+    const std::string contents = read_file(folder_.fs, scratch() / receipt_name(rank)).value_or("");
+    const auto notice = notice_in(std::string_view(contents).substr(0, kVerdictBytes), ticket_.attempt);
+    for (std::size_t at = kVerdictBytes; notice && at < contents.size(); at += with_nan.back().size() + 1) {
+      with_nan.emplace_back(contents.c_str() + at);
+    }
     if (notice && notice->code != 0) {
       throw_notice(*notice, rank, scratch(), record().step);
     }
@@ -220,13 +228,13 @@ std::vector<std::string> RankCommit::await_receipts() const {
   return receipts;
 }
 
-void RankCommit::assemble(Transaction& transaction, const Producer& produce) const {
+std::vector<std::string> RankCommit::assemble(Transaction& transaction, const Producer& produce, const NanSearch& search) const {
   transaction.write(dcp_member_name(0), produce);
-  const std::vector<std::string> receipts = await_receipts();
-  DcpMetadata metadata{{}, ticket_.attempt};
-  std::unordered_map<std::string, std::size_t> positions;
+  std::vector<std::string> with_nan = search.found();
+  const std::vector<std::string> receipts = await_receipts(with_nan);
+  std::vector<std::string> names;
   for (std::int64_t rank = 0; rank < team_.size; ++rank) {
-    const std::string name = dcp_member_name(rank);
+    const std::string& name = names.emplace_back(dcp_member_name(rank));
     if (rank > 0) {
       folder_.fs.revalidate(scratch() / name);
       transaction.adopt(name);
@@ -237,29 +245,21 @@ void RankCommit::assemble(Transaction& transaction, const Producer& produce) con
                     record().step, rank);
       }
     }
-    const Reader member(folder_.fs, scratch() / name, Check::WhatIsRead);
-    for (DcpEntry& entry : entries_of(member.index())) {
-      const auto [position, fresh] = positions.try_emplace(entry.key, metadata.entries.size());
-      if (fresh) {
-        metadata.entries.push_back(std::move(entry));
-      } else {
-        metadata.entries[position->second].chunks.push_back(std::move(entry.chunks.front()));
-      }
-    }
   }
-  transaction.write(kDcpMetadataName, text_producer(write_dcp_metadata(metadata)));
+  transaction.write(kDcpMetadataName, text_producer(write_dcp_metadata(describe_dcp_members(folder_.fs, scratch(), names))));
+  return with_nan;
 }
 
-void RankCommit::announce(std::uint64_t size_bytes) const {
+void RankCommit::announce(const Committed& committed) const {
   try {
-    post_verdict(0, std::to_string(size_bytes));
+    post_verdict(0, compose("{}{}", committed.size_bytes, committed.diverged ? kDivergedMark : ""));
   } catch (const IoError& error) {
     warn(compose("step {} is saved, but the other ranks cannot be told: {}", record().step,
                  error.what()));
   }
 }
 
-std::optional<std::uint64_t> RankCommit::look_for_verdict() const {
+std::optional<Committed> RankCommit::look_for_verdict() const {
   const auto verdict = read_slot(folder_, record().commit % kVerdictSlots, ticket_.attempt);
   if (!verdict) {
     return std::nullopt;
@@ -270,32 +270,32 @@ std::optional<std::uint64_t> RankCommit::look_for_verdict() const {
   }
   std::uint64_t size_bytes = 0;
   std::from_chars(verdict->text.data(), verdict->text.data() + verdict->text.size(), size_bytes);
-  return size_bytes;
+  return Committed{size_bytes, verdict->text.ends_with(kDivergedMark)};
 }
 
-std::uint64_t RankCommit::deliver(const Producer& produce) {
+Committed RankCommit::deliver(const Producer& produce, const NanSearch& search) {
   const std::string name = dcp_member_name(team_.rank);
   try {
     folder_.fs.revalidate(scratch());
     write_new_file(folder_.fs, scratch() / name, produce);
     const Member member = describe_member(folder_.fs, scratch() / name, name);
     written_ = true;
-    post_receipt(0, fingerprint(member));
+    post_receipt(0, fingerprint(member), search.found());
   } catch (const IoError& error) {
     look_for_verdict();  // If rank 0 has removed the folder, it knows the cause.
     throw IoError(error.code(), error.path(), compose("rank {} {}", team_.rank, error.action()));
   }
-  std::optional<std::uint64_t> size_bytes;
+  std::optional<Committed> committed;
   poll_until(2 * team_.timeout, [&] {
-    size_bytes = look_for_verdict();
-    return size_bytes.has_value();
+    committed = look_for_verdict();
+    return committed.has_value();
   });
-  if (!size_bytes) {
+  if (!committed) {
     fail<TimeoutError>("step {} is not known to be saved: rank 0 gave no verdict within {:g} s",
                        record().step, 2 * team_.timeout.count());
   }
   folder_.fs.revalidate(folder_.path / record().name);  // The caller may open it at once.
-  return *size_bytes;
+  return *committed;
 }
 
 // Rank 0 may have cleared the folder before this rank had written to it.

@@ -7,6 +7,7 @@
 
 #include "catalog/transaction.hpp"
 #include "format/dcp/member.hpp"
+#include "format/nan_search.hpp"
 
 namespace waypost {
 
@@ -32,7 +33,13 @@ struct Ticket {
 std::string leave_mark(const Folder& folder);
 void find_mark(const Folder& folder, const Team& team, const std::string& mark);
 
-// One rank's part in one save.
+// What rank 0 tells the others of a save that is durable.
+struct Committed {
+  std::uint64_t size_bytes = 0;
+  bool diverged = false;
+};
+
+// One rank's part in one save. `search` is that of the plan which `produce` carries out.
 class RankCommit {
  public:
   RankCommit(Folder folder, Team team, Ticket ticket)
@@ -42,22 +49,22 @@ class RankCommit {
   Authorship author() const { return {ticket_.attempt, team_.rank, team_.size}; }
 
   // For rank 0: writes its member, takes in the others', and adds the metadata. Throws the first
-  // failure of any rank, or TimeoutError naming those that stay silent.
-  void assemble(Transaction& transaction, const Producer& produce) const;
+  // failure of any rank, or TimeoutError naming those that stay silent. Returns what the searches of all ranks have found.
+  std::vector<std::string> assemble(Transaction& transaction, const Producer& produce, const NanSearch& search) const;
   // For rank 0, once the commit is durable.
-  void announce(std::uint64_t size_bytes) const;
+  void announce(const Committed& committed) const;
 
-  // For the other ranks. Returns the checkpoint's size once rank 0 has committed it.
-  std::uint64_t deliver(const Producer& produce);
+  // For the other ranks. Returns once rank 0 has committed the checkpoint.
+  Committed deliver(const Producer& produce, const NanSearch& search);
 
   // Tells the other ranks, if it can, so that they need not wait.
   void give_up(const std::exception_ptr& failure) const noexcept;
 
  private:
   Path scratch() const { return folder_.path / ticket_.scratch; }
-  std::vector<std::string> await_receipts() const;
-  std::optional<std::uint64_t> look_for_verdict() const;
-  void post_receipt(int code, const std::string& text) const;
+  std::vector<std::string> await_receipts(std::vector<std::string>& with_nan) const;
+  std::optional<Committed> look_for_verdict() const;
+  void post_receipt(int code, const std::string& text, std::span<const std::string> with_nan = {}) const;
   void post_verdict(int code, const std::string& text) const;
   void withdraw() const noexcept;
 

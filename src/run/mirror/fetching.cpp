@@ -16,7 +16,7 @@ std::optional<Transfer> to_fetch(Mirror& mirror, const Selector& source) {
   const std::string place = quote_path(mirror.files().root());
   while (true) {
     const Inventory both = mirror.merged();
-    auto entries = candidates(both, source);
+    auto entries = candidates_to_resume(both, source);
     const bool none_at_all = entries.empty();
     // The resume that follows will report the damage of those that the folder has.
     std::erase_if(entries, [&](const Entry* entry) {
@@ -48,7 +48,8 @@ std::optional<Transfer> to_fetch(Mirror& mirror, const Selector& source) {
     }
     const Entry& chosen = *entries[*fallback.chosen()];
     const Entry* own = mirror.local().find(chosen.name);
-    if (own == nullptr || !own->is_usable() || !is_same_save(own->record, chosen.record)) {
+    if (own == nullptr || !own->is_usable() || !is_same_save(own->record, chosen.record) ||
+ (is_latest(source) && own->record.is_slim())) {
       return mirror.transfer_of(chosen);
     }
     if (mirror.verify_here(*own)) {

@@ -32,6 +32,10 @@ std::vector<Event> news_from(Mirror& mirror, bool theirs_is_newer) {
       news.push_back(std::move(report));
     }
   }
+  const Event* rewind = theirs.rewind();
+  if (const auto& own = ours.last_rewind(); rewind != nullptr && (!own || own->order < rewind->order)) {
+    news.push_back(*rewind);
+  }
   return news;
 }
 

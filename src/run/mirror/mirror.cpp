@@ -64,6 +64,11 @@ std::vector<std::string> Mirror::find_leftovers(const Inventory& remote) {
     }
     keys.push_back(files_.key_of(marker));
   }
+  for (const Entry& entry : remote.entries()) {
+    for (const Path& file : superseded_files(folder, entry)) {
+      keys.push_back(files_.key_of(file));
+    }
+  }
   return keys;
 }
 
@@ -139,9 +144,9 @@ Inventory Mirror::merged() {
     names.push_back(entry.name);
   }
   both.erase(names);
-  // Of two with one name the later stays, so a sound one wins over a damaged.
+  // Of two with one name the later stays, so a sound one wins over a damaged, and a whole over a slim.
   std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
-    return std::pair(a.record.commit, a.is_usable()) < std::pair(b.record.commit, b.is_usable());
+    return std::tuple(a.record.commit, a.is_usable(), !a.record.is_slim()) < std::tuple(b.record.commit, b.is_usable(), !b.record.is_slim());
   });
   for (Entry& entry : entries) {
     if (entry.status != EntryStatus::Copy && entry.shape != Shape::Group) {

@@ -32,6 +32,13 @@ std::vector<Transfer> missing(Mirror& mirror) {
 
 bool is_fit_to_send(Mirror& mirror, const Transfer& transfer) {
   const Entry* entry = mirror.local().find(transfer.name);
+  if (entry != nullptr && !mirror.local().is_unchanged(*entry)) {  // It may have been made slim.
+    mirror.local().rescan();
+    entry = mirror.local().find(transfer.name);
+  }
+  if (entry != nullptr && mirror.transfer_of(*entry).keys != transfer.keys) {
+    return false;
+  }
   if (entry != nullptr && !mirror.verify_here(*entry)) {
     mirror.warn_once(compose("{} is damaged: {}. It is not uploaded",
                              quote_path(mirror.local().folder().path / entry->name),
@@ -51,6 +58,22 @@ bool confirm(Mirror& mirror, const Transfer& transfer) {
   }
   remote.set_integrity(transfer.name, Integrity::sound());
   return true;
+}
+
+std::vector<Transfer> to_replace_by_slim(Mirror& mirror) {
+  std::vector<Transfer> transfers;
+  const RetentionPlan plan = plan_retention(mirror.remote());
+  if (plan.unverified() != nullptr || mirror.local().has_damaged_settings()) {
+    return transfers;
+  }
+  mirror.local().rescan();
+  for (const auto& [theirs, only] : plan.to_slim) {
+    const Entry* ours = mirror.local().find(theirs.name);
+    if (ours != nullptr && ours->is_usable() && is_same_save(ours->record, theirs.record) && ours->record.slim == only) {
+      transfers.push_back(mirror.transfer_of(*ours));
+    }
+  }
+  return transfers;
 }
 
 std::pair<std::vector<Transfer>, std::optional<Transfer>> retirement(Mirror& mirror) {

@@ -1,5 +1,8 @@
 #include "run/save/trainer_saves.hpp"
 
+#include <algorithm>
+
+#include "format/nan_search.hpp"
 #include "format/safetensors/writer.hpp"
 #include "io/crc32.hpp"
 #include "run/files.hpp"
@@ -44,8 +47,13 @@ TrainerSaves::TrainerSaves(FileSystem& fs, const Path& path)
     : folder_(fs, path, true, TrainerFolder::Tenure::Lifetime),
       scratch_(fs, scratch_path(folder_.folder().path / "saving", Scratch::Catalog)) {}
 
-void TrainerSaves::begin(std::int64_t step, bool blocking) {
+void TrainerSaves::begin(std::int64_t step, bool blocking, const std::vector<std::string>& parameters) {
   wait();
+  with_nan_.clear();
+  trained_ = {"optimizer.state"};
+  for (const std::string& name : parameters) {
+    trained_.push_back("model." + name);
+  }
   label_ = compose("step {}", step);
   blocking_ = blocking;
   writer_.begin_batch();
@@ -58,11 +66,14 @@ void TrainerSaves::write(const Value& value, const Path& file, Feeder* feeder) {
   if (crc) {
     plan.framing = std::make_unique<SummingFraming>(plan, crc);
   }
-  const auto commit = [this, file, crc](const Producer& produce) {
+  const auto search = std::make_shared<NanSearch>(trained_);
+  search->attach(plan, Dict{{file.stem() == "optimizer" ? "optimizer" : "model", value}});
+  const auto commit = [this, file, crc, search](const Producer& produce) {
     // Some subclasses have every rank write the weights, so the bytes go to a file of their own.
     FileSystem& fs = folder_.folder().fs;
     const Path own = scratch_path(file, Scratch::Catalog);
     write_new_file(fs, own, produce);
+    std::ranges::copy(search->found(), std::back_inserter(with_nan_));
     if (crc) {
       folder_.vouch_for(own, *crc);
     }
@@ -76,6 +87,7 @@ void TrainerSaves::publish(const Path& written, const TrainerSave& save) {
   writer_.after_saves(label_, written, [this, written, save, retires = !blocking_](bool all_saved) {
     const ScratchGuard remains(folder_.folder().fs, written.parent_path());
     if (all_saved) {
+      folder_.note_nan(with_nan_);
       folder_.publish(written, save);
     }
     if (all_saved && retires) {

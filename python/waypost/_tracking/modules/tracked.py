@@ -92,6 +92,8 @@ class TrackedModule(Tracked):
         notes |= as_tracked.unlisted.capture(self.path, names, state, capturing)
         notes |= as_tracked.numbers.capture(names)
         notes |= note_generators(names, as_tracked.generator_holders)
+        prefix = f"{self.path}."
+        capturing.trained += [prefix + key for key, one in parameters.items() if one.requires_grad]
         notes |= self._leave_out(state, parameters, capturing)
         # A lazy tensor that has seen no batch yet has no values, and a safe load refuses its class.
         if lazy := [key for key, value in state.items() if issubclass(type(value), _LAZY)]:
@@ -113,6 +115,11 @@ class TrackedModule(Tracked):
         frozen = self._frozen_keys(names)
         tensors = {id(each): each for key, each in names.tensors().items() if key not in frozen}
         return sum(one.numel() * one.element_size() for one in tensors.values() if has_shape(one))
+
+    def frozen_bytes(self) -> int:
+        """The size of the frozen parameters that `Trainable` would leave out."""
+        frozen = {id(each): each for each in Names(self.obj).parameters().values() if not each.requires_grad}
+        return sum(one.numel() * one.element_size() for one in frozen.values() if has_shape(one))
 
     def tensors(self) -> list[Any]:
         return list(filter(has_shape, Names(self.obj).tensors().values()))
@@ -165,6 +172,9 @@ class TrackedTrainable(TrackedModule):
 
     def _frozen_keys(self, names: Names) -> set[str]:
         return set(self._base.among(names.parameters()))
+
+    def frozen_bytes(self) -> int:
+        return 0
 
     def start_watching(self) -> None:
         super().start_watching()

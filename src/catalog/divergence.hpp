@@ -1,0 +1,28 @@
+// A checkpoint has diverged if a trained tensor holds NaN, and did not at the run's first save.
+//
+// Each record repeats which tensors did, so that this still holds once the first save is retired.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "catalog/inventory.hpp"
+
+namespace waypost {
+
+// By how much `judge_divergence` can lengthen an encoded record.
+inline constexpr std::size_t kDivergenceBytes = 1024;
+
+// Notes the verdict in the record of a save that is about to be committed. `with_nan` has the paths
+// of its trained tensors that hold NaN.
+void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan, Record& record);
+
+// Warns if the newest checkpoint has diverged, unless the one before it had too.
+void warn_of_divergence(const Inventory& inventory);
+
+// As in "'model.weight' holds NaN".
+std::string divergence_text(const Record& record);
+// The warning for a diverged checkpoint that is taken for want of another.
+std::string no_good_checkpoint_text(const Path& path, const Record& record);
+
+}  // namespace waypost
