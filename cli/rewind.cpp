@@ -7,8 +7,7 @@ namespace {
 class Rewind final : public Command {
  public:
   Usage usage() override {
-    return {"rewind",
-            "Make a checkpoint the one that the next resume takes; deletes nothing",
+    return {"rewind", "Make a checkpoint the one that the next resume takes; deletes nothing",
             "  waypost rewind runs/demo 500\n"
             "  waypost rewind runs/demo best\n"
             "  waypost rewind runs/demo/step-00000500.pt\n",
@@ -21,8 +20,9 @@ class Rewind final : public Command {
     if (json) {
       print_json(checkpoint_json(checkpoint));
     } else {
-      print_line(compose("The next resume takes {} (step {}). Later checkpoints stay until 'waypost prune'.",
-                         paint(checkpoint.path.filename().native(), Colour::Bold), checkpoint.step));
+      print_line(compose(
+          "The next resume takes {} (step {}). Later checkpoints stay until 'waypost prune'.",
+          paint(checkpoint.path.filename().native(), Colour::Bold), checkpoint.step));
     }
     return Status::Fine;
   }

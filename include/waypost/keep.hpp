@@ -27,7 +27,8 @@ enum class Mode : std::uint8_t { Min, Max };
 // Keeps the `n` best by a metric. NaN or a missing metric is never best; ties go to the
 // earlier.
 struct Best {
-  Best(std::int64_t count, std::string metric_name, Mode direction, const std::vector<std::string>& entries = {});
+  Best(std::int64_t count, std::string metric_name, Mode direction,
+       const std::vector<std::string>& entries = {});
   bool operator==(const Best&) const = default;
 
   std::int64_t n;

@@ -159,8 +159,8 @@ class Run : public RunView {
 
   // `save` may return views of live memory, which is copied before Run::save returns.
   // `check`, if given, throws to refuse a checkpoint before any object has been changed.
-  // `trained` lists the dotted keys of the state in which NaN means a divergence. By default that is
-  // all of "model", and the "state" of a Dict that has "param_groups", as an optimizer's does.
+  // `trained` lists the dotted keys of the state in which NaN means a divergence. By default that
+  // is all of "model", and the "state" of a Dict that has "param_groups", as an optimizer's does.
   void track(std::string name, std::function<Value()> save,
              std::function<void(const Value&)> restore,
              std::function<void(const Value&)> check = {},
@@ -170,9 +170,9 @@ class Run : public RunView {
   Pending<Checkpoint> save(std::int64_t step, const Metrics& metrics = {},
                            const SaveOptions& options = {});
 
-  // Restores the tracked objects, or returns nothing in a new run. Passes over damaged and diverged checkpoints
-  // with a warning, and throws DamagedError if none is sound. A failure leaves the objects as they
-  // were.
+  // Restores the tracked objects, or returns nothing in a new run. Passes over damaged and diverged
+  // checkpoints with a warning, and throws DamagedError if none is sound. A failure leaves the
+  // objects as they were.
   std::optional<Checkpoint> resume(const Selector& source = Which::Latest,
                                    const ResumeOptions& options = {});
 

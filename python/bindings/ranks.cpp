@@ -112,14 +112,15 @@ void bind_ranks(nb::module_& module) {
            })
       .def(
           "save",
-          [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes, const nb::bytes& trained,
-             const RunInfo& info, bool wait, bool ranks_differ,
+          [](Rank& rank, const nb::bytes& ticket, Snapshot& snapshot, const std::string& notes,
+             const nb::bytes& trained, const RunInfo& info, bool wait, bool ranks_differ,
              const std::optional<Overlapped>& overlapped) {
             const std::string_view text(ticket.c_str(), ticket.size());
             const auto& parts = snapshot.root().at("").as<Tuple>().items;
             const Unlocked unlocked;
-            return rank.save(text, {parts.at(0), parts.at(1), notes, info.stored(), paths_in(trained)}, &snapshot,
-                             wait, ranks_differ, overlapped ? overlapped->copy : nullptr);
+            return rank.save(
+                text, {parts.at(0), parts.at(1), notes, info.stored(), paths_in(trained)},
+                &snapshot, wait, ranks_differ, overlapped ? overlapped->copy : nullptr);
           },
           "ticket"_a, "snapshot"_a, "notes"_a, "trained"_a, "info"_a, "wait"_a, "ranks_differ"_a,
           "late"_a = nb::none())

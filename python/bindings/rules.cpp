@@ -20,12 +20,21 @@ void bind_rules(nb::module_& module) {
   const auto only = "only"_a = Names();
   nb::class_<Last>(module, "Last").def(nb::init<std::int64_t, const Names&>(), "count"_a, only);
   nb::class_<Best>(module, "Best")
-      .def("__init__", [](Best* rule, std::int64_t count, std::string metric, bool highest, const Names& entries) {
-        new (rule) Best(count, std::move(metric), highest ? Mode::Max : Mode::Min, entries);
-      }, "count"_a, "metric"_a, "highest"_a, only);
+      .def(
+          "__init__",
+          [](Best* rule, std::int64_t count, std::string metric, bool highest,
+             const Names& entries) {
+            new (rule) Best(count, std::move(metric), highest ? Mode::Max : Mode::Min, entries);
+          },
+          "count"_a, "metric"_a, "highest"_a, only);
   nb::class_<Every>(module, "Every")
-      .def_static("steps", [](std::int64_t steps, const Names& entries) { return Every(steps, entries); }, "steps"_a, only)
-      .def_static("seconds", [](double seconds, const Names& entries) { return Every(Seconds(seconds), entries); }, "seconds"_a, only);
+      .def_static(
+          "steps", [](std::int64_t steps, const Names& entries) { return Every(steps, entries); },
+          "steps"_a, only)
+      .def_static(
+          "seconds",
+          [](double seconds, const Names& entries) { return Every(Seconds(seconds), entries); },
+          "seconds"_a, only);
   nb::class_<Overhead>(module, "Overhead").def(nb::init<double>());
 }
 

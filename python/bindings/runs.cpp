@@ -11,8 +11,8 @@ namespace waypost::bindings {
 namespace {
 
 std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
-                                    std::vector<Every> every, const Overhead* overhead, const nb::bytes& filename,
-                                    std::vector<int> stop_on,
+                                    std::vector<Every> every, const Overhead* overhead,
+                                    const nb::bytes& filename, std::vector<int> stop_on,
                                     std::optional<std::uint64_t> max_staging_bytes,
                                     bool is_writer) {
   RunOptions options{{},
@@ -95,28 +95,32 @@ void bind_runs(nb::module_& module) {
   module.def("is_drilled", drill::is_active);
   module.def("refuse_in_drill", [](const std::string& what) { drill::refuse(what); });
   nb::class_<Engine>(module, "Engine")
-      .def_static("open", open_engine, "path"_a, "keep"_a, "every"_a, "overhead"_a.none(), "filename"_a, "stop_on"_a,
-                  "max_staging_bytes"_a.none(), "is_writer"_a)
+      .def_static("open", open_engine, "path"_a, "keep"_a, "every"_a, "overhead"_a.none(),
+                  "filename"_a, "stop_on"_a, "max_staging_bytes"_a.none(), "is_writer"_a)
       .def("view", &Engine::view)
       .def("check_save", &Engine::check_save, WithoutGil())
       .def(
           "save",
           [](Engine& engine, std::int64_t step, const Metrics& metrics, Snapshot& snapshot,
-             const std::string& notes, const nb::bytes& trained, const RunInfo& info, bool pin, bool wait,
-             Overlapped* overlapped) {
-            return engine.save(step, metrics, {snapshot.root(), notes, info.stored(), paths_in(trained)}, &snapshot,
-                               pin, wait, overlapped == nullptr ? nullptr : overlapped->copy);
+             const std::string& notes, const nb::bytes& trained, const RunInfo& info, bool pin,
+             bool wait, Overlapped* overlapped) {
+            return engine.save(
+                step, metrics, {snapshot.root(), notes, info.stored(), paths_in(trained)},
+                &snapshot, pin, wait, overlapped == nullptr ? nullptr : overlapped->copy);
           },
           "step"_a, "metrics"_a, "snapshot"_a, "notes"_a, "trained"_a, "info"_a, "pin"_a, "wait"_a,
           "late"_a = nb::none(), WithoutGil())
       .def("resume", resume, WithoutGil())
       .def("is_called_for", &Engine::is_called_for, WithoutGil())
       .def("is_affordable", &Engine::is_affordable)
-      .def("note_blocked", [](Engine& engine, double seconds) { engine.meter().note_blocked(Seconds(seconds)); })
-      .def("stats", [](Engine& engine) {
-        const Stats stats = engine.meter().stats();
-        return nb::make_tuple(stats.saves, stats.blocked_s, stats.write_s, stats.bytes, stats.overhead);
-      })
+      .def("note_blocked",
+           [](Engine& engine, double seconds) { engine.meter().note_blocked(Seconds(seconds)); })
+      .def("stats",
+           [](Engine& engine) {
+             const Stats stats = engine.meter().stats();
+             return nb::make_tuple(stats.saves, stats.blocked_s, stats.write_s, stats.bytes,
+                                   stats.overhead);
+           })
       .def("stopping", &Engine::stopping)
       .def("step", &Engine::step)
       .def("is_best", &Engine::is_best, WithoutGil())
@@ -126,7 +130,12 @@ void bind_runs(nb::module_& module) {
             engine.drain(to_seconds(timeout_s));
           },
           "timeout_s"_a = nb::none(), WithoutGil())
-      .def("apply_retention", [](Engine& engine, std::optional<double> timeout_s) { return engine.apply_retention(to_seconds(timeout_s)); }, "timeout_s"_a.none(), WithoutGil())
+      .def(
+          "apply_retention",
+          [](Engine& engine, std::optional<double> timeout_s) {
+            return engine.apply_retention(to_seconds(timeout_s));
+          },
+          "timeout_s"_a.none(), WithoutGil())
       .def(
           "avoid_names",
           [](Engine& engine, const std::vector<Path>& names) {

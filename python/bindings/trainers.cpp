@@ -25,7 +25,9 @@ void bind_trainer_saves(nb::module_& module) {
       .def("scratch", [](Self& self) { return self.saves->scratch(); })
       .def(
           "begin",
-          [](Self& self, std::int64_t step, bool blocking, const nb::bytes& parameters) { self.saves->begin(step, blocking, paths_in(parameters)); },
+          [](Self& self, std::int64_t step, bool blocking, const nb::bytes& parameters) {
+            self.saves->begin(step, blocking, paths_in(parameters));
+          },
           WithoutGil())
       .def(
           "write",

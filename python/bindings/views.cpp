@@ -43,10 +43,11 @@ void bind_view(nb::module_& module) {
           WithoutGil())
       .def("report", &RunView::report, WithoutGil())
       .def("rewind", &RunView::rewind, WithoutGil())
-      .def("prune", [](const RunView& view, const nb::list& keep, bool dry_run) {
-        const std::vector<KeepRule> rules = to_rules(keep);
-        return without_gil([&] { return view.prune(rules, dry_run); });
-      })
+      .def("prune",
+           [](const RunView& view, const nb::list& keep, bool dry_run) {
+             const std::vector<KeepRule> rules = to_rules(keep);
+             return without_gil([&] { return view.prune(rules, dry_run); });
+           })
       .def(
           "follow",
           [](const RunView& view, std::optional<double> timeout_s) {

@@ -115,8 +115,10 @@ void Catalog::store_settings() {
     // The run must open all the same, and `prune` needs the new rules to make room.
     settings_are_owed_ = true;
     if (!stored || !overwrite_settings(folder_, json, stored->size())) {
-      warn(compose("the disk is too full to store the keep rules in {}; until a save has, give 'waypost prune' its rules with --keep",
-                   quote_path(folder_.path)));
+      warn(
+          compose("the disk is too full to store the keep rules in {}; until a save has, give "
+                  "'waypost prune' its rules with --keep",
+                  quote_path(folder_.path)));
       return;
     }
   }
@@ -213,7 +215,8 @@ Checkpoint Catalog::commit(Transaction& transaction) {
   }
   Entry entry = transaction.publish();
   const auto now = std::chrono::system_clock::now().time_since_epoch();
-  entry.duration_s = std::max(0.0, Seconds(now - std::chrono::microseconds(entry.record.time_us)).count());
+  entry.duration_s =
+      std::max(0.0, Seconds(now - std::chrono::microseconds(entry.record.time_us)).count());
   Checkpoint checkpoint = to_checkpoint(folder_, entry);
   inventory_.add(std::move(entry));
   warn_of_divergence(inventory_);

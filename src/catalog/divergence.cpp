@@ -12,10 +12,12 @@ namespace {
 constexpr std::size_t kLongestTensorPath = 150;
 
 // Nobody has searched these checkpoints, so the oldest one stands in for the first save.
-std::vector<std::string> with_nan_in_oldest(const Inventory& inventory, std::span<const std::string> paths) {
+std::vector<std::string> with_nan_in_oldest(const Inventory& inventory,
+                                            std::span<const std::string> paths) {
   for (const Entry* entry : inventory.current()) {
     try {
-      const Reader reader(inventory.folder().fs, inventory.folder().path / entry->name, Check::WhatIsRead);
+      const Reader reader(inventory.folder().fs, inventory.folder().path / entry->name,
+                          Check::WhatIsRead);
       return stored_with_nan(reader, {paths.begin(), paths.end()});
     } catch (const Error&) {
       continue;  // That must not fail the save.
@@ -43,10 +45,13 @@ NameFilter nan_at_start(const Inventory& inventory, std::span<const std::string>
 
 }  // namespace
 
-void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan, Record& record) {
+void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan,
+                      Record& record) {
   const NameFilter& excused = record.nan_at_start.emplace(nan_at_start(inventory, with_nan));
-  const auto first = std::ranges::find_if(with_nan, [&](const auto& path) { return !excused.may_contain(path); });
-  record.nan_tensor = first == with_nan.end() ? "" : printable(*first).substr(0, kLongestTensorPath);
+  const auto first =
+      std::ranges::find_if(with_nan, [&](const auto& path) { return !excused.may_contain(path); });
+  record.nan_tensor =
+      first == with_nan.end() ? "" : printable(*first).substr(0, kLongestTensorPath);
 }
 
 void warn_of_divergence(const Inventory& inventory) {
@@ -60,18 +65,23 @@ void warn_of_divergence(const Inventory& inventory) {
     return;
   }
   const Entry* good = newest_resumable(earlier);
-  warn(compose("training has diverged: {} at step {} in {}. {}", divergence_text(record), record.step,
-               quote_path(inventory.folder().path),
-               good == nullptr ? "No good checkpoint is left to resume from"
-                               : compose("The last good step is {}, which is kept. Stop the job, and resume it with a "
-                                         "lower rate or another data order",
-                                         good->record.step)));
+  warn(compose(
+      "training has diverged: {} at step {} in {}. {}", divergence_text(record), record.step,
+      quote_path(inventory.folder().path),
+      good == nullptr
+          ? "No good checkpoint is left to resume from"
+          : compose("The last good step is {}, which is kept. Stop the job, and resume it with a "
+                    "lower rate or another data order",
+                    good->record.step)));
 }
 
-std::string divergence_text(const Record& record) { return quote(record.nan_tensor) + " holds NaN"; }
+std::string divergence_text(const Record& record) {
+  return quote(record.nan_tensor) + " holds NaN";
+}
 
 std::string no_good_checkpoint_text(const Path& path, const Record& record) {
-  return compose("{} has diverged, and no good checkpoint can take its place: {}", quote_path(path), divergence_text(record));
+  return compose("{} has diverged, and no good checkpoint can take its place: {}", quote_path(path),
+                 divergence_text(record));
 }
 
 }  // namespace waypost

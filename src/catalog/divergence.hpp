@@ -15,7 +15,8 @@ inline constexpr std::size_t kDivergenceBytes = 1024;
 
 // Notes the verdict in the record of a save that is about to be committed. `with_nan` has the paths
 // of its trained tensors that hold NaN.
-void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan, Record& record);
+void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan,
+                      Record& record);
 
 // Warns if the newest checkpoint has diverged, unless the one before it had too.
 void warn_of_divergence(const Inventory& inventory);

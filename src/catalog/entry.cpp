@@ -74,9 +74,9 @@ std::int64_t Entry::modified_ns() const {
 }
 
 const Entry* newest_resumable(Entries oldest_first) {
-  const auto found = std::find_if(oldest_first.rbegin(), oldest_first.rend(), [](const Entry* entry) {
-    return !entry->record.has_diverged() && !entry->record.is_slim();
-  });
+  const auto found = std::find_if(
+      oldest_first.rbegin(), oldest_first.rend(),
+      [](const Entry* entry) { return !entry->record.has_diverged() && !entry->record.is_slim(); });
   return found == oldest_first.rend() ? nullptr : *found;
 }
 
@@ -89,7 +89,8 @@ Path anchor_path(const Folder& folder, const std::string& name, Shape shape) {
 Path member_path(const Folder& folder, const Entry& entry, const Member& member) {
   const Path place = entry.shape == Shape::Directory ? folder.path / entry.name : folder.path;
   // A hidden name is used once, so only that it is still there can be out of date.
-  const bool waiting = !member.scratch.empty() && folder.fs.stat(place / member.scratch, Links::Keep) &&
+  const bool waiting = !member.scratch.empty() &&
+                       folder.fs.stat(place / member.scratch, Links::Keep) &&
                        folder.stat(place / member.scratch, Links::Keep);
   return place / (waiting ? member.scratch : member.name);
 }
@@ -102,7 +103,9 @@ std::vector<Path> superseded_files(const Folder& folder, const Entry& entry) {
     return files;
   }
   for (const std::string& name : folder.list_if_present(folder.path / entry.name)) {
-    const auto has_name = [&](const Member& each) { return each.name == name || each.scratch == name; };
+    const auto has_name = [&](const Member& each) {
+      return each.name == name || each.scratch == name;
+    };
     if ((dcp_generation_of(name) || is_scratch_name(name, Scratch::Catalog)) &&
         std::ranges::none_of(members, has_name)) {
       files.push_back(folder.path / entry.name / name);
@@ -177,7 +180,8 @@ std::optional<Record> record_at(FileSystem& fs, const Path& path) {
 
 Checkpoint to_checkpoint(const Path& path, const Record& record, std::uint64_t size, bool pinned) {
   const std::chrono::system_clock::time_point time{std::chrono::microseconds(record.time_us)};
-  return {path, record.step, record.metrics, time, size, pinned, record.commit, record.has_diverged(), record.is_slim()};
+  return {path,          record.step,           record.metrics,  time, size, pinned,
+          record.commit, record.has_diverged(), record.is_slim()};
 }
 
 }  // namespace waypost

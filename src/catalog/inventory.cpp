@@ -184,10 +184,10 @@ void Inventory::classify() {
     entry.pinned = pin == pins_.end() ? record.pinned : pin->second;
     const bool copy = record.commit > 0 && (entry.lacks_manifest || record.name != entry.name ||
                                             record.run_id != settings_.run_id);
-    entry.status = copy                              ? EntryStatus::Copy
-                   : entry.integrity.is_damaged()    ? EntryStatus::Damaged
+    entry.status = copy                           ? EntryStatus::Copy
+                   : entry.integrity.is_damaged() ? EntryStatus::Damaged
                    : line.abandons(record.commit) ? EntryStatus::Abandoned
-                                                     : EntryStatus::Current;
+                                                  : EntryStatus::Current;
   }
 }
 
@@ -229,8 +229,10 @@ const Entry* Inventory::head() const {
 const Event* Inventory::rewind() const {
   const auto& last = journal_->last_rewind();
   const Entry* newest = last ? head() : nullptr;
-  return newest != nullptr && last->record.run_id == settings_.run_id && newest->record.commit <= last->record.commit
-             ? &*last : nullptr;
+  return newest != nullptr && last->record.run_id == settings_.run_id &&
+                 newest->record.commit <= last->record.commit
+             ? &*last
+             : nullptr;
 }
 
 Lineage Inventory::lineage() const {
@@ -238,7 +240,8 @@ Lineage Inventory::lineage() const {
     return rewound->record.lineage;
   }
   const Entry* newest = head();
-  return newest == nullptr ? Lineage() : Lineage{newest->record.commit, newest->record.lineage.abandoned};
+  return newest == nullptr ? Lineage()
+                           : Lineage{newest->record.commit, newest->record.lineage.abandoned};
 }
 
 const Entry* Inventory::latest() const {
@@ -271,7 +274,8 @@ std::optional<Best> Inventory::ranking_rule() const {
 
 std::vector<const Entry*> Inventory::ranked() const {
   const auto rule = ranking_rule();
-  return rule ? rank_past_divergence(current(), *rule, settings_.convention) : std::vector<const Entry*>();
+  return rule ? rank_past_divergence(current(), *rule, settings_.convention)
+              : std::vector<const Entry*>();
 }
 
 const Entry* Inventory::best() const {

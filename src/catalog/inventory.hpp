@@ -47,7 +47,9 @@ class Inventory {
   const Settings& settings() const { return settings_; }
   // The keep rules: those of the settings, unless `apply_rules` has given others. The links and the
   // ranking always go by the settings.
-  const std::vector<KeepRule>& rules() const { return given_rules_ ? *given_rules_ : settings_.rules; }
+  const std::vector<KeepRule>& rules() const {
+    return given_rules_ ? *given_rules_ : settings_.rules;
+  }
   void apply_rules(std::vector<KeepRule> rules) { given_rules_ = std::move(rules); }
 
   bool has_damaged_settings() const { return settings_damaged_; }

@@ -50,7 +50,8 @@ std::vector<const Entry*> best_first(const Inventory& inventory) {
         quote_path(inventory.folder().path));
   }
   const Lineage lineage = inventory.lineage();
-  std::erase_if(entries, [&](const Entry* entry) { return lineage.abandons(entry->record.commit); });
+  std::erase_if(entries,
+                [&](const Entry* entry) { return lineage.abandons(entry->record.commit); });
   auto ranked = rank(entries, *rule, inventory.settings().convention);
   if (ranked.empty()) {
     fail<UsageError>("the run {} has no best checkpoint, because none has a value for {}",
@@ -60,9 +61,11 @@ std::vector<const Entry*> best_first(const Inventory& inventory) {
 }
 
 // The checkpoint of a `rewind` was asked for by name, and keeps its place.
-std::vector<const Entry*> with_diverged_last(std::vector<const Entry*> entries, const Event* rewind = nullptr) {
+std::vector<const Entry*> with_diverged_last(std::vector<const Entry*> entries,
+                                             const Event* rewind = nullptr) {
   std::ranges::stable_partition(entries, [&](const Entry* entry) {
-    return !entry->record.has_diverged() || (rewind != nullptr && entry->record.commit == rewind->record.lineage.parent);
+    return !entry->record.has_diverged() ||
+           (rewind != nullptr && entry->record.commit == rewind->record.lineage.parent);
   });
   return entries;
 }
@@ -127,7 +130,8 @@ std::vector<const Entry*> candidates(const Inventory& inventory, const Selector&
   return is_latest(selector) ? newest_first(inventory) : with_diverged_last(best_first(inventory));
 }
 
-std::vector<const Entry*> candidates_to_resume(const Inventory& inventory, const Selector& selector) {
+std::vector<const Entry*> candidates_to_resume(const Inventory& inventory,
+                                               const Selector& selector) {
   auto entries = candidates(inventory, selector);
   if (!is_latest(selector) || entries.empty()) {
     return entries;
@@ -144,8 +148,8 @@ std::string remedy_for_lost_run(const Inventory& inventory) {
   std::string remedy = "Restore a copy of one, or move them away to start over";
   for (const Entry* entry : with_diverged_last(newest_first(inventory))) {
     if (entry->is_usable() && entry->record.is_slim()) {
-      return compose("{}. To go on from what is left of step {}, resume that step with only=[{}]", remedy,
-                     entry->record.step, quote_some(entry->record.slim));
+      return compose("{}. To go on from what is left of step {}, resume that step with only=[{}]",
+                     remedy, entry->record.step, quote_some(entry->record.slim));
     }
   }
   return remedy;
@@ -153,10 +157,12 @@ std::string remedy_for_lost_run(const Inventory& inventory) {
 
 std::string diverged_before(const Inventory& inventory, Which which, const Entry& chosen) {
   std::string lines;
-  if (std::ranges::none_of(inventory.entries(), [](const Entry& entry) { return entry.record.has_diverged(); })) {
+  if (std::ranges::none_of(inventory.entries(),
+                           [](const Entry& entry) { return entry.record.has_diverged(); })) {
     return lines;
   }
-  for (const Entry* entry : which == Which::Best ? best_first(inventory) : newest_first(inventory)) {
+  for (const Entry* entry :
+       which == Which::Best ? best_first(inventory) : newest_first(inventory)) {
     if (entry == &chosen) {
       break;
     }

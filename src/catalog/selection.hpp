@@ -27,7 +27,8 @@ std::vector<const Entry*> candidates(const Inventory& inventory, const Selector&
 
 // The same for a resume, for which "latest" means the diverged last, and no slim one. Throws
 // DamagedError if only slim ones are left.
-std::vector<const Entry*> candidates_to_resume(const Inventory& inventory, const Selector& selector);
+std::vector<const Entry*> candidates_to_resume(const Inventory& inventory,
+                                               const Selector& selector);
 // What to do when "latest" finds nothing sound to resume from.
 std::string remedy_for_lost_run(const Inventory& inventory);
 // A line for each diverged checkpoint that would otherwise have been taken in place of `chosen`.

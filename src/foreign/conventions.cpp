@@ -56,11 +56,15 @@ Pruning prune_any_folder(Inventory& inventory, bool dry_run, const std::vector<K
   return prune(inventory, dry_run, [&](const RetentionPlan& plan) {
     const auto is_a_runs = [](const Entry* entry) {
       const auto& members = entry->record.members;
-      return members.empty() || (entry->shape == Shape::Directory && dcp_generation_of(members.front().name));
+      return members.empty() ||
+             (entry->shape == Shape::Directory && dcp_generation_of(members.front().name));
     };
-    if (makes_slim(keep) && !(inventory.settings().convention.layout.empty() && std::ranges::all_of(plan.considered, is_a_runs))) {
-      fail<UsageError>("the checkpoints in {} have another program's layout, and cannot be made slim; leave `only` out",
-                       quote_path(inventory.folder().path));
+    if (makes_slim(keep) && !(inventory.settings().convention.layout.empty() &&
+                              std::ranges::all_of(plan.considered, is_a_runs))) {
+      fail<UsageError>(
+          "the checkpoints in {} have another program's layout, and cannot be made slim; leave "
+          "`only` out",
+          quote_path(inventory.folder().path));
     }
     const auto differs = [&](const Entry* entry) {
       return models_in(*entry) != models_in(*plan.considered.front());

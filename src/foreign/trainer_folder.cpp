@@ -89,7 +89,8 @@ void warn_of_choice(const Path& chosen, const TrainerCandidate& choice,
                              printable(other.name));
     }
     if (other.diverged && !other.left_behind && !choice.diverged && other.step > choice.step) {
-      passed_over += compose("\n  {}: it has diverged: {}", printable(other.name), divergence_text(other.entry->record));
+      passed_over += compose("\n  {}: it has diverged: {}", printable(other.name),
+                             divergence_text(other.entry->record));
     }
   }
   if (!passed_over.empty()) {

@@ -56,7 +56,7 @@ class TrainerFolder {
   const Tenure tenure_;
   std::vector<std::pair<FileInfo, std::uint32_t>> vouched_;
   std::optional<std::vector<std::string>> with_nan_;  // Until `seal`.
-  std::optional<std::uint64_t> published_;  // The last commit of `publish`, until `seal`.
+  std::optional<std::uint64_t> published_;            // The last commit of `publish`, until `seal`.
 };
 
 // The newest folder that passes a check of every byte; nothing in a new run. Warns of those that it

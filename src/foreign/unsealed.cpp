@@ -33,7 +33,8 @@ std::vector<TrainerCandidate> trainer_candidates(const Inventory& inventory,
       const std::uint64_t commit = entry.record.commit;
       const bool abandoned = entry.status != EntryStatus::Copy && lineage.abandons(commit);
       const bool is_asked_for = is_rewound && commit == lineage.parent;
-      candidates.push_back({entry.name, &entry, nullptr, *step, abandoned, entry.record.has_diverged() && !is_asked_for});
+      candidates.push_back({entry.name, &entry, nullptr, *step, abandoned,
+                            entry.record.has_diverged() && !is_asked_for});
     }
   }
   for (const layouts::Found& found : unsealed) {

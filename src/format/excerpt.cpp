@@ -24,7 +24,9 @@ Excerpt::Excerpt(FileSystem& fs, const Path& member, const Names& wanted) {
   if (auto* outline = index.root.at("outline").get_if<Dict>()) {
     keep_wanted(*outline, tops);
   }
-  const auto top_of = [](const Value& row) { return key_text(row.at("path").as<Tuple>().items.at(0)); };
+  const auto top_of = [](const Value& row) {
+    return key_text(row.at("path").as<Tuple>().items.at(0));
+  };
   auto& rows = index.root.at("items").as<List>().items;
   std::erase_if(rows, [&](const Value& row) { return !tops.contains(top_of(row)); });
   std::unordered_map<std::string, std::string> top_by_record;
@@ -42,7 +44,8 @@ Excerpt::Excerpt(FileSystem& fs, const Path& member, const Names& wanted) {
     if (top->second == kRanksEntry) {
       own.push_back({blob.name, plan_own_item(blob, wanted)});
     } else {
-      copied.push_back({blob.name, Tensor::view(nullptr, DType::UInt8, {static_cast<std::int64_t>(blob.size)})});
+      copied.push_back(
+          {blob.name, Tensor::view(nullptr, DType::UInt8, {static_cast<std::int64_t>(blob.size)})});
       blobs_.emplace(copied.back().contents.storage.get(), &blob);
     }
   }
@@ -82,7 +85,8 @@ void Excerpt::keep_wanted(Dict& dict, const Names& wanted) {
 
 void Excerpt::write(Sink& sink) { stream(plan_, sink, this); }
 
-void Excerpt::feed(const std::shared_ptr<Buffer>& /*buffer*/, std::span<const FeedRequest> requests) {
+void Excerpt::feed(const std::shared_ptr<Buffer>& /*buffer*/,
+                   std::span<const FeedRequest> requests) {
   std::vector<BlobPart> parts;
   for (const auto& [part, from, into] : requests) {
     parts.push_back({blobs_.at(part->source.storage.get()), from, into});

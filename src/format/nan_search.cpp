@@ -11,7 +11,8 @@ namespace waypost {
 namespace {
 
 bool lies_under(const std::unordered_set<std::string_view>& roots, std::string_view path) {
-  for (std::size_t end = path.size(); end != 0 && end != path.npos; end = path.rfind('.', end - 1)) {
+  for (std::size_t end = path.size(); end != 0 && end != path.npos;
+       end = path.rfind('.', end - 1)) {
     if (roots.contains(path.substr(0, end))) {
       return true;
     }
@@ -86,7 +87,8 @@ std::vector<std::string> stored_with_nan(const Reader& reader, const std::set<st
   std::vector<std::string> found;
   walk(reader.root(), [&](const Value& node, const KeyPath& path) {
     const auto* tensor = node.get_if<Tensor>();
-    if (tensor != nullptr && paths.contains(path_text(path)) && is_stored_with_nan(reader, *tensor)) {
+    if (tensor != nullptr && paths.contains(path_text(path)) &&
+        is_stored_with_nan(reader, *tensor)) {
       found.push_back(path_text(path));
     }
   });

@@ -139,7 +139,8 @@ bool belongs_to_a_run(FileSystem& fs, const Path& path) {
   const bool is_link = name == settings.best_link || name == settings.latest_link;
   return (is_link && entry_for(inventory, path) != nullptr) ||
          std::ranges::any_of(inventory.entries(), [&](const Entry& entry) {
-           const bool is_member = entry.shape == Shape::Group && std::ranges::count(entry.record.members, name, &Member::name) > 0;
+           const bool is_member = entry.shape == Shape::Group &&
+                                  std::ranges::count(entry.record.members, name, &Member::name) > 0;
            return entry.is_own() && (entry.name == name || is_member);
          });
 }
@@ -174,8 +175,10 @@ void check_vacant(FileSystem& fs, const Output& output) {
   const Path path = absolute_path(output.path);
   if (fs.stat(path, Links::Keep) && belongs_to_a_run(fs, path)) {
     fail<UsageError>(
-        "{} belongs to a run, which would lose that checkpoint; choose another name. To keep only the weights of old "
-        "checkpoints, give a keep rule only=['model'], or run 'waypost prune' with a rule such as --keep best:1:val_loss:min:only=model",
+        "{} belongs to a run, which would lose that checkpoint; choose another name. To keep only "
+        "the weights of old "
+        "checkpoints, give a keep rule only=['model'], or run 'waypost prune' with a rule such as "
+        "--keep best:1:val_loss:min:only=model",
         quote_path(output.path));
   }
   if (output.overwrite == Overwrite::No && fs.stat(path, Links::Keep)) {

@@ -16,7 +16,8 @@ constexpr double kMostAboveMedian = 3;
 
 Overhead::Overhead(double share_of_time) : share(share_of_time) {
   if (!(share > 0 && share < 1)) {
-    fail<UsageError>("Overhead takes a share of the time between 0 and 1, such as 0.01 for 1%, not {}", share);
+    fail<UsageError>(
+        "Overhead takes a share of the time between 0 and 1, such as 0.01 for 1%, not {}", share);
   }
 }
 
@@ -57,9 +58,11 @@ void CostMeter::close() {
 Stats CostMeter::stats() const {
   const std::lock_guard lock(mutex_);
   Stats stats = stats_;
-  stats.saves += std::ranges::count_if(outcomes_, [](const auto& each) { return !each->has_failed(); });
+  stats.saves +=
+      std::ranges::count_if(outcomes_, [](const auto& each) { return !each->has_failed(); });
   const Seconds open = closed_.value_or(Clock::now()) - opened_;
-  stats.overhead = stats.blocked_s == 0 ? 0 : stats.blocked_s / std::max(open.count(), stats.blocked_s);
+  stats.overhead =
+      stats.blocked_s == 0 ? 0 : stats.blocked_s / std::max(open.count(), stats.blocked_s);
   return stats;
 }
 
@@ -70,8 +73,10 @@ bool CostMeter::has_paid_for_last_save(const Overhead& overhead) const {
   }
   std::vector<Seconds> costs(recent_costs_.begin(), recent_costs_.end());
   std::ranges::sort(costs);
-  const Seconds cost = std::min(recent_costs_.back(), kMostAboveMedian * costs[(costs.size() - 1) / 2]);
-  return outcomes_.back()->is_done() && Clock::now() - last_save_ >= cost * (1 / overhead.share - 1);
+  const Seconds cost =
+      std::min(recent_costs_.back(), kMostAboveMedian * costs[(costs.size() - 1) / 2]);
+  return outcomes_.back()->is_done() &&
+         Clock::now() - last_save_ >= cost * (1 / overhead.share - 1);
 }
 
 }  // namespace waypost

@@ -108,7 +108,8 @@ Engine::Engine(FileSystem& fs, const Path& path, const RunOptions& options, bool
       position_(catalog_ ? Position(catalog_->inventory()) : Position(Inventory(folder()))),
       writer_(options.max_staging_bytes) {
   if (catalog_ && makes_slim(options.keep)) {
-    slimmer_.emplace(catalog_->folder(), catalog_->inventory().settings(), [this] { return schedule_.is_asked_to_stop(); });
+    slimmer_.emplace(catalog_->folder(), catalog_->inventory().settings(),
+                     [this] { return schedule_.is_asked_to_stop(); });
   }
 }
 
@@ -155,7 +156,8 @@ std::shared_ptr<Transaction> Engine::begin(const Lock& /*lock*/, std::int64_t st
 
 // Also gives a full disk its remedy.
 SaveJob Engine::metered(SaveJob job) {
-  job.commit = [this, size_bytes = job.plan.size, commit = std::move(job.commit)](const Producer& produce) {
+  job.commit = [this, size_bytes = job.plan.size,
+                commit = std::move(job.commit)](const Producer& produce) {
     const auto start = std::chrono::steady_clock::now();
     try {
       commit(produce);
@@ -165,7 +167,8 @@ SaveJob Engine::metered(SaveJob job) {
       }
       const Entry* last = catalog_->inventory().latest();  // One rank's share is not the whole.
       throw IoError(error.code(), error.path(), error.action(),
-                    remedy_for_full_disk(catalog_->inventory(), std::max(size_bytes, last == nullptr ? 0 : last->size)));
+                    remedy_for_full_disk(catalog_->inventory(),
+                                         std::max(size_bytes, last == nullptr ? 0 : last->size)));
     }
     meter_.note_written(size_bytes, std::chrono::steady_clock::now() - start);
   };
@@ -238,7 +241,8 @@ void Engine::take_in_slim_entries() {
   }
 }
 
-// An optimizer has no state before its first step, so a later save may be far larger than the first.
+// An optimizer has no state before its first step, so a later save may be far larger than the
+// first.
 void Engine::check_room() {
   const Entry* latest = catalog().inventory().latest();
   if (latest == nullptr || latest->size - latest->size / 10 <= forecast_for_bytes_) {
@@ -302,10 +306,8 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
 // The checkpoint to resume from may be one that is about to be made slim.
 void Engine::prepare_to_resume() {
   writer_.drain();
-  if (slimmer_) {
-    slimmer_->cancel();
-    take_in_slim_entries();
-  }
+  finish_slimming(Seconds(0));
+  take_in_slim_entries();
 }
 
 std::optional<Checkpoint> Engine::resume(const Selector& source, const Restore& restore) {
@@ -339,6 +341,12 @@ void Engine::drain(std::optional<Seconds> timeout) {
   }
 }
 
+void Engine::finish_slimming(std::optional<Seconds> timeout) {
+  if (slimmer_) {
+    slimmer_->finish(timeout);
+  }
+}
+
 bool Engine::apply_retention(std::optional<Seconds> timeout) {
   const std::lock_guard lock(mutex_);
   if (pid_ != ::getpid() || !catalog_ || unfinished_.empty()) {
@@ -346,9 +354,7 @@ bool Engine::apply_retention(std::optional<Seconds> timeout) {
   }
   writer_.drain();
   retire();
-  if (slimmer_) {
-    slimmer_->finish(timeout);
-  }
+  finish_slimming(timeout);
   return slimmer_.has_value();
 }
 
@@ -403,10 +409,8 @@ void Engine::shut(std::optional<Seconds> timeout) {
   const std::lock_guard lock(mutex_);
   writer_.drain(timeout);
   writer_.release_memory();
-  if (slimmer_) {
-    slimmer_->finish(timeout);
-    slimmer_.reset();
-  }
+  finish_slimming(timeout);
+  slimmer_.reset();
   closed_ = true;
   meter_.close();
   schedule_.close();

@@ -61,8 +61,10 @@ class Engine {
   void avoid_names(std::set<std::string> names);
   // Waits for the saves, and leaves a failure for `wait` or `close` to throw.
   void drain(std::optional<Seconds> timeout);
+  // Waits for the checkpoints that are being made slim. What outlasts the timeout is given up.
+  void finish_slimming(std::optional<Seconds> timeout);
   // Waits, and retires or makes slim what a hold kept the last save from changing. Returns whether
-  // the rules make any checkpoint slim. A rewrite that outlasts the timeout is given up.
+  // the rules make any checkpoint slim.
   bool apply_retention(std::optional<Seconds> timeout);
 
   void wait(std::optional<Seconds> timeout);
@@ -121,7 +123,7 @@ class Engine {
   const std::optional<Overhead> overhead_;
   CostMeter meter_;
   std::optional<BackgroundSlimmer> slimmer_;  // Only under rules that make checkpoints slim.
-  std::uint64_t forecast_for_bytes_ = 0;  // The size of checkpoint for which there was room.
+  std::uint64_t forecast_for_bytes_ = 0;      // The size of checkpoint for which there was room.
   Position position_;
   std::atomic<std::int64_t> step_ = 0;
   OnceWarner warn_once_;

@@ -73,9 +73,11 @@ void warn_of_divergence_on_resume(const Inventory& inventory, Which which, const
       warn(no_good_checkpoint_text(path, chosen.record));
     }
   } else if (const std::string lines = diverged_before(inventory, which, chosen); !lines.empty()) {
-    warn(compose("resumed from step {} in {}, passing over checkpoints that have diverged:{}\nAn exact resume will diverge "
-                 "again, so lower the rate or change the data order after resume()",
-                 chosen.record.step, quote_path(path), lines));
+    warn(
+        compose("resumed from step {} in {}, passing over checkpoints that have diverged:{}\nAn "
+                "exact resume will diverge "
+                "again, so lower the rate or change the data order after resume()",
+                chosen.record.step, quote_path(path), lines));
   }
 }
 
@@ -190,9 +192,8 @@ std::optional<Checkpoint> Resumer::resume_own(const Selector& source, const Visi
   const Fallback fallback(names_of(entries),
                           [&](std::size_t at) { return attempt(*entries[at], visit); });
   fallback.require_sound("resume " + quote_path(folder.path),
-                         is_latest(source)
-                             ? remedy_for_lost_run(inventory)
-                             : "Restore a copy of one, or name another step");
+                         is_latest(source) ? remedy_for_lost_run(inventory)
+                                           : "Restore a copy of one, or name another step");
   const Entry* entry = entries[fallback.chosen().value()];
   const Checkpoint checkpoint = to_checkpoint(folder, *entry);
   position_.resumed(inventory, entry, checkpoint.step, catalog_.last_commit());

@@ -131,8 +131,8 @@ Run& Run::operator=(Run&&) noexcept = default;
 Run::~Run() = default;
 
 void Run::track(std::string name, std::function<Value()> save,
-                std::function<void(const Value&)> restore,
-                std::function<void(const Value&)> check, std::function<std::vector<std::string>()> trained) {
+                std::function<void(const Value&)> restore, std::function<void(const Value&)> check,
+                std::function<std::vector<std::string>()> trained) {
   check_entry_name(name, state_->names);
   if (!save || !restore) {
     fail<UsageError>("tracking {} needs both a save and a restore callback", quote(name));
@@ -156,7 +156,8 @@ Pending<Checkpoint> Run::save(std::int64_t step, const Metrics& metrics,
     check_entry_name(key_text(extra.first), state_->names);
     entries.entries.push_back(extra);
   }
-  return state_->engine->save(step, metrics, {std::move(entries), "", state_->info.stored(), std::move(trained)},
+  return state_->engine->save(step, metrics,
+                              {std::move(entries), "", state_->info.stored(), std::move(trained)},
                               nullptr, options.pin, options.wait);
 }
 

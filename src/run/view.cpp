@@ -60,12 +60,17 @@ Checkpoint choose_reported(const detail::Viewer& viewer, const Inventory& invent
 
 void refuse_unless_resumable(const Inventory& inventory, const Entry& entry) {
   const Folder& folder = inventory.folder();
-  if (const std::string& layout = inventory.settings().convention.layout; !layout.empty() && layout != kTrainerLayout) {
-    fail<UsageError>("the program that saves to {} chooses its own checkpoint, so give it that one's name", quote_path(folder.path));
+  if (const std::string& layout = inventory.settings().convention.layout;
+      !layout.empty() && layout != kTrainerLayout) {
+    fail<UsageError>(
+        "the program that saves to {} chooses its own checkpoint, so give it that one's name",
+        quote_path(folder.path));
   }
   if (entry.record.is_slim()) {
-    fail<UsageError>("step {} is slim, so it cannot be resumed exactly; rewind to a whole checkpoint, or resume that step with only=[{}]",
-                     entry.record.step, quote_some(entry.record.slim));
+    fail<UsageError>(
+        "step {} is slim, so it cannot be resumed exactly; rewind to a whole checkpoint, or resume "
+        "that step with only=[{}]",
+        entry.record.step, quote_some(entry.record.slim));
   }
   // LIVE WRITER
 }

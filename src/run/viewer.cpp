@@ -47,8 +47,10 @@ void Viewer::warn_of_diverged_best() {
   }
   if (best->record.has_diverged()) {
     warn_once_(no_good_checkpoint_text(folder().path / best->name, best->record));
-  } else if (const std::string lines = diverged_before(inventory_, Which::Best, *best); !lines.empty()) {
-    warn_once_(compose("the best in {} is step {}, passing over checkpoints that have diverged:{}", quote_path(folder().path), best->record.step, lines));
+  } else if (const std::string lines = diverged_before(inventory_, Which::Best, *best);
+             !lines.empty()) {
+    warn_once_(compose("the best in {} is step {}, passing over checkpoints that have diverged:{}",
+                       quote_path(folder().path), best->record.step, lines));
   }
 }
 

@@ -28,7 +28,8 @@ Warnings& warnings() {
   return *instance;
 }
 
-std::string describe_failure(int code, const Path& path, const std::string& action, const std::string& remedy) {
+std::string describe_failure(int code, const Path& path, const std::string& action,
+                             const std::string& remedy) {
   std::string text = action + ": " + std::generic_category().message(code);
   if (!remedy.empty()) {
     text += " (" + remedy + ")";
@@ -58,7 +59,7 @@ IoError::IoError(int code, Path path, std::string action, std::string remedy)
       code_(code),
       path_(std::move(path)),
       action_(std::move(action)),
- remedy_(std::move(remedy)) {}
+      remedy_(std::move(remedy)) {}
 
 std::string IoError::reason() const { return describe_failure(code_, path_, action_, remedy_); }
 

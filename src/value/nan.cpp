@@ -6,8 +6,8 @@
 namespace waypost {
 namespace {
 
-// A number is NaN if `(bits & mask) ^ flip`, taken as a signed integer, lies above `limit`. For most
-// dtypes the mask drops the sign, and the limit is infinity.
+// A number is NaN if `(bits & mask) ^ flip`, taken as a signed integer, lies above `limit`. For
+// most dtypes the mask drops the sign, and the limit is infinity.
 template <class Bits>
 struct NanTest {
   Bits mask;
@@ -16,7 +16,8 @@ struct NanTest {
 };
 
 template <class Bits, std::size_t kVectorBytes>
-[[gnu::always_inline]] inline bool any_passes(NanTest<Bits> test, std::span<const std::byte> items) {
+[[gnu::always_inline]] inline bool any_passes(NanTest<Bits> test,
+                                              std::span<const std::byte> items) {
   using Vector [[gnu::vector_size(kVectorBytes)]] = Bits;
   Vector found{};
   std::size_t at = 0;
@@ -39,7 +40,8 @@ template <class Bits, std::size_t kVectorBytes>
 
 #ifdef __x86_64__
 template <class Bits>
-[[gnu::target("avx2")]] bool any_passes_with_avx2(NanTest<Bits> test, std::span<const std::byte> items) {
+[[gnu::target("avx2")]] bool any_passes_with_avx2(NanTest<Bits> test,
+                                                  std::span<const std::byte> items) {
   return any_passes<Bits, 32>(test, items);
 }
 #endif

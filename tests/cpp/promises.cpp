@@ -211,7 +211,8 @@ class Audit {
     std::vector<Path> files;
     for (const Member& member : entry.record.members) {
       files.push_back(member_path(inventory.folder(), entry, member));
-      require(!attempt.acknowledged || files.back().filename() == Path(member.name).filename(),
+      require(!attempt.acknowledged || entry.record.is_slim() ||
+                  files.back().filename() == Path(member.name).filename(),
               "other programs find acknowledged files under their names", member.name);
     }
     require(files.size() == attempt.members, "a checkpoint has all its members", entry.name);
@@ -222,6 +223,17 @@ class Audit {
     require(tag_in(fs_, whole ? folder_ / entry.name : files[0]) == tag &&
                 (whole || files.size() < 2 || read_file(fs_, files[1]) == notes),
             "files of two saves never mix", entry.name);
+    if (ledger_.slim) {
+      // A folder's manifest turns slim just before what its readers see does.
+      const bool is_settled =
+          files.empty() || files.back().filename() == entry.record.members.back().name;
+      const Reader reader(fs_, folder_ / entry.name, Check::Nothing);
+      require((reader.root().as<Dict>().find("moments") == nullptr) ==
+                  (entry.record.is_slim() && is_settled),
+              "a checkpoint is whole or slim, as its record says", entry.name);
+      require(!entry.record.is_slim() || (&entry != inventory.latest() && attempt.pinned != true),
+              "the newest and the pinned stay whole", entry.name);
+    }
   }
 
   void check_old_files() const {
@@ -271,6 +283,10 @@ class Audit {
       expected.insert(entry.name);
       for (const Member& member : entry.record.members) {
         expected.insert(member.name);
+      }
+      if (ledger_.slim && entry.shape == Shape::Directory) {
+        require(fs_.list(folder_ / entry.name).size() == entry.record.members.size() + 1,
+                "a rewrite's leftovers are cleaned up", entry.name);
       }
     }
     for (const std::string& name : fs_.list(folder_)) {

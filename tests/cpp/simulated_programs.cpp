@@ -24,6 +24,14 @@ void add_notes(FileSystem& fs, Transaction& transaction, const std::string& memb
   transaction.adopt(member);
 }
 
+Value whole_state(std::size_t tag, const Ledger& ledger) {
+  Value state = state_of(tag);
+  if (ledger.slim) {
+    state.as<Dict>().set("moments", state_of(tag + 1).at("weights"));
+  }
+  return state;
+}
+
 class CatalogProgram final : public Program {
  public:
   explicit CatalogProgram(Process& process)
@@ -35,7 +43,8 @@ class CatalogProgram final : public Program {
     const auto transaction = catalog_.begin({step, metrics, false, {}, shape});
     const Record& record = transaction->record();
     const auto produce = [&](Sink& sink) {
-      Plan plan = plan_torch_file({state_of(tag)}, shape == Shape::File ? encode(record) : "");
+      Plan plan = plan_torch_file({whole_state(tag, process_.ledger)},
+                                  shape == Shape::File ? encode(record) : "");
       stream(plan, sink, nullptr);
     };
     if (shape == Shape::File) {
@@ -69,10 +78,12 @@ class CatalogProgram final : public Program {
 class RunProgram final : public Program {
  public:
   explicit RunProgram(Process& process)
-      : engine_(Engine::open(process.fs, process.folder, {process.ledger.rules()})) {}
+      : ledger_(process.ledger),
+        engine_(Engine::open(process.fs, process.folder, {process.ledger.rules()})) {}
 
   void save(std::size_t tag, std::int64_t step, const Metrics& metrics) override {
-    engine_->save(step, metrics, {state_of(tag)}, nullptr, false, true);
+    engine_->save(step, metrics, {whole_state(tag, ledger_)}, nullptr, false, true);
+    engine_->finish_slimming({});
   }
 
   std::optional<std::size_t> resume() override {
@@ -82,6 +93,7 @@ class RunProgram final : public Program {
   }
 
  private:
+  const Ledger& ledger_;
   std::shared_ptr<Engine> engine_;
 };
 
@@ -89,17 +101,23 @@ class RunProgram final : public Program {
 class DistributedProgram final : public Program {
  public:
   explicit DistributedProgram(Process& process)
-      : engine_(Engine::open(process.fs, process.folder, options_for(process.ledger))),
+      : ledger_(process.ledger),
+        engine_(Engine::open(process.fs, process.folder, options_for(process.ledger))),
         rank_(*engine_, {}) {
     rank_.join(rank_.invite());
   }
 
   void save(std::size_t tag, std::int64_t step, const Metrics& metrics) override {
-    const Value weights = state_of(tag).at("weights");
-    const Value item = Tuple{{"weights", Tuple{{"weights"}}, weights,
-                              shape_value(weights.as<Tensor>().shape), shape_value({0})}};
-    const Value outline = Dict{{"weights", std::string("\0weights", 8)}};
-    rank_.save(rank_.begin(step, metrics, false), {List{{item}}, outline, "{}"}, nullptr, true);
+    const Value state = whole_state(tag, ledger_);
+    List items;
+    Dict outline;
+    for (const auto& [key, tensor] : state.as<Dict>().entries) {
+      items.items.emplace_back(Tuple{
+          {key, Tuple{{key}}, tensor, shape_value(tensor.as<Tensor>().shape), shape_value({0})}});
+      outline.set(key, '\0' + key.as_string());
+    }
+    rank_.save(rank_.begin(step, metrics, false), {items, outline, "{}"}, nullptr, true);
+    engine_->finish_slimming({});
   }
 
   std::optional<std::size_t> resume() override {
@@ -117,6 +135,7 @@ class DistributedProgram final : public Program {
     return options;
   }
 
+  const Ledger& ledger_;
   std::shared_ptr<Engine> engine_;
   Rank rank_;
 };

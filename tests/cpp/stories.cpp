@@ -41,6 +41,15 @@ std::vector<Story> common_stories(const Setting& use) {
   };
 }
 
+// First by the writer, and then by `prune`, once a pin is lifted.
+std::vector<Story> slimming_stories(const Setting& use) {
+  const Script start = {act::keep_best_slim(), open(1, true), save(1, 5)};
+  Script pinned = start;
+  pinned.insert(pinned.end(), {pin(1), save(2, 6), pin(1, false)});
+  return {{"SlimmingAfterASave", use, start, {open(), save(2, 6)}, {}, true},
+          {"SlimmingByPruning", use, pinned, {prune()}, {{open()}, {prune()}}}};
+}
+
 // The harm is the first fault, and each kill, power cut or failed call is a second.
 std::vector<Story> damage_stories(const Setting& use) {
   return {
@@ -156,6 +165,12 @@ std::vector<Story> all_stories() {
         story.name += "_" + shape;
         all.push_back(std::move(story));
       }
+    }
+  }
+  for (const auto& [shape, use] : std::span(shapes).first(2)) {
+    for (Story& story : slimming_stories(use)) {
+      story.name += "_" + shape;
+      all.push_back(std::move(story));
     }
   }
   for (auto [shape, use] : shapes) {

@@ -85,7 +85,8 @@ std::vector<KeepRule> Ledger::rules() const {
     all.emplace_back(Last(last));
   }
   if (best) {
-    all.emplace_back(Best(1, "loss", Mode::Min));
+    all.emplace_back(Best(1, "loss", Mode::Min,
+                          slim ? std::vector<std::string>{"weights"} : std::vector<std::string>()));
   }
   return all;
 }
@@ -170,6 +171,10 @@ Action act::open(std::int64_t last, bool best) {
             process.program.reset();
             become_writer(process);
           }};
+}
+
+Action act::keep_best_slim() {
+  return {"slim", [](Process& process) { process.ledger.slim = true; }};
 }
 
 Action act::save(std::int64_t step, double loss, std::size_t members) {

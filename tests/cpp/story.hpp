@@ -38,6 +38,7 @@ struct Ledger {
   std::vector<Attempt> attempts;
   std::int64_t last = 0;  // The rules: Last(last), and Best(1, "loss", Min) if `best`. 0 keeps all.
   bool best = false;
+  bool slim = false;  // The Best rule needs only the weights, and each save has moments too.
   bool rules_acknowledged = false;
   bool interrupted = false;  // An action is under way, or one never finished.
   bool failed = false;       // A call failed, so the steps that only warn may have been left out.
@@ -123,6 +124,8 @@ namespace act {
 // Becomes the writer, under new rules or the ledger's. Saving does so too, if need be.
 Action open(std::int64_t last, bool best = false);
 Action open();
+// Has the later rules make the best checkpoint slim.
+Action keep_best_slim();
 // Under Collision::Replace, it replaces the earlier save of the step.
 Action save(std::int64_t step, double loss = 9, std::size_t members = 2);
 Action pin(const Selector& which, bool pinned = true);

@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, settings
 import waypost
 from support.devices import device  # noqa: F401
 
-pytest.register_assert_rewrite("retention_story", "retention_shapes", "retention_mirror")
+pytest.register_assert_rewrite(
+    "retention_story", "retention_shapes", "retention_mirror", "retention_slim"
+)
 
 settings.register_profile(
     "seeded",

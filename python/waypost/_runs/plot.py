@@ -65,7 +65,9 @@ def _draw(
     mark([best] if best else [], "*", 15, "tab:orange", best_label)
     for before, each in itertools.pairwise([None, *history]):
         if each and each.diverged and not (before and before.diverged):
-            axes.axvline(each.step, color="tab:red", linestyle="--", label=f"diverged: step {each.step}")
+            axes.axvline(
+                each.step, color="tab:red", linestyle="--", label=f"diverged: step {each.step}"
+            )
     axes.set_ylabel(_label(name))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

@@ -250,7 +250,14 @@ class Run(_LocalRun):
             nonlocal native
             differ = any(key not in captured.buffers for key in self._comparer.differing)
             save = functools.partial(
-                self._rank.save, ticket, snapshot, notes, captured.searched, self._info, bool(wait), differ
+                self._rank.save,
+                ticket,
+                snapshot,
+                notes,
+                captured.searched,
+                self._info,
+                bool(wait),
+                differ,
             )
             native = self._submit(save, snapshot, devices, wait)
 

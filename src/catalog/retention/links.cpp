@@ -182,7 +182,8 @@ std::vector<std::string> update_links(const MetadataLock& /*lock*/, const Invent
   auto entries = inventory.governed();
   std::erase_if(entries, std::not_fn(stays));
   const auto rule = inventory.ranking_rule();
-  const auto ranked = rule ? rank_past_divergence(entries, *rule, settings.convention) : decltype(entries)();
+  const auto ranked =
+      rule ? rank_past_divergence(entries, *rule, settings.convention) : decltype(entries)();
   const Entry* latest = entries.empty() ? inventory.latest() : entries.back();
   if (latest != nullptr && !(stays(latest) && inventory.governs(*latest))) {
     latest = nullptr;

@@ -61,7 +61,8 @@ bool is_up_to_the_rules(const Inventory& inventory, const Entry& entry, Reach re
 }
 
 // What the rules need of a checkpoint. A Best rule counts until its metric has been reported.
-std::optional<std::vector<std::string>> entries_needed(const Inventory& inventory, const Entry& entry,
+std::optional<std::vector<std::string>> entries_needed(const Inventory& inventory,
+                                                       const Entry& entry,
                                                        std::vector<const KeepRule*> keeping) {
   for (const KeepRule& rule : inventory.rules()) {
     if (find_absent_metric(std::array{&entry}, {&rule, 1})) {
@@ -78,7 +79,8 @@ std::optional<std::vector<std::string>> entries_needed(const Inventory& inventor
   return std::vector(needed.begin(), needed.end());
 }
 
-std::vector<Slimming> find_slimmings(const Inventory& inventory, const RetentionPlan& plan, const RetentionOptions& options) {
+std::vector<Slimming> find_slimmings(const Inventory& inventory, const RetentionPlan& plan,
+                                     const RetentionOptions& options) {
   std::vector<Slimming> slimmings;
   if (!makes_slim(inventory.rules())) {
     return slimmings;
@@ -94,7 +96,8 @@ std::vector<Slimming> find_slimmings(const Inventory& inventory, const Retention
     auto needed = entries_needed(inventory, *entry, std::move(rules));
     const auto& has = entry->record.slim;
     if (needed && (has.empty() || (has != *needed && std::ranges::includes(has, *needed))) &&
-        is_up_to_the_rules(inventory, *entry, options.reach) && !(options.spares && options.spares(*entry))) {
+        is_up_to_the_rules(inventory, *entry, options.reach) &&
+        !(options.spares && options.spares(*entry))) {
       slimmings.push_back({*entry, std::move(*needed)});
     }
   }
@@ -119,7 +122,8 @@ std::vector<const Entry*> find_unwanted(const Inventory& inventory, const Retent
     // A survivor's own lineage decides, so that none goes for a rewind whose saves are all damaged.
     // Nor does any while the run has no good checkpoint on its own line.
     const Lineage current = inventory.lineage();
-    const Lineage& lineage = current.parent == newest->record.commit ? current : newest->record.lineage;
+    const Lineage& lineage =
+        current.parent == newest->record.commit ? current : newest->record.lineage;
     const bool can_resume = newest_resumable(plan.considered) != nullptr;
     for (const Entry& entry : inventory.entries()) {
       if (can_resume && entry.status == EntryStatus::Abandoned && inventory.governs(entry) &&

@@ -1,8 +1,9 @@
 // Decides which checkpoints go. The writer, `prune` and the mirror all go by this. Touches no file.
 //
 // A checkpoint is unwanted if no rule keeps it, and it is not pinned, in doubt, the newest, or
-// the newest that can be resumed from. It is to be made slim if the same holds but for rules that need only some entries.
-// Its successors are the survivors in whose favour it would go. Nothing changes until all are Sound.
+// the newest that can be resumed from. It is to be made slim if the same holds but for rules that
+// need only some entries. Its successors are the survivors in whose favour it would go. Nothing
+// changes until all are Sound.
 #pragma once
 
 #include <functional>

@@ -10,8 +10,8 @@ namespace waypost {
 struct Pruning {
   std::vector<Entry> removed{};
   std::vector<Entry> slimmed{};  // As they were before.
-  std::vector<Entry> held{};                   // Would have gone, but for a hold or a follower.
-  std::vector<Entry> failed{};                 // Could not be removed or made slim; a warning said why.
+  std::vector<Entry> held{};     // Would have gone, but for a hold or a follower.
+  std::vector<Entry> failed{};   // Could not be removed or made slim; a warning said why.
   std::optional<std::string> absent_metric{};  // Of a Best rule. Nothing is removed then.
   std::uint64_t freed_bytes = 0;
 };

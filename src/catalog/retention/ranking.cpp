@@ -43,7 +43,8 @@ std::vector<const Entry*> rank(Entries oldest_first, const Best& rule,
   return ranked;
 }
 
-std::vector<const Entry*> rank_past_divergence(Entries oldest_first, const Best& rule, const Convention& convention) {
+std::vector<const Entry*> rank_past_divergence(Entries oldest_first, const Best& rule,
+                                               const Convention& convention) {
   auto ranked = rank(oldest_first, rule, convention);
   const auto has_diverged = [](const Entry* entry) { return entry->record.has_diverged(); };
   if (!std::ranges::all_of(ranked, has_diverged)) {

@@ -29,7 +29,8 @@ std::vector<std::size_t> rank(std::span<const Scored> oldest_first, Mode mode,
 std::vector<const Entry*> rank(Entries oldest_first, const Best& rule,
                                const Convention& convention);
 // For choosing the best: the same without the diverged, unless all have.
-std::vector<const Entry*> rank_past_divergence(Entries oldest_first, const Best& rule, const Convention& convention);
+std::vector<const Entry*> rank_past_divergence(Entries oldest_first, const Best& rule,
+                                               const Convention& convention);
 
 inline const char* mode_text(Mode mode) { return mode == Mode::Min ? "min" : "max"; }
 

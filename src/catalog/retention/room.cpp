@@ -23,8 +23,10 @@ double most_kept_bytes(const Inventory& inventory, const Entry& newest) {
   double kept = whole;
   for (KeepRule rule : inventory.rules()) {
     const std::int64_t* count = count_in(rule);
-    const auto slim = only_of(rule).empty() ? std::nullopt : slimmer.size_if_slim({newest, only_of(rule)});
-    const std::int64_t more = count == nullptr ? 1 : *count - (std::holds_alternative<Last>(rule) ? 1 : 0);
+    const auto slim =
+        only_of(rule).empty() ? std::nullopt : slimmer.size_if_slim({newest, only_of(rule)});
+    const std::int64_t more =
+        count == nullptr ? 1 : *count - (std::holds_alternative<Last>(rule) ? 1 : 0);
     kept += static_cast<double>(more) * static_cast<double>(slim.value_or(newest.size));
   }
   return kept;
@@ -63,18 +65,22 @@ std::optional<std::string> forecast_full_disk(const Inventory& inventory) {
   }
   std::uint64_t room = *free;
   for (const Entry* entry : current) {
-    const bool will_go = !inventory.rules().empty() && !entry->pinned && are_same_rules(entry->record.rules, inventory.rules());
+    const bool will_go = !inventory.rules().empty() && !entry->pinned &&
+                         are_same_rules(entry->record.rules, inventory.rules());
     room += will_go || entry == current.back() ? entry->size : 0;
   }
   // A save is written before the one that it displaces is retired.
-  const double needed = most_kept_bytes(inventory, *current.back()) + static_cast<double>(current.back()->size);
+  const double needed =
+      most_kept_bytes(inventory, *current.back()) + static_cast<double>(current.back()->size);
   if (needed <= static_cast<double>(room)) {
     return std::nullopt;
   }
   return compose(
-      "what {} will keep cannot fit on its disk: with checkpoints of {}, it needs up to {} and has room for {}. Free some "
+      "what {} will keep cannot fit on its disk: with checkpoints of {}, it needs up to {} and has "
+      "room for {}. Free some "
       "space, keep fewer, or leave the optimizer out of old ones with only=['model']",
-      quote_path(folder.path), size_text(current.back()->size), size_text(static_cast<std::uint64_t>(std::min(needed, 1e19))), size_text(room));
+      quote_path(folder.path), size_text(current.back()->size),
+      size_text(static_cast<std::uint64_t>(std::min(needed, 1e19))), size_text(room));
 }
 
 std::string remedy_for_full_disk(Inventory inventory, std::uint64_t size_bytes) {
@@ -90,8 +96,9 @@ std::string remedy_for_full_disk(Inventory inventory, std::uint64_t size_bytes) 
     }
     if (freed > most_freed && most_freed < size_bytes) {
       most_freed = freed;
-      remedy = compose("free some space, or keep fewer checkpoints; this frees {}: waypost prune {}", size_text(freed),
-                       quote_argument(inventory.folder().path));
+      remedy =
+          compose("free some space, or keep fewer checkpoints; this frees {}: waypost prune {}",
+                  size_text(freed), quote_argument(inventory.folder().path));
       for (const KeepRule& rule : rules == own ? std::vector<KeepRule>() : rules) {
         remedy += " --keep " + quote_argument(rule_argument(rule));
       }

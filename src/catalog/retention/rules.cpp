@@ -53,32 +53,38 @@ std::vector<const Entry*> kept_by(const Every& rule, Entries oldest_first,
 
 }  // namespace
 
-Last::Last(std::int64_t count, const std::vector<std::string>& entries) : n(checked_count("Last", count)), only(checked_only(entries)) {}
+Last::Last(std::int64_t count, const std::vector<std::string>& entries)
+    : n(checked_count("Last", count)), only(checked_only(entries)) {}
 
-Best::Best(std::int64_t count, std::string metric_name, Mode direction, const std::vector<std::string>& entries)
-    : n(checked_count("Best", count)), metric(std::move(metric_name)), mode(direction), only(checked_only(entries)) {
+Best::Best(std::int64_t count, std::string metric_name, Mode direction,
+           const std::vector<std::string>& entries)
+    : n(checked_count("Best", count)),
+      metric(std::move(metric_name)),
+      mode(direction),
+      only(checked_only(entries)) {
   if (metric.empty()) {
     throw UsageError("Best needs the name of a metric, such as 'val_loss'");
   }
 }
 
-Every::Every(std::int64_t step_count, const std::vector<std::string>& entries) : steps(step_count), only(checked_only(entries)) {
+Every::Every(std::int64_t step_count, const std::vector<std::string>& entries)
+    : steps(step_count), only(checked_only(entries)) {
   if (steps < 1) {
     fail<UsageError>("an interval must be at least 1 step, not {}", steps);
   }
 }
 
-Every::Every(Seconds duration, const std::vector<std::string>& entries) : time(duration), only(checked_only(entries)) {
+Every::Every(Seconds duration, const std::vector<std::string>& entries)
+    : time(duration), only(checked_only(entries)) {
   if (!(time.count() >= 1e-6 && time.count() < 1e12)) {
     fail<UsageError>("an interval of time must be positive, not {} s", time.count());
   }
 }
 
-std::vector<Reason> reasons_to_keep(Entries oldest_first, std::span<const KeepRule> rules, const Convention& convention) {
+std::vector<Reason> reasons_to_keep(Entries oldest_first, std::span<const KeepRule> rules,
+                                    const Convention& convention) {
   std::vector<Reason> reasons;
-  const auto kept = [&](const auto& rule) {
-    return kept_by(rule, oldest_first, convention);
-  };
+  const auto kept = [&](const auto& rule) { return kept_by(rule, oldest_first, convention); };
   for (const KeepRule& rule : rules) {
     std::size_t place = 0;
     for (const Entry* entry : std::visit(kept, rule)) {
@@ -89,7 +95,8 @@ std::vector<Reason> reasons_to_keep(Entries oldest_first, std::span<const KeepRu
 }
 
 const std::vector<std::string>& only_of(const KeepRule& rule) {
-  return std::visit([](const auto& each) -> const std::vector<std::string>& { return each.only; }, rule);
+  return std::visit([](const auto& each) -> const std::vector<std::string>& { return each.only; },
+                    rule);
 }
 
 bool makes_slim(std::span<const KeepRule> rules) {

@@ -15,7 +15,8 @@ struct Reason {
 };
 
 // Points into the entries and the rules.
-std::vector<Reason> reasons_to_keep(Entries oldest_first, std::span<const KeepRule> rules, const Convention& convention);
+std::vector<Reason> reasons_to_keep(Entries oldest_first, std::span<const KeepRule> rules,
+                                    const Convention& convention);
 
 // The entries that the rule needs, sorted. Empty if it needs all.
 const std::vector<std::string>& only_of(const KeepRule& rule);

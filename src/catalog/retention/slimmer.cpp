@@ -19,7 +19,8 @@ Record slim_record(const Slimming& slimming) {
 }
 
 // Calls `use` with an excerpt of each file that holds state, and the path of that file.
-void for_each_excerpt(const Folder& folder, const Slimming& slimming, const std::function<void(Excerpt&, const Path&)>& use) {
+void for_each_excerpt(const Folder& folder, const Slimming& slimming,
+                      const std::function<void(Excerpt&, const Path&)>& use) {
   const Entry& entry = slimming.entry;
   Excerpt::Names wanted(slimming.only.begin(), slimming.only.end());
   wanted.insert({"step", "metrics"});
@@ -38,9 +39,11 @@ void for_each_excerpt(const Folder& folder, const Slimming& slimming, const std:
 void move_members_in(const MetadataLock& lock, Record& record, const Path& hidden) {
   FileSystem& fs = lock.folder().fs;
   const Path place = lock.folder().path / record.name;
-  record.members.back().scratch = scratch_path(place / kDcpMetadataName, Scratch::Catalog).filename();
+  record.members.back().scratch =
+      scratch_path(place / kDcpMetadataName, Scratch::Catalog).filename();
   for (const Member& member : record.members) {
-    fs.rename(hidden / member.name, place / (member.scratch.empty() ? member.name : member.scratch), Overwrite::Yes);
+    fs.rename(hidden / member.name, place / (member.scratch.empty() ? member.name : member.scratch),
+              Overwrite::Yes);
   }
   fs.sync_directory(place);
   fs.sync_directory(hidden);
@@ -53,7 +56,8 @@ void move_members_in(const MetadataLock& lock, Record& record, const Path& hidde
 std::optional<std::uint64_t> Slimmer::size_if_slim(const Slimming& slimming) {
   const Folder& folder = inventory_.folder();
   // A checkpoint that was moved to another disk and linked back would come back here.
-  if (folder.fs.stat(folder.path / slimming.entry.name, Links::Keep).value_or(FileInfo()).type == FileType::Symlink) {
+  if (folder.fs.stat(folder.path / slimming.entry.name, Links::Keep).value_or(FileInfo()).type ==
+      FileType::Symlink) {
     return std::nullopt;
   }
   std::uint64_t size_bytes = 0;
@@ -64,8 +68,11 @@ std::optional<std::uint64_t> Slimmer::size_if_slim(const Slimming& slimming) {
   });
   for (const std::string& name : slimming.only) {
     if (!present.contains(name)) {
-      warn_once_(compose("a keep rule's `only` names {}, which is no top-level entry, so checkpoints in {} stay whole; choose from {}",
-                         quote(name), quote_path(folder.path), quote_some(std::vector(present.begin(), present.end()))));
+      warn_once_(
+          compose("a keep rule's `only` names {}, which is no top-level entry, so checkpoints in "
+                  "{} stay whole; choose from {}",
+                  quote(name), quote_path(folder.path),
+                  quote_some(std::vector(present.begin(), present.end()))));
       return std::nullopt;
     }
   }
@@ -83,15 +90,18 @@ Record Slimmer::write_copy(const Slimming& slimming, const Path& hidden) const {
   }
   for_each_excerpt(folder, slimming, [&](Excerpt& excerpt, const Path& file) {
     if (entry.shape == Shape::Directory) {
-      members.push_back(dcp_member_name(std::ssize(members), dcp_generation_of(file.filename().native()).value_or(0) + 1));
+      members.push_back(dcp_member_name(
+          std::ssize(members), dcp_generation_of(file.filename().native()).value_or(0) + 1));
     }
-    write_new_file(folder.fs, members.empty() ? hidden : hidden / members.back(),
-                   [&](Sink& sink) { excerpt.write(sink); }, file);
+    write_new_file(
+        folder.fs, members.empty() ? hidden : hidden / members.back(),
+        [&](Sink& sink) { excerpt.write(sink); }, file);
   });
   if (entry.shape == Shape::Directory) {
-    write_new_file(folder.fs, hidden / kDcpMetadataName,
-                   text_producer(write_dcp_metadata(describe_dcp_members(folder.fs, hidden, members))),
-                   folder.path / entry.name / kDcpMetadataName);
+    write_new_file(
+        folder.fs, hidden / kDcpMetadataName,
+        text_producer(write_dcp_metadata(describe_dcp_members(folder.fs, hidden, members))),
+        folder.path / entry.name / kDcpMetadataName);
     members.emplace_back(kDcpMetadataName);
   }
   if (const Report report = verify_file(folder.fs, hidden); !report.ok()) {
@@ -107,7 +117,8 @@ bool Slimmer::is_still_wanted(const MetadataLock& lock, const Slimming& slimming
   inventory_.rescan();
   return inventory_.is_unchanged(slimming.entry) &&
          std::ranges::any_of(retirer_.plan(lock, options_).to_slim, [&](const Slimming& now) {
-           return now.entry.name == slimming.entry.name && std::ranges::includes(slimming.only, now.only);
+           return now.entry.name == slimming.entry.name &&
+                  std::ranges::includes(slimming.only, now.only);
          });
 }
 

@@ -1,4 +1,5 @@
-// Rewrites a checkpoint with only some of its entries. A crash at any point leaves it whole or slim.
+// Rewrites a checkpoint with only some of its entries. A crash at any point leaves it whole or
+// slim.
 //
 //   1. Without a lock, the slim copy is written under a hidden name, and every byte is read back.
 //   2. Under the metadata lock, a new plan must still ask for that copy.
@@ -21,7 +22,9 @@ class Slimmer {
  public:
   // The inventory is rescanned, and judged with these options.
   Slimmer(Inventory& inventory, RetentionOptions options)
-      : inventory_(inventory), options_(std::move(options)), retirer_(inventory, Retirer::Role::Pruner) {}
+      : inventory_(inventory),
+        options_(std::move(options)),
+        retirer_(inventory, Retirer::Role::Pruner) {}
 
   // Returns the slim entry. Returns nothing if the checkpoint is to stay as it is after all, with a
   // warning if that is because it lacks one of the entries. Throws if the rewrite fails.

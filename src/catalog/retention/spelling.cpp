@@ -27,8 +27,10 @@ std::string_view take_field(std::string_view& text, char separator) {
   return field;
 }
 
-std::optional<KeepRule> parse_every(std::string_view interval, const std::vector<std::string>& only) {
-  constexpr auto kUnits = std::to_array<std::pair<char, double>>({{'s', 1}, {'m', 60}, {'h', 3600}, {'d', 86400}});
+std::optional<KeepRule> parse_every(std::string_view interval,
+                                    const std::vector<std::string>& only) {
+  constexpr auto kUnits =
+      std::to_array<std::pair<char, double>>({{'s', 1}, {'m', 60}, {'h', 3600}, {'d', 86400}});
   for (const auto& [unit, seconds] : kUnits) {
     if (interval.ends_with(unit)) {
       const auto count = parse_whole<double>(interval.substr(0, interval.size() - 1));
@@ -50,7 +52,8 @@ std::optional<KeepRule> parse_fields(std::string_view text, const std::vector<st
   }
   if (count && kind == "best" && (text.ends_with(":min") || text.ends_with(":max"))) {
     // A metric's name may have colons of its own.
-    return Best(*count, std::string(text.substr(0, text.rfind(':'))), text.ends_with(":min") ? Mode::Min : Mode::Max, only);
+    return Best(*count, std::string(text.substr(0, text.rfind(':'))),
+                text.ends_with(":min") ? Mode::Min : Mode::Max, only);
   }
   return std::nullopt;
 }
@@ -58,12 +61,14 @@ std::optional<KeepRule> parse_fields(std::string_view text, const std::vector<st
 }  // namespace
 
 std::string rule_text(const KeepRule& rule) {
-  const std::string only = only_of(rule).empty() ? "" : compose(", only=[{}]", printable(joined_names(rule, ", ")));
+  const std::string only =
+      only_of(rule).empty() ? "" : compose(", only=[{}]", printable(joined_names(rule, ", ")));
   if (const auto* last = std::get_if<Last>(&rule)) {
     return compose("Last({}{})", last->n, only);
   }
   if (const auto* best = std::get_if<Best>(&rule)) {
-    return compose("Best({}, {}, {}{})", best->n, printable(best->metric), mode_text(best->mode), only);
+    return compose("Best({}, {}, {}{})", best->n, printable(best->metric), mode_text(best->mode),
+                   only);
   }
   const auto& every = std::get<Every>(rule);
   return every.steps > 0 ? compose("Every({}{})", every.steps, only)
@@ -71,7 +76,8 @@ std::string rule_text(const KeepRule& rule) {
 }
 
 std::string rule_argument(const KeepRule& rule) {
-  const std::string only = only_of(rule).empty() ? "" : std::string(kOnlyField) + joined_names(rule, ",");
+  const std::string only =
+      only_of(rule).empty() ? "" : std::string(kOnlyField) + joined_names(rule, ",");
   if (const auto* last = std::get_if<Last>(&rule)) {
     return compose("last:{}{}", last->n, only);
   }
@@ -79,7 +85,8 @@ std::string rule_argument(const KeepRule& rule) {
     return compose("best:{}:{}:{}{}", best->n, best->metric, mode_text(best->mode), only);
   }
   const auto& every = std::get<Every>(rule);
-  return every.steps > 0 ? compose("every:{}{}", every.steps, only) : compose("every:{}s{}", every.time.count(), only);
+  return every.steps > 0 ? compose("every:{}{}", every.steps, only)
+                         : compose("every:{}s{}", every.time.count(), only);
 }
 
 KeepRule parse_rule(std::string_view argument) {
@@ -93,8 +100,11 @@ KeepRule parse_rule(std::string_view argument) {
   }
   auto rule = parse_fields(argument.substr(0, end), only);
   if (!rule) {
-    fail<UsageError>("{} is no keep rule; write one as last:2, best:3:val_loss:min, every:1000 or every:6h, and add :only=model "
-        "to keep just that entry", quote(argument));
+    fail<UsageError>(
+        "{} is no keep rule; write one as last:2, best:3:val_loss:min, every:1000 or every:6h, and "
+        "add :only=model "
+        "to keep just that entry",
+        quote(argument));
   }
   return std::move(*rule);
 }

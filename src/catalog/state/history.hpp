@@ -1,7 +1,7 @@
 // What the journal's events add up to. Touches no file.
 //
-// An event may be added twice, and events from different files in any order: of two rewinds, or two reports or
-// findings on the same thing, the one with the higher `order` holds.
+// An event may be added twice, and events from different files in any order: of two rewinds, or two
+// reports or findings on the same thing, the one with the higher `order` holds.
 #pragma once
 
 #include <map>

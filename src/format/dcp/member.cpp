@@ -73,7 +73,8 @@ Value RankShare::by_key() const {
   return values;
 }
 
-std::vector<ZipInput> member_head(const Value& table, const std::string& notes, const std::string& info) {
+std::vector<ZipInput> member_head(const Value& table, const std::string& notes,
+                                  const std::string& info) {
   return {{std::string(kRecordEntry), tensor_of_bytes("")},
           {"data.pkl", tensor_of_bytes(plain_pickle(table))},
           {"byteorder", tensor_of_bytes("little")},
@@ -133,7 +134,8 @@ Value outline_of(const Index& member) {
   });
 }
 
-DcpMetadata describe_dcp_members(FileSystem& fs, const Path& folder, std::span<const std::string> names) {
+DcpMetadata describe_dcp_members(FileSystem& fs, const Path& folder,
+                                 std::span<const std::string> names) {
   DcpMetadata metadata;
   std::unordered_map<std::string, std::size_t> positions;
   for (const std::string& name : names) {

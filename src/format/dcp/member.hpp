@@ -45,10 +45,12 @@ Authorship author_of(const Index& member);
 Value outline_of(const Index& member);
 
 // The records that a member begins with. `table` is the root of its pickle.
-std::vector<ZipInput> member_head(const Value& table, const std::string& notes, const std::string& info);
+std::vector<ZipInput> member_head(const Value& table, const std::string& notes,
+                                  const std::string& info);
 
 // Describes these members of a folder, in the order of their ranks. Throws DamagedError or IoError.
-DcpMetadata describe_dcp_members(FileSystem& fs, const Path& folder, std::span<const std::string> names);
+DcpMetadata describe_dcp_members(FileSystem& fs, const Path& folder,
+                                 std::span<const std::string> names);
 
 // An item stores this stamp as its notes, so that another item cannot pass in its place.
 std::string item_stamp(const Authorship& author, std::string_view record);

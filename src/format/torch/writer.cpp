@@ -225,7 +225,8 @@ class TorchPickler final : public PickleWriter {
   std::pmr::unordered_map<const Tensor*, const Placement*> placements_{&arena_};
 };
 
-using LayOut = StorageLayout (*)(std::span<const Tensor* const>, const std::unordered_set<const Tensor*>&);
+using LayOut = StorageLayout (*)(std::span<const Tensor* const>,
+                                 const std::unordered_set<const Tensor*>&);
 
 std::vector<ZipInput> records_of(const Document& document, std::string record, LayOut arrange) {
   const std::vector<const Tensor*> tensors = collect_tensors(document.root);

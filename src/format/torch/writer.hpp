@@ -17,7 +17,8 @@ struct Document {
 
 // `record` is what a catalog reads without parsing the rest. It is empty outside a catalog.
 // The plan refers to the memory of the tensors. Throws UsageError or LimitError.
-Plan plan_torch_file(const Document& document, std::string record = {}, LateContents final_record = {});
+Plan plan_torch_file(const Document& document, std::string record = {},
+                     LateContents final_record = {});
 
 // The same for values from a file's index. Each storage stays one record, whole, so that its bytes
 // are asked for once and in order.

@@ -173,7 +173,8 @@ void find_mark(const Folder& folder, const Team& team, const std::string& mark) 
 }
 
 // The notice is followed by the paths of the tensors that hold NaN, each ended by a zero.
-void RankCommit::post_receipt(int code, const std::string& text, std::span<const std::string> with_nan) const {
+void RankCommit::post_receipt(int code, const std::string& text,
+                              std::span<const std::string> with_nan) const {
   std::string contents = notice_line(ticket_.attempt, code, text);
   for (const std::string& path : with_nan) {
     contents += path + '\0';
@@ -181,8 +182,7 @@ void RankCommit::post_receipt(int code, const std::string& text, std::span<const
   const Path receipt = scratch() / receipt_name(team_.rank);
   const ScratchGuard draft(folder_.fs, scratch_path(receipt, Scratch::Catalog));
   // It needs no sync: a crash before the commit loses the whole attempt.
-  write_all(*folder_.fs.open(draft.path(), OpenMode::Create), 0,
-            bytes_of(contents), Cache::Use);
+  write_all(*folder_.fs.open(draft.path(), OpenMode::Create), 0, bytes_of(contents), Cache::Use);
   folder_.fs.rename(draft.path(), receipt, Overwrite::No);
 }
 
@@ -200,8 +200,10 @@ std::vector<std::string> RankCommit::await_receipts(std::vector<std::string>& wi
   const auto has_reported = [&](std::int64_t rank) {
     folder_.fs.revalidate(scratch() / receipt_name(rank));
     const std::string contents = read_file(folder_.fs, scratch() / receipt_name(rank)).value_or("");
-    const auto notice = notice_in(std::string_view(contents).substr(0, kVerdictBytes), ticket_.attempt);
-    for (std::size_t at = kVerdictBytes; notice && at < contents.size(); at += with_nan.back().size() + 1) {
+    const auto notice =
+        notice_in(std::string_view(contents).substr(0, kVerdictBytes), ticket_.attempt);
+    for (std::size_t at = kVerdictBytes; notice && at < contents.size();
+         at += with_nan.back().size() + 1) {
       with_nan.emplace_back(contents.c_str() + at);
     }
     if (notice && notice->code != 0) {
@@ -228,7 +230,8 @@ std::vector<std::string> RankCommit::await_receipts(std::vector<std::string>& wi
   return receipts;
 }
 
-std::vector<std::string> RankCommit::assemble(Transaction& transaction, const Producer& produce, const NanSearch& search) const {
+std::vector<std::string> RankCommit::assemble(Transaction& transaction, const Producer& produce,
+                                              const NanSearch& search) const {
   transaction.write(dcp_member_name(0), produce);
   std::vector<std::string> with_nan = search.found();
   const std::vector<std::string> receipts = await_receipts(with_nan);
@@ -246,7 +249,9 @@ std::vector<std::string> RankCommit::assemble(Transaction& transaction, const Pr
       }
     }
   }
-  transaction.write(kDcpMetadataName, text_producer(write_dcp_metadata(describe_dcp_members(folder_.fs, scratch(), names))));
+  transaction.write(
+      kDcpMetadataName,
+      text_producer(write_dcp_metadata(describe_dcp_members(folder_.fs, scratch(), names))));
   return with_nan;
 }
 

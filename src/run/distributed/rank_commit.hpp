@@ -49,8 +49,10 @@ class RankCommit {
   Authorship author() const { return {ticket_.attempt, team_.rank, team_.size}; }
 
   // For rank 0: writes its member, takes in the others', and adds the metadata. Throws the first
-  // failure of any rank, or TimeoutError naming those that stay silent. Returns what the searches of all ranks have found.
-  std::vector<std::string> assemble(Transaction& transaction, const Producer& produce, const NanSearch& search) const;
+  // failure of any rank, or TimeoutError naming those that stay silent. Returns what the searches
+  // of all ranks have found.
+  std::vector<std::string> assemble(Transaction& transaction, const Producer& produce,
+                                    const NanSearch& search) const;
   // For rank 0, once the commit is durable.
   void announce(const Committed& committed) const;
 
@@ -64,7 +66,8 @@ class RankCommit {
   Path scratch() const { return folder_.path / ticket_.scratch; }
   std::vector<std::string> await_receipts(std::vector<std::string>& with_nan) const;
   std::optional<Committed> look_for_verdict() const;
-  void post_receipt(int code, const std::string& text, std::span<const std::string> with_nan = {}) const;
+  void post_receipt(int code, const std::string& text,
+                    std::span<const std::string> with_nan = {}) const;
   void post_verdict(int code, const std::string& text) const;
   void withdraw() const noexcept;
 

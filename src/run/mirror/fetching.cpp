@@ -49,7 +49,7 @@ std::optional<Transfer> to_fetch(Mirror& mirror, const Selector& source) {
     const Entry& chosen = *entries[*fallback.chosen()];
     const Entry* own = mirror.local().find(chosen.name);
     if (own == nullptr || !own->is_usable() || !is_same_save(own->record, chosen.record) ||
- (is_latest(source) && own->record.is_slim())) {
+        (is_latest(source) && own->record.is_slim())) {
       return mirror.transfer_of(chosen);
     }
     if (mirror.verify_here(*own)) {

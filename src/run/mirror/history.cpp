@@ -33,7 +33,8 @@ std::vector<Event> news_from(Mirror& mirror, bool theirs_is_newer) {
     }
   }
   const Event* rewind = theirs.rewind();
-  if (const auto& own = ours.last_rewind(); rewind != nullptr && (!own || own->order < rewind->order)) {
+  if (const auto& own = ours.last_rewind();
+      rewind != nullptr && (!own || own->order < rewind->order)) {
     news.push_back(*rewind);
   }
   return news;

@@ -144,9 +144,11 @@ Inventory Mirror::merged() {
     names.push_back(entry.name);
   }
   both.erase(names);
-  // Of two with one name the later stays, so a sound one wins over a damaged, and a whole over a slim.
+  // Of two with one name the later stays, so a sound one wins over a damaged, and a whole over a
+  // slim.
   std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
-    return std::tuple(a.record.commit, a.is_usable(), !a.record.is_slim()) < std::tuple(b.record.commit, b.is_usable(), !b.record.is_slim());
+    return std::tuple(a.record.commit, a.is_usable(), !a.record.is_slim()) <
+           std::tuple(b.record.commit, b.is_usable(), !b.record.is_slim());
   });
   for (Entry& entry : entries) {
     if (entry.status != EntryStatus::Copy && entry.shape != Shape::Group) {

@@ -69,7 +69,8 @@ std::vector<Transfer> to_replace_by_slim(Mirror& mirror) {
   mirror.local().rescan();
   for (const auto& [theirs, only] : plan.to_slim) {
     const Entry* ours = mirror.local().find(theirs.name);
-    if (ours != nullptr && ours->is_usable() && is_same_save(ours->record, theirs.record) && ours->record.slim == only) {
+    if (ours != nullptr && ours->is_usable() && is_same_save(ours->record, theirs.record) &&
+        ours->record.slim == only) {
       transfers.push_back(mirror.transfer_of(*ours));
     }
   }

@@ -14,7 +14,8 @@ bool confirm(Mirror& mirror, const Transfer& transfer);
 
 // What to remove from the mirror; or else a successor to download and `check`, before asking again.
 std::pair<std::vector<Transfer>, std::optional<Transfer>> retirement(Mirror& mirror);
-// After that: the folder's slim checkpoints that the mirror has whole, and by its own plan need not.
+// After that: the folder's slim checkpoints that the mirror has whole, and by its own plan need
+// not.
 std::vector<Transfer> to_replace_by_slim(Mirror& mirror);
 
 }  // namespace waypost

@@ -16,10 +16,12 @@ class BackgroundSlimmer {
  public:
   // `folder` is the writer's. A rewrite is given up once `must_stop` is true.
   BackgroundSlimmer(const Folder& folder, const Settings& settings, std::function<bool()> must_stop)
-      : inventory_(folder, nullptr, settings), slimmer_(inventory_, {}), must_stop_(std::move(must_stop)) {}
+      : inventory_(folder, nullptr, settings),
+        slimmer_(inventory_, {}),
+        must_stop_(std::move(must_stop)) {}
   BackgroundSlimmer(const BackgroundSlimmer&) = delete;
   BackgroundSlimmer& operator=(const BackgroundSlimmer&) = delete;
-  ~BackgroundSlimmer() { cancel(); }
+  ~BackgroundSlimmer() { finish(Seconds(0)); }
 
   // These take the place of all that have not been started.
   void ask(std::vector<Slimming> slimmings);
@@ -27,7 +29,6 @@ class BackgroundSlimmer {
   std::vector<Entry> take_results();
   // Waits for all that was asked. What is not done after the timeout is given up.
   void finish(std::optional<Seconds> timeout = {});
-  void cancel() { finish(Seconds(0)); }
 
  private:
   void work();

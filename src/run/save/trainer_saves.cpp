@@ -47,7 +47,8 @@ TrainerSaves::TrainerSaves(FileSystem& fs, const Path& path)
     : folder_(fs, path, true, TrainerFolder::Tenure::Lifetime),
       scratch_(fs, scratch_path(folder_.folder().path / "saving", Scratch::Catalog)) {}
 
-void TrainerSaves::begin(std::int64_t step, bool blocking, const std::vector<std::string>& parameters) {
+void TrainerSaves::begin(std::int64_t step, bool blocking,
+                         const std::vector<std::string>& parameters) {
   wait();
   with_nan_.clear();
   trained_ = {"optimizer.state"};

@@ -23,8 +23,8 @@ class TrainerSaves {
   // A hidden folder that may not exist yet. It is removed with this object, or by the next writer.
   const Path& scratch() const { return scratch_.path(); }
 
-  // Throws the failure of the save before, if nobody was told of it. `parameters` names the trainable
-  // ones among the weights.
+  // Throws the failure of the save before, if nobody was told of it. `parameters` names the
+  // trainable ones among the weights.
   void begin(std::int64_t step, bool blocking, const std::vector<std::string>& parameters = {});
   // Picks the format by the name. Returns once `value` is no longer needed.
   void write(const Value& value, const Path& file, Feeder* feeder);
@@ -43,7 +43,7 @@ class TrainerSaves {
   bool blocking_ = false;
   std::vector<std::string> trained_;
   std::vector<std::string> with_nan_;  // The background thread fills it.
-  Writer writer_{std::nullopt};  // It comes last, so that it drains before the rest goes.
+  Writer writer_{std::nullopt};        // It comes last, so that it drains before the rest goes.
 };
 
 }  // namespace waypost

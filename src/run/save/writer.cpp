@@ -16,7 +16,8 @@ void commit(SaveJob& job, const Producer& produce) {
   try {
     job.commit(produce);
   } catch (const IoError& error) {
-    throw IoError(error.code(), job.path, job.label + " was not saved: " + error.action(), error.remedy());
+    throw IoError(error.code(), job.path, job.label + " was not saved: " + error.action(),
+                  error.remedy());
   }
 }
 

@@ -20,6 +20,8 @@ class Save:
     rules: frozenset = field(repr=False)
     parent: "Save | None" = field(repr=False)
     pinned: bool = False
+    diverged: bool = False
+    slim: bool = False
     imported: bool = field(default=False, repr=False)
     late_metrics: dict = field(default_factory=dict, repr=False)  # As far as the journal has them.
     files: dict = field(default_factory=dict, repr=False)  # The bytes that were saved, by key.
@@ -68,13 +70,30 @@ def lacks_a_metric(rules, line):
     return bool(named - {name for each in line for name in each.metrics})
 
 
+def wanted(rules, line, in_doubt):
+    """What the rules keep, whether or not those in doubt and the diverged count. The newest stays,
+    and so does the newest that can be resumed from."""
+    trusted = [each for each in line if each not in in_doubt]
+    lines = [line, trusted, *([x for x in saves if not x.diverged] for saves in (line, trusted))]
+    resumable = [each for each in line if not (each.diverged or each.slim)]
+    kept = {x for keep in rules for saves in lines for x in wanted_by(keep, saves)}
+    return {*kept, *line[-1:], *resumable[-1:]}
+
+
 def unwanted(rules, line, in_doubt):
-    """What no rule keeps, whether or not those in doubt count. The newest and the pinned stay."""
     if not rules or lacks_a_metric(rules, line):
         return []
-    trusted = [each for each in line if each not in in_doubt]
-    wanted = {x for keep in rules for saves in (line, trusted) for x in wanted_by(keep, saves)}
-    return [each for each in trusted if each not in {*wanted, line[-1]} and not each.pinned]
+    kept = wanted(rules, line, in_doubt)
+    return [each for each in line if not (each in kept or each in in_doubt or each.pinned)]
+
+
+def needless_in_whole(rules, line):
+    """What no rule that needs all of it keeps, or could once a metric is reported."""
+    if not rules or lacks_a_metric(rules, line):
+        return []
+    whole = [each for each in rules if each.only is None]
+    in_part = wanted(rules, line, []) - wanted(whole, line, [])
+    return [each for each in in_part if not (each.pinned or lacks_a_metric(whole, [each]))]
 
 
 def trainer_rules(limit, ranked_by, best_name, line):
@@ -127,7 +146,7 @@ class Place:
 
     def best(self, rules):
         ranked = ranking(self.line(), best_rules(rules)[0])
-        return ranked[0] if ranked else None
+        return min(ranked, key=lambda each: each.diverged, default=None)
 
     def with_copies_from(self, other):
         """The place that would hold the better copy of each checkpoint of the two."""
@@ -151,6 +170,8 @@ class Place:
         if not line or lacks_a_metric(rules, line):
             return []
         older = [each for each in self.sound() if each.number < line[-1].number]
+        if all(each.diverged or each.slim for each in line):
+            older = []
         abandoned = [each for each in older if each not in line and not each.pinned]
         free = [each for each in abandoned if each not in self.held and each not in in_doubt]
         return self.to_retire(rules, in_doubt, among=line) + free

@@ -11,6 +11,7 @@ from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 from retention_mirror import MirroredDistributed, MirroredFiles
 from retention_shapes import Compat, Distributed, Files, Trainer
+from retention_slim import SlimDistributed, SlimFiles
 
 # How many stories each class tells by default, and how many steps each has.
 STORIES = {
@@ -18,6 +19,8 @@ STORIES = {
     Distributed: (50, 12),
     Trainer: (50, 12),
     Compat: (50, 12),
+    SlimFiles: (30, 12),
+    SlimDistributed: (15, 12),
     MirroredFiles: (20, 8),
     MirroredDistributed: (20, 8),
 }

@@ -118,7 +118,11 @@ class TrackedModule(Tracked):
 
     def frozen_bytes(self) -> int:
         """The size of the frozen parameters that `Trainable` would leave out."""
-        frozen = {id(each): each for each in Names(self.obj).parameters().values() if not each.requires_grad}
+        frozen = {
+            id(each): each
+            for each in Names(self.obj).parameters().values()
+            if not each.requires_grad
+        }
         return sum(one.numel() * one.element_size() for one in frozen.values() if has_shape(one))
 
     def tensors(self) -> list[Any]:
