@@ -75,6 +75,7 @@ struct FileInfo {
 };
 
 enum class LockMode : std::uint8_t { Shared, Exclusive };
+enum class LockState : std::uint8_t { Unknown, Free, Shared, Exclusive };
 
 // A lock is held until it is destroyed or the process dies. A forked child does not hold it.
 class FileLock {
@@ -110,6 +111,12 @@ class FileSystem {
   // another lock is in the way, whichever process holds it.
   virtual std::unique_ptr<FileLock> try_lock(const Path& path, std::uint64_t slot,
                                              LockMode mode) = 0;
+  // Tells of one lock on any of `count` slots, without taking a lock or creating the file. Unknown
+  // if the file cannot be opened, or the file system cannot tell. Throws nothing.
+  virtual LockState lock_state(const Path& /*path*/, std::uint64_t /*first_slot*/,
+                               std::uint64_t /*count*/) {
+    return LockState::Unknown;
+  }
 
   // How much more this user can write in a folder. Nothing if that cannot be told.
   virtual std::optional<std::uint64_t> free_bytes(const Path& /*directory*/) { return {}; }

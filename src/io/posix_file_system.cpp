@@ -155,6 +155,22 @@ class PosixFileSystem final : public FileSystem {
     return error || space.capacity == 0 ? std::nullopt : std::optional(space.available);
   }
 
+  LockState lock_state(const Path& path, std::uint64_t first_slot, std::uint64_t count) override {
+    const Descriptor descriptor(path, O_RDONLY | O_NONBLOCK);
+    struct flock range {};
+    range.l_type = F_WRLCK;
+    range.l_whence = SEEK_SET;
+    range.l_start = static_cast<off_t>(first_slot);
+    range.l_len = static_cast<off_t>(count);
+    if (!descriptor.valid() ||
+        retrying([&] { return ::fcntl(descriptor.number(), F_OFD_GETLK, &range); }) < 0) {
+      return LockState::Unknown;
+    }
+    return range.l_type == F_UNLCK   ? LockState::Free
+           : range.l_type == F_RDLCK ? LockState::Shared
+                                     : LockState::Exclusive;
+  }
+
   Mount mount(const Path& path) override { return mount_of(path); }
   void revalidate(const Path& path) override { revalidate_path(path); }
 
