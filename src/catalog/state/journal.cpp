@@ -102,6 +102,12 @@ void Journal::read_lines(std::uint64_t size_bytes) {
     std::string_view body = rest.substr(0, rest.find('\n'));
     const bool ended = body.size() < rest.size();
     const bool last = body.size() + 1 >= rest.size();
+    if (skimmer_ && !last &&
+        skimmer_->is_retired_save(checked_json(rest.substr(0, body.size() + 1)))) {
+      rest.remove_prefix(body.size() + 1);
+      read_.settled_bytes += body.size() + 1;
+      continue;
+    }
     // A crash tears one line. Zeros that go on for longer have covered others.
     const bool may_be_torn = last && body.size() <= std::max(kLongLine, 2 * read_.longest_line);
     if (may_be_torn && !ended) {

@@ -13,6 +13,7 @@
 
 #include "catalog/state/additions.hpp"
 #include "catalog/state/history.hpp"
+#include "catalog/state/skimming.hpp"
 
 namespace waypost {
 
@@ -25,6 +26,9 @@ class Journal : public History {
 
   // Reads the lines added since the last call.
   void refresh();
+  // From now on, the saves of checkpoints that are gone may be left out. This is for one quick look
+  // at what the folder has, after which nothing may be changed through this object.
+  void skim() { skimmer_.emplace(folder_); }
 
   // Gives each report and finding its order.
   void append(const MetadataLock& lock, std::span<const Event> events);
@@ -75,6 +79,7 @@ class Journal : public History {
   Role role_;
   Additions additions_;
   Read read_;
+  std::optional<Skimmer> skimmer_;
   // The file's size and last line as this object left them.
   std::optional<std::pair<std::uint64_t, std::string>> own_end_;
 };
