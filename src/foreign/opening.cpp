@@ -9,6 +9,7 @@
 #include "catalog/entry.hpp"
 #include "catalog/state/manifest.hpp"
 #include "foreign/describing.hpp"
+#include "foreign/layouts/accelerate.hpp"
 #include "foreign/layouts/layout.hpp"
 #include "foreign/layouts/names.hpp"
 #include "foreign/layouts/trainer_state.hpp"
@@ -60,6 +61,11 @@ bool is_trainer_checkpoint(FileSystem& fs, const Path& path) {
           std::ranges::none_of(fs.list(path), is_numbered));
 }
 
+// Only running code could rebuild a Trainer's arguments, or the sampler that Accelerate saves.
+bool needs_code(const std::string& file) {
+  return file == "training_args.bin" || layouts::between(file, "sampler", ".bin");
+}
+
 std::vector<TreePart> trainer_parts(const Folder& folder, const std::vector<std::string>& names) {
   constexpr std::array kWeights = {"model", "pytorch_model", "adapter_model", "pytorch_model_fsdp",
                                    "pytorch_model_fsdp_0"};
@@ -73,7 +79,7 @@ std::vector<TreePart> trainer_parts(const Folder& folder, const std::vector<std:
       if (const Path dcp = file.parent_path(); find(dcp) == parts.end()) {
         parts.push_back({dcp, dcp, layouts::dcp_files(folder, dcp)});
       }
-    } else if (file != "training_args.bin") {  // Only running code could rebuild the arguments.
+    } else if (!needs_code(name)) {
       Path key = layouts::between(name, "", ".index.json").value_or(name);
       key.replace_extension();
       parts.push_back({find(key) == parts.end() ? key : file, file, shards});
@@ -92,7 +98,9 @@ std::vector<TreePart> trainer_parts(const Folder& folder, const std::vector<std:
   return parts;
 }
 
-MemberFiles trainer_files(const Folder& folder, Check check) {
+// `examine` finds the files where there is no manifest.
+MemberFiles folder_files(const Folder& folder, Check check,
+                         layouts::Found (*examine)(const Folder&)) {
   MemberFiles files{folder};
   std::vector<std::string> names;
   const Path manifest = folder.path / kManifestName;
@@ -100,7 +108,7 @@ MemberFiles trainer_files(const Folder& folder, Check check) {
     files.manifest = listed_members(folder.fs, manifest);
     std::ranges::transform(files.manifest, std::back_inserter(names), &Member::name);
   } else {
-    const layouts::Found found = layouts::examine_trainer_checkpoint(folder);
+    const layouts::Found found = examine(folder);
     if (check != Check::Nothing) {
       require_sound(found);
     }
@@ -315,9 +323,13 @@ Reader open_checkpoint(FileSystem& fs, const Path& path, Check check,
   }
   try {
     return {quote_path(path), check, [&] {
-              const bool is_folder = info && info->type == FileType::Directory;
-              if (is_folder && !is_dcp_folder(fs, path) && is_trainer_checkpoint(fs, path)) {
-                return index_members(trainer_files({fs, whole}, check), check, keys);
+              if (info && info->type == FileType::Directory && !is_dcp_folder(fs, path)) {
+                const bool is_accelerates = layouts::is_listed_accelerate_checkpoint({fs, whole});
+                if (is_accelerates || is_trainer_checkpoint(fs, path)) {
+                  const auto examine = is_accelerates ? layouts::examine_accelerate_checkpoint
+                                                      : layouts::examine_trainer_checkpoint;
+                  return index_members(folder_files({fs, whole}, check, examine), check, keys);
+                }
               }
               if (is_group(above, name)) {
                 return index_group(above, name, check, keys);

@@ -7,6 +7,7 @@
 //   The path is                          The tree is
 //   a file, or a distributed checkpoint  its own
 //   a Trainer's folder                   "model", a part for each other file, and "trainer_state"
+//   a folder that Accelerate saved       "model", and a part for each other file
 //   "<folder>/<name of a group>"         a part for each file, named without the shared suffix
 #pragma once
 

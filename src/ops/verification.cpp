@@ -4,12 +4,13 @@
 #include <unordered_set>
 
 #include "catalog/inventory.hpp"
+#include "foreign/layouts/accelerate.hpp"
 #include "foreign/layouts/scan.hpp"
 #include "foreign/opening.hpp"
+#include "foreign/ownership.hpp"
 #include "foreign/unsealed.hpp"
 #include "format/dcp/metadata.hpp"
 #include "format/reader.hpp"
-#include "ops/listing.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -80,8 +81,8 @@ std::vector<layouts::Found> survey_others(const Inventory& inventory) {
 std::vector<layouts::Found> as_seen_from_above(FileSystem& fs, const Path& path) {
   const Path whole = absolute_path(path);
   const std::string name = whole.filename();
-  if (!name.starts_with("checkpoint-") || fs.stat(whole / kManifestName, Links::Resolve) ||
-      is_dcp_folder(fs, whole)) {
+  if ((!name.starts_with("checkpoint-") && !layouts::has_accelerate_name(name)) ||
+      fs.stat(whole / kManifestName, Links::Resolve) || is_dcp_folder(fs, whole)) {
     return {};
   }
   Inventory above(Folder{fs, whole.parent_path()});

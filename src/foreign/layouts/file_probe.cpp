@@ -51,6 +51,14 @@ void add_file(Found& found, const Folder& folder, const std::string& name) {
   }
 }
 
+void blame_on(Found& found, const Error& error) {
+  if (!found.has_fault()) {
+    found.problem = error.what();
+    found.foreign = false;
+    found.unreadable = dynamic_cast<const DamagedError*>(&error) == nullptr;
+  }
+}
+
 template <class Work>
 void FileProbe::attempt(const Work& work) {
   try {

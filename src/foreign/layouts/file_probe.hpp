@@ -13,6 +13,9 @@ Value entry_of(const Value& dict, const char* key);
 // Counts a file, if it is there, into the names, size and time of a checkpoint.
 void add_file(Found& found, const Folder& folder, const std::string& name);
 
+// Makes the error the problem of a checkpoint, unless that has a fault already.
+void blame_on(Found& found, const Error& error);
+
 // A file that cannot be opened has a problem, and holds nothing.
 class FileProbe {
  public:

@@ -1,7 +1,6 @@
 // The Hugging Face Trainer: a folder "checkpoint-<step>" for each save, with weights, optimizer
 // state and "trainer_state.json".
 #include <algorithm>
-#include <array>
 
 #include "foreign/layouts/file_probe.hpp"
 #include "foreign/layouts/layout.hpp"
@@ -20,25 +19,6 @@ bool is_weights(std::string_view file) {
   const std::string_view leaf = leaf_of(file);
   return (leaf.find("model") != leaf.npos && leaf.find("-of-") == leaf.npos) ||
          file.find("/pytorch_model_fsdp") != file.npos;
-}
-
-// Returns whether there are weights among them.
-bool add_members(Found& found, const Scan& inside, int depth_left = 2) {
-  bool weights = false;
-  for (const std::string& file : inside.files) {
-    add_file(found, inside.folder, file);
-    weights = weights || (file.ends_with(".distcp") && is_weights(file));
-  }
-  for (const CheckpointFile& file : inside.checkpoints) {
-    FileProbe(inside.folder, file).blame(found);
-    weights = weights || is_weights(file.name);
-  }
-  for (const std::string& name : inside.folders) {
-    if (depth_left > 0 && add_members(found, scan_folder(inside.folder, name), depth_left - 1)) {
-      weights = true;
-    }
-  }
-  return weights;
 }
 
 // Nothing if the budget is spent. Throws DamagedError if the save did not finish.
@@ -60,10 +40,9 @@ std::optional<TrainerState> read_state(const Folder& folder, const std::string& 
 }
 
 bool is_huggingface(const Scan& scan) {
-  constexpr std::array kSigns = {kTrainerStateName,     "training_args.bin", "config.json",
-                                 "adapter_config.json", "model.safetensors", "pytorch_model.bin"};
   return std::any_of(scan.folders.begin(), scan.folders.end(), [&](const std::string& name) {
-    return trainer_step(name) && std::any_of(kSigns.begin(), kSigns.end(), [&](const char* sign) {
+    return trainer_step(name) &&
+           std::any_of(kTrainerSigns.begin(), kTrainerSigns.end(), [&](const char* sign) {
              return scan.folder.fs.stat(scan.folder.path / name / sign, Links::Resolve).has_value();
            });
   });
@@ -102,11 +81,7 @@ void examine(Found& found, const Folder& folder, std::optional<TrainerState>& ne
   try {
     fill(found, folder, newest, spent_bytes);
   } catch (const Error& error) {
-    if (!found.has_fault()) {
-      found.problem = error.what();
-      found.foreign = false;
-      found.unreadable = dynamic_cast<const DamagedError*>(&error) == nullptr;
-    }
+    blame_on(found, error);
   }
 }
 
@@ -138,6 +113,24 @@ Survey read_huggingface(const Scan& scan) {
 }
 
 }  // namespace
+
+bool add_members(Found& found, const Scan& inside, int depth_left) {
+  bool weights = false;
+  for (const std::string& file : inside.files) {
+    add_file(found, inside.folder, file);
+    weights = weights || (file.ends_with(".distcp") && is_weights(file));
+  }
+  for (const CheckpointFile& file : inside.checkpoints) {
+    FileProbe(inside.folder, file).blame(found);
+    weights = weights || is_weights(file.name);
+  }
+  for (const std::string& name : inside.folders) {
+    if (depth_left > 0 && add_members(found, scan_folder(inside.folder, name), depth_left - 1)) {
+      weights = true;
+    }
+  }
+  return weights;
+}
 
 Found examine_trainer_checkpoint(const Folder& checkpoint) {
   Found found;

@@ -17,6 +17,10 @@ struct Layout {
   Found (*describe)(std::string_view id) = nullptr;
 };
 
+// Whether `folder` is a "checkpoints" that a survey of the folder above it lists too.
+bool is_read_from_above(const Folder& folder);
+
+extern const Layout kAccelerate;
 extern const Layout kHuggingFace;
 extern const Layout kJoeyNmt;
 extern const Layout kLightning;

@@ -11,8 +11,6 @@
 namespace waypost::layouts {
 namespace {
 
-constexpr std::string_view kSubfolder = "checkpoints";
-
 struct Monitor {
   std::string metric;
   std::optional<Mode> mode;
@@ -25,7 +23,7 @@ void collect(const Scan& scan, std::vector<CheckpointFile>& files, int depth_lef
   for (const std::string& name : scan.folders) {
     const bool split_name =
         leaf_of(name).find('=') != std::string::npos && !name.ends_with(".ckpt");
-    if (depth_left > 0 && (name == kSubfolder || split_name)) {
+    if (depth_left > 0 && (name == kCheckpointsFolder || split_name)) {
       collect(scan_folder(scan.folder, name), files, depth_left - 1);
     }
   }

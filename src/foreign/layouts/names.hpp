@@ -14,6 +14,9 @@ inline constexpr std::array kStepEntries = {"step",          "global_step", "ste
                                             "training_step", "iteration",   "iter",
                                             "iter_num",      "num_updates", "epoch"};
 
+// Lightning and Accelerate save in this subfolder of the one that they are given.
+inline constexpr const char* kCheckpointsFolder = "checkpoints";
+
 // The whole of `text`: digits only, or a float as Python prints it.
 std::optional<std::int64_t> parse_step(std::string_view text);
 std::optional<double> parse_number(std::string_view text);

@@ -15,21 +15,6 @@
 namespace waypost::layouts {
 namespace {
 
-// A file that is too damaged to tell by its contents may still have a checkpoint's name.
-bool has_checkpoint_name(const Path& path) {
-  constexpr std::array kEndings = {".pt",
-                                   ".pth",
-                                   ".pth.tar",
-                                   ".ckpt",
-                                   ".checkpoint",
-                                   ".safetensors",
-                                   "_model.bin",
-                                   ".safetensors.index.json",
-                                   ".bin.index.json"};
-  return std::any_of(kEndings.begin(), kEndings.end(),
-                     [&](const char* ending) { return path.native().ends_with(ending); });
-}
-
 bool is_checkpoint(FileSystem& fs, const Path& path) {
   const auto info = fs.stat(path, Links::Resolve);
   // When one of these is cut off, nothing else tells it from a torch file.
@@ -69,6 +54,20 @@ std::optional<FileInfo> stat_target(FileSystem& fs, const Path& link) {
 }
 
 }  // namespace
+
+bool has_checkpoint_name(const Path& path) {
+  constexpr std::array kEndings = {".pt",
+                                   ".pth",
+                                   ".pth.tar",
+                                   ".ckpt",
+                                   ".checkpoint",
+                                   ".safetensors",
+                                   "_model.bin",
+                                   ".safetensors.index.json",
+                                   ".bin.index.json"};
+  return std::any_of(kEndings.begin(), kEndings.end(),
+                     [&](const char* ending) { return path.native().ends_with(ending); });
+}
 
 Scan scan_folder(const Folder& folder, const std::string& below) {
   Scan scan{folder};

@@ -27,6 +27,9 @@ struct Scan {
   std::vector<CheckpointFile> checkpoints{};  // Among `files`.
 };
 
+// A file that is too damaged to tell by its contents may still have a checkpoint's name.
+bool has_checkpoint_name(const Path& path);
+
 // Looks at `folder`, or at its subfolder `below`, which is empty if it is gone. Throws IoError.
 Scan scan_folder(const Folder& folder, const std::string& below = {});
 

@@ -14,8 +14,8 @@ namespace waypost::layouts {
 namespace {
 
 // Those with the surest signs come first.
-constexpr std::array kLayouts = {&kHuggingFace, &kLightning,  &kJoeyNmt,  &kMuZero,
-                                 &kScored,      &kMultiModel, &kQuCumber, &kPlain};
+constexpr std::array kLayouts = {&kAccelerate, &kHuggingFace, &kLightning, &kJoeyNmt, &kMuZero,
+                                 &kScored,     &kMultiModel,  &kQuCumber,  &kPlain};
 
 void sort_by_step(std::vector<Found>& checkpoints) {
   const auto key = [](const Found& found) {
@@ -198,6 +198,15 @@ Survey survey_folder(const Folder& folder, const std::optional<Best>& ranking) {
     }
   }
   return read_as(kPlain, scan, ranking);
+}
+
+bool is_read_from_above(const Folder& folder) {
+  if (folder.path.filename() != kCheckpointsFolder) {
+    return false;
+  }
+  Scan above{Folder{folder.fs, folder.path.parent_path()}};
+  above.folders = {kCheckpointsFolder};
+  return kAccelerate.matches(above) || kLightning.matches(above);
 }
 
 Survey survey_as(std::string_view layout, const Folder& folder,

@@ -1,12 +1,19 @@
 // The "trainer_state.json" of the Hugging Face Trainer.
 #pragma once
 
+#include <array>
+
+#include "foreign/layouts/scan.hpp"
 #include "foreign/layouts/survey.hpp"
 #include "waypost/value.hpp"
 
 namespace waypost::layouts {
 
 inline constexpr const char* kTrainerStateName = "trainer_state.json";
+// A numbered folder with any of these files is a Trainer's checkpoint.
+inline constexpr std::array kTrainerSigns = {kTrainerStateName,   "training_args.bin",
+                                             "config.json",       "adapter_config.json",
+                                             "model.safetensors", "pytorch_model.bin"};
 
 struct TrainerState {
   std::int64_t step = 0;
@@ -21,6 +28,10 @@ struct TrainerState {
 // These accept the NaN and Infinity that Python writes. They throw DamagedError or LimitError.
 Value parse_python_json(std::string_view text);
 TrainerState parse_trainer_state(std::string_view text);
+
+// Counts the files of a checkpoint's folder into `found`, with their problems. Returns whether
+// there are weights among them.
+bool add_members(Found& found, const Scan& inside, int depth_left = 2);
 
 // The files of one checkpoint's own folder, and what shows that its save did not finish.
 Found examine_trainer_checkpoint(const Folder& checkpoint);
