@@ -1,10 +1,13 @@
 """The speed and the memory of the command line."""
 
 import functools
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+
+import torch
 
 import waypost
 from harness import Row, Setting, evict, faster, medians, read_file, timed, within
@@ -12,6 +15,7 @@ from workload import Workload
 
 CLI = Path(sys.executable).with_name("waypost")
 RUN_SIZES = (1_000, 10_000)
+SWEEP_RUNS = 1_000
 
 # A child's peak starts from its parent's, so the parent must be a small process.
 PEAK = """
@@ -72,6 +76,26 @@ def _ls(folder: Path, rounds: int) -> Row:
     return Row("`ls`, for each checkpoint", result, "linear", many <= 1.5 * few)
 
 
+def _sweep(folder: Path, rounds: int) -> Row:
+    """Each run keeps 3 of 100 saves of 600 tensors. Ten are trained, and the others are copies."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(100)))
+    optimizer = torch.optim.RMSprop(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    keep: list[waypost.Last | waypost.Best] = [waypost.Last(2), waypost.Best(1, "val_loss", "min")]
+    paths = [folder / f"lr={each % 10},seed={each}" / "checkpoints" for each in range(SWEEP_RUNS)]
+    for trial, path in enumerate(paths[:10]):
+        config = {"optimizer": {"lr": trial}, "model": {f"option_{n}": n for n in range(50)}}
+        with waypost.Run(path, keep=keep, config=config) as run:
+            run.track(model=model, optimizer=optimizer)
+            for step in range(1, 101):
+                run.save(step, {"loss": 1 / step, "val_loss": trial + abs(step - 50) / 7})
+    for trial, path in enumerate(paths[10:]):
+        shutil.copytree(paths[trial % 10], path, symlinks=True)
+    seconds = medians({"ls sweep": lambda: _seconds(CLI, "ls", folder)}, rounds)["ls sweep"]
+    return Row(f"`ls` of {SWEEP_RUNS:,} runs", f"{seconds * 1e3:.0f} ms", "1 s", seconds < 1)
+
+
 def commands(setting: Setting) -> list[Row]:
     path, flat = setting.folder / "state.pt", setting.folder / "state.safetensors"
     waypost.save(Workload().state(), path)
@@ -83,4 +107,5 @@ def commands(setting: Setting) -> list[Row]:
         _peak("diff", path, path),
         _peak("average", path, flat, "-o", setting.folder / "mean.pt"),
         _ls(setting.folder, setting.rounds),
+        _sweep(setting.folder / "sweep", setting.rounds),
     ]

@@ -7,7 +7,9 @@
 #include "command.hpp"
 #include "foreign_output.hpp"
 #include "json_output.hpp"
+#include "leaderboard_output.hpp"
 #include "ops/listing.hpp"
+#include "progress.hpp"
 #include "terminal.hpp"
 #include "waypost/pending.hpp"
 
@@ -174,6 +176,7 @@ Json listing_json(const Path& path, const Listing& listing) {
          {"status", row.status},
          {"problem", row.problem.empty() ? Json() : Json(row.problem)},
          {"pinned", row.pinned},
+         {"held", row.held},
          {"kept_for", row.kept_for}});
   }
   Json history = Json::array();
@@ -194,42 +197,87 @@ Json listing_json(const Path& path, const Listing& listing) {
           {"notes", listing.notes}};
 }
 
+bool has_damage(const Listing& listing) {
+  return std::ranges::count(listing.checkpoints, "damaged", &ListedCheckpoint::status) > 0;
+}
+
 class Ls final : public Command {
  public:
   Usage usage() override {
     return {"ls",
-            "List the checkpoints of a run, or of another program's folder",
+            "List the checkpoints of a run or of another program's folder, or rank many runs",
             "  waypost ls runs/demo\n"
             "  waypost ls runs/demo --json\n"
             "  waypost ls lightning_logs/version_0\n"
-            "  waypost ls old/run --metric val_loss --mode min\n",
-            {{"FOLDER", &path_, "The run; by default the current folder"},
-             {"--metric", &metric_, "Mark the best by this metric"},
-             {"--mode", &mode_, "Which is better for that metric: min or max"}}};
+            "  waypost ls old/run --metric val_loss --mode min\n"
+            "  waypost ls runs\n"
+            "  waypost ls runs --metric val_loss\n",
+            {{"FOLDER", &path_, "A run, or a folder of runs; by default the current folder"},
+             {"--metric", &metric_, "Rank by this metric, and not by the Best rule"},
+             {"--mode", &mode_, "Which is better: min or max. Many runs' Best rules may tell"}}};
   }
 
   Status run(bool json) override {
     const Folder folder = existing_folder(real_file_system(), path_);
-    const Listing listing = list_folder(folder, ranking());
+    const RankingRequest request = ranking_request();
+    ProgressBar progress("Reading", "folder");
+    const Leaderboard board = rank_runs(folder, request);
+    progress.clear();
+    const Listing listing = list_beside_runs(folder, own_ranking(request, board), board);
     if (json) {
-      print_json(listing_json(folder.path, listing));
+      Json all = listing_json(folder.path, listing);
+      add_leaderboard_json(all, folder.path, board);
+      print_json(all);
     } else {
-      print_listing(path_, listing);
+      print(folder, listing, board);
     }
-    const bool damage = std::any_of(listing.checkpoints.begin(), listing.checkpoints.end(),
-                                    [](const auto& row) { return row.status == "damaged"; });
+    const bool damage = has_damage(listing) || std::ranges::any_of(board.runs, &ListedRun::damaged);
     return damage ? Status::Found : Status::Fine;
   }
 
  private:
-  std::optional<Best> ranking() const {
-    if (!metric_ && !mode_) {
-      return std::nullopt;
+  [[noreturn]] static void refuse_ranking() {
+    throw UsageError("to rank, give both --metric NAME and --mode min or max");
+  }
+
+  RankingRequest ranking_request() const {
+    if (!mode_) {
+      return {metric_, std::nullopt};
     }
     if (!metric_ || (mode_ != "min" && mode_ != "max")) {
-      throw UsageError("to rank, give both --metric NAME and --mode min or max");
+      refuse_ranking();
     }
-    return Best(1, *metric_, mode_ == "min" ? Mode::Min : Mode::Max);
+    return {metric_, mode_ == "min" ? Mode::Min : Mode::Max};
+  }
+
+  // For the checkpoints of the folder itself.
+  static std::optional<Best> own_ranking(const RankingRequest& request, const Leaderboard& board) {
+    if (!request.metric) {
+      return std::nullopt;
+    }
+    if (!request.mode && !board.ranking) {
+      refuse_ranking();
+    }
+    return request.mode ? Best(1, *request.metric, *request.mode) : board.ranking;
+  }
+
+  void print(const Folder& folder, Listing listing, const Leaderboard& board) const {
+    if (board.runs.empty()) {
+      listing.notes.insert(listing.notes.end(), board.notes.begin(), board.notes.end());
+      print_listing(path_, listing);
+      return;
+    }
+    if (!listing.checkpoints.empty()) {
+      print_listing(path_, listing);
+      print_line("");
+    }
+    print_leaderboard(path_, folder.path, board);
+    if (listing.checkpoints.empty()) {
+      for (const std::string& note : listing.notes) {
+        print_line(paint("note: " + note, Colour::Yellow));
+      }
+      print_foreign(listing.foreign);
+    }
   }
 
   std::string path_ = ".";

@@ -36,8 +36,10 @@ void handle_stop_signals(void (*handler)(int)) {
 
 }  // namespace
 
-ProgressBar::ProgressBar(std::string label)
-    : label_(std::move(label)), next_draw_(std::chrono::steady_clock::now() + kQuietTime) {
+ProgressBar::ProgressBar(std::string label, std::string unit)
+    : label_(std::move(label)),
+      unit_(std::move(unit)),
+      next_draw_(std::chrono::steady_clock::now() + kQuietTime) {
   if (is_terminal(STDERR_FILENO)) {
     scope_.emplace([this](std::uint64_t done, std::uint64_t total) { draw(done, total); });
   }
@@ -62,7 +64,8 @@ void ProgressBar::draw(std::uint64_t done, std::uint64_t total) {
   const double share = static_cast<double>(done) / static_cast<double>(total);
   const std::string line = compose("{} {:3.0f}% [{:<{}}] {} of {}", label_, 100 * share,
                                    std::string(static_cast<std::size_t>(share * kWidth), '#'),
-                                   kWidth, size_text(done), size_text(total));
+                                   kWidth, unit_.empty() ? size_text(done) : std::to_string(done),
+                                   unit_.empty() ? size_text(total) : count_text(total, unit_));
   std::fputs((kEraseLine + line.substr(0, terminal_columns() - 1)).c_str(), stderr);
   drawn_ = true;
 }

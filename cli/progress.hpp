@@ -12,7 +12,8 @@ namespace waypost::cli {
 // Shows the work of this thread, on standard error, if that is a terminal and the work lasts.
 class ProgressBar {
  public:
-  explicit ProgressBar(std::string label);
+  // Work is in bytes, unless `unit` names what it counts, as "folder" does.
+  explicit ProgressBar(std::string label, std::string unit = {});
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() { clear(); }
@@ -24,6 +25,7 @@ class ProgressBar {
   void draw(std::uint64_t done, std::uint64_t total);
 
   std::string label_;
+  std::string unit_;
   std::chrono::steady_clock::time_point next_draw_;
   bool drawn_ = false;
   std::optional<ProgressScope> scope_;

@@ -10,6 +10,7 @@
 #include "terminal.hpp"
 #include "value/describe.hpp"
 #include "value/walk.hpp"
+#include "value_json.hpp"
 
 namespace waypost::cli {
 namespace {
@@ -109,39 +110,11 @@ Json tensor_json(const Contents& contents, std::size_t position, bool statistics
   return json;
 }
 
-Json leaf_json(const Value& value) {
-  return value.is_none()               ? Json()
-         : value.kind() == Kind::Bool  ? Json(value.as_bool())
-         : value.kind() == Kind::Int   ? Json(value.as_int())
-         : value.kind() == Kind::Float ? number_json(value.as_float())
-         : value.kind() == Kind::String && value.as_string().size() <= 1000
-             ? Json(value.as_string())
-             : Json(value_text(value));
-}
-
 Json value_json(const Contents& contents, const Node& node) {
   return {{"key", node.name},
           {"type", type_text(node.value)},
           {"value", leaf_json(node.value)},
           {"same_as", node.same_as ? Json(contents.nodes[*node.same_as].name) : Json()}};
-}
-
-Json plain_json(const Value& value) {
-  if (const auto* list = value.get_if<List>()) {
-    Json items = Json::array();
-    for (const Value& item : list->items) {
-      items.push_back(plain_json(item));
-    }
-    return items;
-  }
-  if (const auto* dict = value.get_if<Dict>()) {
-    Json entries = Json::object();
-    for (const auto& [key, item] : dict->entries) {
-      entries[key_text(key)] = plain_json(item);
-    }
-    return entries;
-  }
-  return value.kind() == Kind::String ? Json(value.as_string()) : leaf_json(value);
 }
 
 // These are no entries of the checkpoint, so they are printed apart from its tree.

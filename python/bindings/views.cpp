@@ -27,6 +27,7 @@ void bind_view(nb::module_& module) {
       .def("close", &Follower::close, WithoutGil());
   nb::class_<RunView>(module, "View")
       .def_static("open", open, WithoutGil())
+      .def_static("runs", runs, WithoutGil())
       .def("path", &RunView::path)
       .def("checkpoints", &RunView::checkpoints, WithoutGil())
       .def("history", &RunView::history, WithoutGil())

@@ -19,7 +19,7 @@ from waypost._pending import Pending
 from waypost._runs.cost import Overhead
 from waypost._runs.rules import Best, Every, Last
 from waypost._runs.run import Run
-from waypost._runs.view import RunView, open
+from waypost._runs.view import RunView, open, runs
 from waypost._stores.local import SharedStore
 from waypost._templates.ref import Ref
 from waypost._tracking import Trainable
@@ -51,6 +51,7 @@ __all__ = [
     "average",
     "load",
     "open",
+    "runs",
     "save",
     "save_async",
     "verify",

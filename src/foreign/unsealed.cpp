@@ -53,4 +53,14 @@ std::vector<TrainerCandidate> trainer_candidates(const Inventory& inventory,
   return candidates;
 }
 
+std::optional<std::string> newest_trainer_name(const Inventory& inventory,
+                                               const std::vector<layouts::Found>& unsealed) {
+  for (const TrainerCandidate& each : trainer_candidates(inventory, unsealed)) {
+    if (each.entry != nullptr ? !each.entry->integrity.is_damaged() : each.unsealed->is_sound()) {
+      return each.name;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace waypost

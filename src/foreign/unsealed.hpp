@@ -25,4 +25,8 @@ struct TrainerCandidate {
 std::vector<TrainerCandidate> trainer_candidates(const Inventory& inventory,
                                                  const std::vector<layouts::Found>& unsealed);
 
+// The name of the first of those that is not known to be damaged.
+std::optional<std::string> newest_trainer_name(const Inventory& inventory,
+                                               const std::vector<layouts::Found>& unsealed);
+
 }  // namespace waypost

@@ -6,7 +6,9 @@
 #include "catalog/retention/plan.hpp"
 #include "catalog/retention/ranking.hpp"
 #include "catalog/retention/spelling.hpp"
+#include "catalog/state/occupants.hpp"
 #include "foreign/conventions.hpp"
+#include "foreign/ownership.hpp"
 #include "foreign/unsealed.hpp"
 #include "value/messages.hpp"
 
@@ -78,7 +80,14 @@ Listing list_run(const Inventory& inventory) {
   if (const auto ranking = inventory.ranking_rule()) {
     listing.metric = ranking->metric;
     listing.mode = ranking->mode;
+    listing.best_rules.push_back(*ranking);
   }
+  for (const KeepRule& rule : rules) {
+    if (const auto* best = std::get_if<Best>(&rule)) {
+      listing.best_rules.push_back(*best);
+    }
+  }
+  listing.has_lasting_writer = convention.layout.empty();
   for (Checkpoint& save : inventory.history()) {
     listing.history.push_back({save.step, std::move(save.metrics)});
   }
@@ -130,6 +139,9 @@ Listing list_run(const Inventory& inventory) {
 
 Listing list_survey(layouts::Survey survey) {
   Listing listing;
+  if (survey.metric && !survey.metric->empty() && survey.mode) {
+    listing.best_rules.emplace_back(1, *survey.metric, *survey.mode);
+  }
   listing.ranked = std::move(survey.ranked);
   listing.layout = std::move(survey.layout);
   listing.metric = std::move(survey.metric);
@@ -168,11 +180,8 @@ void add_unsealed(const Inventory& inventory, Listing& listing) {
   if (survey.checkpoints.empty()) {
     return;
   }
-  for (const TrainerCandidate& each : trainer_candidates(inventory, survey.checkpoints)) {
-    if (each.entry != nullptr ? !each.entry->integrity.is_damaged() : each.unsealed->is_sound()) {
-      listing.latest = each.name;
-      break;
-    }
+  if (auto newest = newest_trainer_name(inventory, survey.checkpoints)) {
+    listing.latest = std::move(newest);
   }
   Listing unsealed = list_survey(std::move(survey));
   for (ListedCheckpoint& row : unsealed.checkpoints) {
@@ -184,11 +193,27 @@ void add_unsealed(const Inventory& inventory, Listing& listing) {
                    [](const auto& a, const auto& b) { return a.step < b.step; });
 }
 
-Listing list_checkpoints(const Folder& folder, const std::optional<Best>& ranking) {
-  Inventory inventory(folder, is_governed_by);
+void add_holds(const Inventory& inventory, Listing& listing) {
+  std::vector<std::uint64_t> commits;
+  for (const Entry& entry : inventory.entries()) {
+    if (entry.is_own()) {
+      commits.push_back(entry.record.commit);
+    }
+  }
+  const std::set<std::uint64_t> held = observe_holds(inventory.folder(), commits);
+  for (const Entry& entry : inventory.entries()) {
+    if (entry.is_own() && held.contains(entry.record.commit)) {
+      const auto row = std::ranges::find(listing.checkpoints, entry.name, &ListedCheckpoint::name);
+      row->held = true;
+      row->kept_for.emplace_back("held");
+    }
+  }
+}
+
+Listing list_checkpoints(Inventory& inventory, const std::optional<Best>& ranking) {
   inventory.rescan();
   if (!holds_a_run(inventory)) {
-    return list_survey(layouts::survey_folder(folder, ranking));
+    return list_survey(layouts::survey_folder(inventory.folder(), ranking));
   }
   Listing listing = list_run(inventory);
   add_unsealed(inventory, listing);
@@ -204,22 +229,23 @@ Listing list_checkpoints(const Folder& folder, const std::optional<Best>& rankin
 
 }  // namespace
 
-bool holds_a_run(const Inventory& inventory) {
-  const auto& entries = inventory.entries();
-  const Settings& settings = inventory.settings();
-  return (!settings.filename.empty() && settings.convention.layout.empty()) ||
-         std::any_of(entries.begin(), entries.end(), [](const Entry& entry) {
-           return entry.record.commit > 0 || entry.shape != Shape::File;
-         });
-}
-
 Listing list_folder(const Folder& folder, const std::optional<Best>& ranking) {
-  Listing listing = list_checkpoints(folder, ranking);
+  Inventory inventory(folder, is_governed_by);
+  Listing listing = list_checkpoints(inventory, ranking);
+  add_holds(inventory, listing);
   if (const auto description = describe_orbax_checkpoint(folder.fs, folder.path)) {
     listing.notes.push_back("this is " + *description);
   } else {
     listing.foreign = find_foreign(folder.fs, folder.path, listing.other_files);
   }
+  return listing;
+}
+
+Listing list_briefly(const Folder& folder, const std::optional<Best>& ranking) {
+  Inventory inventory(folder, is_governed_by);
+  inventory.journal().skim();
+  Listing listing = list_checkpoints(inventory, ranking);
+  listing.history = {};
   return listing;
 }
 

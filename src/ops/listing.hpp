@@ -23,6 +23,7 @@ struct ListedCheckpoint {
   std::string problem;                // Why it is damaged, unreadable or foreign.
   std::vector<std::string> kept_for;  // In a run, empty if no rule keeps it.
   bool pinned = false;
+  bool held = false;
 };
 
 struct Listing {
@@ -30,6 +31,8 @@ struct Listing {
 
   std::string layout = "waypost";
   std::vector<std::string> rules;
+  std::vector<Best> best_rules;       // The one that the folder ranks by comes first.
+  bool has_lasting_writer = false;    // Whether a job keeps the writer's lock between its saves.
   std::optional<std::string> metric;  // What `best` is by.
   std::optional<Mode> mode;
   std::vector<ListedCheckpoint> checkpoints;  // Oldest first.
@@ -42,10 +45,9 @@ struct Listing {
   std::vector<std::string> notes;    // What was assumed.
 };
 
-// False for a folder that another program wrote, even if a torn file there has a name like ours.
-bool holds_a_run(const Inventory& inventory);
-
 // A run, or any other folder of checkpoints. A `ranking` replaces the folder's own for `best`.
 Listing list_folder(const Folder& folder, const std::optional<Best>& ranking = {});
+// The same, but quicker, since it leaves out `history`, `foreign` and the holds.
+Listing list_briefly(const Folder& folder, const std::optional<Best>& ranking);
 
 }  // namespace waypost

@@ -6,8 +6,10 @@
 #include <cmath>
 #include <map>
 
+#include "format/dcp/metadata.hpp"
 #include "format/pickle/reader.hpp"
 #include "format/pickle/writer.hpp"
+#include "format/zip/reader.hpp"
 #include "io/git.hpp"
 #include "run/files.hpp"
 #include "value/describe.hpp"
@@ -158,6 +160,35 @@ Value read_info(const Index& checkpoint) {
     fail<DamagedError>("the checkpoint's info is malformed: {}", error.what());
   }
   return info;
+}
+
+Value peek_config(FileSystem& fs, const Path& checkpoint) {
+  constexpr std::size_t kEntriesBeforeTensors = 8;  // At most.
+  const bool is_folder = has_type(fs, checkpoint, FileType::Directory);
+  const Path file = is_folder ? checkpoint / dcp_member_name(0) : checkpoint;
+  if (is_folder && !has_type(fs, file, FileType::Regular)) {
+    return {};
+  }
+  const auto source = open_source(fs, file);
+  for (const ZipEntry& entry : walk_own_entries(*source, kEntriesBeforeTensors)) {
+    if (entry.name == kInfoEntry) {
+      Index index;
+      index.info = read_own_entry(*source, entry).value_or("");
+      return read_info(index).at("config");
+    }
+  }
+  return {};
+}
+
+Value plain_copy(const Value& value) { return PlainCopier().copy(value); }
+
+bool is_same_config(const Value& a, const Value& b) {
+  if (a.kind() <= Kind::String && b.kind() <= Kind::String) {
+    return is_same_scalar(a, b);
+  }
+  std::vector<std::string> changes;
+  list_changes("", a, b, changes);
+  return changes.empty();
 }
 
 Value Checkpoint::info() const { return read_info(open_to_load(path, {}).index()); }

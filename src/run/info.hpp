@@ -31,4 +31,13 @@ class RunInfo {
 // for a file that records none. Throws DamagedError.
 Value read_info(const Index& checkpoint);
 
+// The config of a run's file or distributed folder, read without the checkpoint's own pickle. None
+// if there is none to be found that way. Throws DamagedError or IoError.
+Value peek_config(FileSystem& fs, const Path& checkpoint);
+
+// Copies plain data, with lists in place of tuples. Throws UsageError or LimitError for other data.
+Value plain_copy(const Value& value);
+// Whether a resume would take two such values for the same setting, as it does 1 and 1.0.
+bool is_same_config(const Value& a, const Value& b);
+
 }  // namespace waypost

@@ -82,7 +82,7 @@ RunView::RunView(std::shared_ptr<detail::Viewer> viewer) : viewer_(std::move(vie
 const Path& RunView::path() const { return viewer_->folder().path; }
 
 std::vector<Checkpoint> RunView::checkpoints() const {
-  return viewer_->look([](const Inventory& inventory) {
+  return viewer_->look_or(&ForeignView::checkpoints, [](const Inventory& inventory) {
     std::vector<Checkpoint> checkpoints;
     for (const Entry& entry : inventory.entries()) {
       if (entry.is_usable()) {
@@ -94,16 +94,18 @@ std::vector<Checkpoint> RunView::checkpoints() const {
 }
 
 std::vector<Checkpoint> RunView::history() const {
-  return viewer_->look([](const Inventory& inventory) { return inventory.history(); });
+  return viewer_->look_or(&ForeignView::history,
+                          [](const Inventory& inventory) { return inventory.history(); });
 }
 
 std::optional<Checkpoint> RunView::latest() const {
-  return viewer_->look(
-      [](const Inventory& inventory) { return describe(inventory, inventory.latest()); });
+  return viewer_->look_or(&ForeignView::latest, [](const Inventory& inventory) {
+    return describe(inventory, inventory.latest());
+  });
 }
 
 std::optional<Checkpoint> RunView::best() const {
-  return viewer_->look([&](const Inventory& inventory) {
+  return viewer_->look_or(&ForeignView::best, [&](const Inventory& inventory) {
     viewer_->warn_of_damaged_bookkeeping();
     viewer_->warn_of_diverged_best();
     return describe(inventory, inventory.best());
@@ -111,7 +113,7 @@ std::optional<Checkpoint> RunView::best() const {
 }
 
 std::optional<Checkpoint> RunView::worst() const {
-  return viewer_->look([&](const Inventory& inventory) {
+  return viewer_->look_or(&ForeignView::worst, [&](const Inventory& inventory) {
     viewer_->warn_of_damaged_bookkeeping();
     const auto ranked = inventory.ranked();
     return describe(inventory, ranked.empty() ? nullptr : ranked.back());
@@ -119,7 +121,8 @@ std::optional<Checkpoint> RunView::worst() const {
 }
 
 std::optional<Best> RunView::ranking() const {
-  return viewer_->look([](const Inventory& inventory) { return inventory.ranking_rule(); });
+  return viewer_->look_or(&ForeignView::ranking,
+                          [](const Inventory& inventory) { return inventory.ranking_rule(); });
 }
 
 Checkpoint RunView::pin(const Selector& checkpoint) const {
@@ -203,11 +206,15 @@ Hold RunView::hold(const Selector& checkpoint) const {
       });
 }
 
-Follower RunView::follow(std::optional<Seconds> timeout) const { return {viewer_, timeout}; }
+Follower RunView::follow(std::optional<Seconds> timeout) const {
+  viewer_->check_followable();
+  return {viewer_, timeout};
+}
 
 RunView open(const Path& path) {
   const Path folder = drill::folder_to_view(path);
-  return RunView(std::make_shared<detail::Viewer>(existing_folder(real_file_system(), folder)));
+  return RunView(std::make_shared<detail::Viewer>(existing_folder(real_file_system(), folder),
+                                                  detail::Viewer::Sight::All));
 }
 
 }  // namespace waypost

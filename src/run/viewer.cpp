@@ -8,7 +8,8 @@
 
 namespace waypost::detail {
 
-Viewer::Viewer(Folder folder) : inventory_(std::move(folder), is_governed_by) {}
+Viewer::Viewer(Folder folder, Sight sight)
+    : sight_(sight), inventory_(std::move(folder), is_governed_by) {}
 
 Hold Viewer::hold(const MetadataLock& lock, Checkpoint checkpoint) {
   auto held = std::make_shared<Held>(Held{checkpoint.commit, lock.take_hold(checkpoint.commit)});

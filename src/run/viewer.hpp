@@ -6,6 +6,7 @@
 
 #include "catalog/inventory.hpp"
 #include "io/interruptible_mutex.hpp"
+#include "run/foreign_view.hpp"
 #include "value/messages.hpp"
 #include "waypost/run.hpp"
 
@@ -18,7 +19,10 @@ struct Held {
 
 class Viewer {
  public:
-  explicit Viewer(Folder folder);
+  // Whether the checkpoints that other programs saved are seen too.
+  enum class Sight : std::uint8_t { Own, All };
+
+  explicit Viewer(Folder folder, Sight sight = Sight::Own);
 
   const Folder& folder() const { return inventory_.folder(); }
 
@@ -30,13 +34,33 @@ class Viewer {
     return look(inventory_);
   }
 
+  // The same, but gives a member of the ForeignView where the folder needs one.
+  template <class Result, class Look>
+  Result look_or(Result ForeignView::*member, const Look& look_at_own) {
+    return look([&](Inventory& inventory) -> Result {
+      auto foreign = sight_ == Sight::All ? view_foreign(inventory) : std::nullopt;
+      return foreign ? std::move((*foreign).*member) : look_at_own(inventory);
+    });
+  }
+  // Throws UsageError if no save of Waypost's is to be expected.
+  void check_followable() {
+    if (sight_ == Sight::All && !folder().stat(folder().state())) {
+      look(require_followable);
+    }
+  }
+
   // Calls `choose`, which finds a checkpoint or throws, and then `act` with the metadata lock and
   // what `choose` finds under it. So a folder that is no run gets no state of ours, and the slow
   // first scan takes no lock.
   template <class Choose, class Act>
   auto with_chosen(MetadataLock::Purpose purpose, const Choose& choose, const Act& act) {
     try {
-      look(choose);
+      look([&](Inventory& inventory) {
+        if (sight_ == Sight::All) {
+          require_own_checkpoints(inventory);
+        }
+        choose(inventory);
+      });
     } catch (const UsageError&) {
       // A listing from this machine's cache may lack the checkpoint. Under the lock, none does.
       if (!folder().mount().is_shared || !folder().stat(folder().state())) {
@@ -59,6 +83,7 @@ class Viewer {
  private:
   void warn_if_seen_late(const MetadataLock& lock);
 
+  const Sight sight_;
   InterruptibleMutex mutex_;
   Inventory inventory_;
   std::vector<std::weak_ptr<Held>> holds_;

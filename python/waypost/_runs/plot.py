@@ -94,7 +94,8 @@ def plot_history(
     # Going through pyplot sets a notebook up to show figures. An open figure would show twice.
     pyplot.close(figure)
     panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
-    best_label = _label(f"best {ranked_by}: step {best.step}") if best else ""
+    title = f"best {ranked_by}" if ranked_by else "best"
+    best_label = _label(f"{title}: step {best.step}") if best else ""
     for axes, name in zip(panels, names, strict=True):
         _draw(axes, name, history, kept, best, best_label)
     panels[0].set_title(_label(path.name), loc="left")

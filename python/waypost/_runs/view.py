@@ -96,6 +96,7 @@ class RunView:
         finally:
             hold.release()
 
+    @relaying
     def follow(self, timeout: float | None = None) -> Generator[Checkpoint, None, None]:
         """Yields each checkpoint once, in commit order, starting with those present.
 
@@ -150,7 +151,8 @@ class RunView:
 
     def _repr_html_(self) -> str:
         ranked_by = self._view.ranking_metric()
-        saves = len(self._view.history())
+        # Another program's history also has the steps that it only logged, which have no size.
+        saves = sum(each.size > 0 for each in self._view.history())
         return html_table(self.path, self.checkpoints, saves, self.best, self.latest, ranked_by)
 
     def __repr__(self) -> str:
@@ -177,10 +179,28 @@ class RemoteView(RunView):
     pin = unpin = hold = follow = report = rewind = prune = _refuse
 
 
+def _viewing(native: _core.View) -> RunView:
+    view = RunView.__new__(RunView)
+    view._view = native
+    return view
+
+
 def open(path: PathLike) -> RunView:
-    """Opens a run for a notebook or an evaluator. Takes no writer's lock. A URL is read-only."""
+    """Opens a run for a notebook or an evaluator. Takes no writer's lock.
+
+    A URL is read-only, and so is another program's folder, such as Lightning's or a Trainer's.
+    """
     if is_url(path):
         return RemoteView(Url(path))
-    view = RunView.__new__(RunView)
-    view._view = _core.View.open(to_path(path, "the run's folder"))
-    return view
+    return _viewing(_core.View.open(to_path(path, "the run's folder")))
+
+
+@relaying
+def runs(path: PathLike) -> list[RunView]:
+    """The runs in and below a folder, other programs' too, in path order.
+
+    Warns of a subfolder that cannot be read.
+    """
+    if is_url(path):
+        raise UsageError("runs takes a folder, and no URL; call waypost.open with each run's URL")
+    return [_viewing(each) for each in _core.View.runs(to_path(path, "the folder of runs"))]
