@@ -13,6 +13,7 @@ import commands
 import history
 import jax_state
 import memory
+import operations
 import report
 import resuming
 import saving
@@ -27,6 +28,7 @@ SECTIONS = {
     "stall": saving.stall,
     "durable": saving.durable,
     "cost": training.cost,
+    "operations": operations.operations,
     "trainer": trainer.trainer,
     "resume": resuming.resume,
     "jax": jax_state.beside_orbax,

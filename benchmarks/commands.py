@@ -56,10 +56,10 @@ def _verify(path: Path, cache: str, prepare: Callable[[Path], None], rounds: int
     return within(f"`verify`, {cache} cache", ours, "reading the file", times["read"], 1.25)
 
 
-def _peak(command: str, *arguments: str | Path) -> Row:
+def peak(command: str, *arguments: str | Path) -> Row:
     output = subprocess.check_output([sys.executable, "-S", "-c", PEAK, CLI, command, *arguments])
-    peak = int(output) / 1e6
-    return Row(f"Peak memory, `{command}`", f"{peak:.0f} MB", "256 MB", peak < 256)
+    megabytes = int(output) / 1e6
+    return Row(f"Peak memory, `{command}`", f"{megabytes:.0f} MB", "256 MB", megabytes < 256)
 
 
 def _ls(folder: Path, rounds: int) -> Row:
@@ -103,9 +103,9 @@ def commands(setting: Setting) -> list[Row]:
         _show(path, setting.rounds),
         _verify(path, "warm", read_file, setting.rounds),
         _verify(path, "cold", evict, setting.rounds),
-        _peak("convert", path, flat),
-        _peak("diff", path, path),
-        _peak("average", path, flat, "-o", setting.folder / "mean.pt"),
+        peak("convert", path, flat),
+        peak("diff", path, path),
+        peak("average", path, flat, "-o", setting.folder / "mean.pt"),
         _ls(setting.folder, setting.rounds),
         _sweep(setting.folder / "sweep", setting.rounds),
     ]

@@ -19,8 +19,10 @@ std::string name_of(const ListedRun& run, const Path& folder) {
 
 Table::Cell state_cell(const ListedRun& run) {
   const std::string text = run.state == RunState::Unknown ? "?" : state_text(run.state);
-  if (run.damaged() > 0) {
-    return {compose("{}, {} damaged", text, run.damaged()), Colour::Red};
+  const std::string trouble = (run.listing.divergence ? ", diverged" : "") +
+                              (run.damaged() > 0 ? compose(", {} damaged", run.damaged()) : "");
+  if (!trouble.empty()) {
+    return {text + trouble, Colour::Red};
   }
   switch (run.state) {
     case RunState::Running:
@@ -97,7 +99,7 @@ void print_runs(const Path& folder, const Leaderboard& board, std::span<const st
   table.print();
 }
 
-Json checkpoint_json(const ListedRun& run, const ListedCheckpoint* row) {
+Json row_json(const ListedRun& run, const ListedCheckpoint* row) {
   if (row == nullptr) {
     return {};
   }
@@ -125,11 +127,12 @@ Json run_json(const Path& folder, const Leaderboard& board, const ListedRun& run
           {"step", best != nullptr ? or_null(best->step) : Json()},
           {"size", is_readable ? Json(run.size()) : Json()},
           {"state", state_text(run.state)},
+          {"diverged", run.listing.divergence.has_value()},
           {"problem", is_readable ? Json() : Json(run.problem)},
           {"count", run.listing.checkpoints.size()},
           {"damaged", run.damaged()},
-          {"best", checkpoint_json(run, best)},
-          {"latest", checkpoint_json(run, run.latest())},
+          {"best", row_json(run, best)},
+          {"latest", row_json(run, run.latest())},
           {"config", std::move(config)}};
 }
 

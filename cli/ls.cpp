@@ -75,6 +75,10 @@ void print_table(const Listing& listing, std::span<const std::string> metrics) {
     cells.push_back({size_text(row.size)});
     cells.push_back({row.time_s ? age_text(now - *row.time_s) : "?"});
     cells.push_back(kept_cell(listing, row));
+    cells.back().text += row.slim ? " (slim)" : "";
+    if (row.diverged) {
+      cells.back() = {cells.back().text + " (diverged)", Colour::Red};
+    }
     cells.push_back({best && latest ? "<- best, latest"
                      : best         ? "<- best"
                      : latest       ? "<- latest"
@@ -141,6 +145,13 @@ void print_listing(const std::string& path, const Listing& listing) {
     print_table(listing, metrics);
     print_history(listing);
   }
+  if (const auto& found = listing.divergence) {
+    print_line(
+        paint(compose("diverged at step {}: {} holds NaN; the last good step is {}", found->step,
+                      quote(found->tensor),
+                      found->last_good_step ? std::to_string(*found->last_good_step) : "gone"),
+              Colour::Red));
+  }
   for (const std::string& note : listing.notes) {
     print_line(paint("note: " + note, Colour::Yellow));
   }
@@ -177,11 +188,17 @@ Json listing_json(const Path& path, const Listing& listing) {
          {"problem", row.problem.empty() ? Json() : Json(row.problem)},
          {"pinned", row.pinned},
          {"held", row.held},
+         {"diverged", row.diverged},
+         {"slim", row.slim},
+         {"duration", or_null(row.duration_s)},
          {"kept_for", row.kept_for}});
   }
   Json history = Json::array();
   for (const auto& save : listing.history) {
-    history.push_back({{"step", save.step}, {"metrics", metrics_json(save.metrics)}});
+    history.push_back({{"step", save.step},
+                       {"metrics", metrics_json(save.metrics)},
+                       {"diverged", save.diverged},
+                       {"duration", or_null(save.duration_s)}});
   }
   return {{"path", path.native()},
           {"layout", listing.layout},
@@ -190,6 +207,7 @@ Json listing_json(const Path& path, const Listing& listing) {
           {"mode", listing.mode ? Json(mode_text(*listing.mode)) : Json()},
           {"best", or_null(listing.best)},
           {"latest", or_null(listing.latest)},
+          {"diverged_at", listing.divergence ? Json(listing.divergence->step) : Json()},
           {"checkpoints", std::move(checkpoints)},
           {"history", std::move(history)},
           {"other_files", listing.other_files},

@@ -104,8 +104,12 @@ class RunView {
 
 // Throws IoError if `path` is no folder. It may be another program's, as `waypost ls` reads them.
 // Such checkpoints have the commit number 0, and the step -1 if none is known. They can only be
-// looked at: `pin`, `unpin`, `hold`, `follow` and `report` throw UsageError.
+// looked at: the members that would change or follow them throw UsageError.
 RunView open(const Path& path);
+
+// The runs in and below a folder, other programs' too, in path order. Warns of a subfolder that it
+// cannot read, and throws IoError if that is `path`.
+std::vector<RunView> runs(const Path& path);
 
 // Makes a save due as often as costs this share of the time, and never while one is being written.
 struct Overhead {
@@ -123,10 +127,6 @@ struct Stats {
   std::uint64_t bytes = 0;
   double overhead = 0;  // The share of the time that was spent blocked.
 };
-
-// The runs in and below a folder, other programs' too, in path order. Warns of a subfolder that it
-// cannot read, and throws IoError if that is `path`.
-std::vector<RunView> runs(const Path& path);
 
 struct RunOptions {
   std::vector<KeepRule> keep{};  // Empty keeps all. The newest and the pinned always stay.

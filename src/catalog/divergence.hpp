@@ -13,6 +13,9 @@ namespace waypost {
 // By how much `judge_divergence` can lengthen an encoded record.
 inline constexpr std::size_t kDivergenceBytes = 1024;
 
+inline constexpr std::string_view kRemedyForDivergence =
+    "An exact resume will diverge again, so lower the rate or change the data order after resume()";
+
 // Notes the verdict in the record of a save that is about to be committed. `with_nan` has the paths
 // of its trained tensors that hold NaN.
 void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan,

@@ -53,8 +53,8 @@ std::optional<std::string> manifest_problem(FileSystem& fs, const Path& path) {
   if (!record) {
     return kUnreadableRecord;
   }
-  const Folder above{fs, path};
-  const Entry entry{".", Shape::Directory, *record, {}};
+  const Folder above{fs, absolute_path(path).parent_path()};
+  const Entry entry{absolute_path(path).filename(), Shape::Directory, *record, {}};
   for (const Member& member : record->members) {
     if (const std::string problem = member_problem(fs, member_path(above, entry, member), member);
         !problem.empty()) {

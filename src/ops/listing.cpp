@@ -45,6 +45,9 @@ std::string fallback_reason(const Inventory& inventory, const Entry& entry,
   if (&entry == latest) {
     return "newest";
   }
+  if (&entry == newest_resumable(plan.considered)) {
+    return "last good";
+  }
   if (entry.in_doubt) {
     return "in doubt";
   }
@@ -69,6 +72,29 @@ std::vector<std::string> files_of(const Entry& entry) {
   return files;
 }
 
+std::optional<double> duration_of(const Inventory& inventory, std::uint64_t commit) {
+  const auto saved = inventory.journal().saves().find(commit);
+  return saved == inventory.journal().saves().end() ? std::nullopt : saved->second.duration_s;
+}
+
+std::optional<Divergence> find_divergence(const Inventory& inventory) {
+  const auto current = inventory.current();
+  if (current.empty() || !current.back()->record.has_diverged()) {
+    return std::nullopt;
+  }
+  const Record* first = &current.back()->record;
+  const auto& saves = inventory.journal().saves();
+  for (auto parent = saves.find(first->lineage.parent);
+       parent != saves.end() && parent->first < first->commit &&
+       parent->second.record.has_diverged();
+       parent = saves.find(first->lineage.parent)) {
+    first = &parent->second.record;
+  }
+  const Entry* good = newest_resumable(current);
+  return Divergence{first->step, first->nan_tensor,
+                    good == nullptr ? std::nullopt : std::optional(good->record.step)};
+}
+
 // Reads records only, and so finds truncation but not changed bytes.
 Listing list_run(const Inventory& inventory) {
   Listing listing;
@@ -89,8 +115,10 @@ Listing list_run(const Inventory& inventory) {
   }
   listing.has_lasting_writer = convention.layout.empty();
   for (Checkpoint& save : inventory.history()) {
-    listing.history.push_back({save.step, std::move(save.metrics)});
+    listing.history.push_back(
+        {{save.step, std::move(save.metrics)}, save.diverged, duration_of(inventory, save.commit)});
   }
+  listing.divergence = find_divergence(inventory);
   for (const BookkeepingDamage& damage : inventory.bookkeeping_damage()) {
     listing.notes.push_back(damage.text());
   }
@@ -124,6 +152,9 @@ Listing list_run(const Inventory& inventory) {
     row.status = status_text(entry.status);
     row.problem = entry.integrity.reason();
     row.pinned = entry.pinned && entry.is_usable();
+    row.diverged = entry.record.has_diverged();
+    row.slim = entry.record.is_slim();
+    row.duration_s = entry.is_own() ? duration_of(inventory, entry.record.commit) : std::nullopt;
     row.kept_for = std::move(reasons[&entry]);
     if (row.pinned) {
       row.kept_for.emplace_back("pinned");
@@ -148,7 +179,9 @@ Listing list_survey(layouts::Survey survey) {
   listing.mode = survey.mode;
   listing.best = std::move(survey.best);
   listing.latest = std::move(survey.latest);
-  listing.history = std::move(survey.history);
+  for (layouts::Logged& line : survey.history) {
+    listing.history.push_back({std::move(line)});
+  }
   listing.other_files = std::move(survey.other_files);
   listing.notes = std::move(survey.notes);
   if (!survey.ranking_note.empty()) {

@@ -24,6 +24,21 @@ struct ListedCheckpoint {
   std::vector<std::string> kept_for;  // In a run, empty if no rule keeps it.
   bool pinned = false;
   bool held = false;
+  bool diverged = false;
+  bool slim = false;
+  std::optional<double> duration_s;  // From the start of its save until it was durable.
+};
+
+struct ListedSave : layouts::Logged {
+  bool diverged = false;
+  std::optional<double> duration_s{};
+};
+
+// The first of the diverged saves that the run ends with.
+struct Divergence {
+  std::int64_t step = 0;
+  std::string tensor;
+  std::optional<std::int64_t> last_good_step;  // Of those that can be resumed from.
 };
 
 struct Listing {
@@ -39,7 +54,8 @@ struct Listing {
   std::vector<std::string> ranked;            // The names that have a score, best first.
   std::optional<std::string> best;
   std::optional<std::string> latest;
-  std::vector<layouts::Logged> history;
+  std::vector<ListedSave> history;
+  std::optional<Divergence> divergence;
   std::vector<std::string> other_files;
   std::vector<ForeignItem> foreign;  // Those of `other_files` that are in a known format.
   std::vector<std::string> notes;    // What was assumed.

@@ -154,7 +154,16 @@ std::shared_ptr<Transaction> Engine::begin(const Lock& /*lock*/, std::int64_t st
       {step, metrics, pin, position_.lineage_for(step, catalog().last_commit()), shape});
 }
 
-// Also gives a full disk its remedy.
+IoError Engine::with_remedy(const IoError& error, std::uint64_t size_bytes) {
+  if (!catalog_ || !means_full_disk(error.code())) {
+    return error;
+  }
+  const Entry* last = catalog_->inventory().latest();  // One rank's share is not the whole.
+  size_bytes = std::max(size_bytes, last == nullptr ? 0 : last->size);
+  return {error.code(), error.path(), error.action(),
+          remedy_for_full_disk(catalog_->inventory(), size_bytes)};
+}
+
 SaveJob Engine::metered(SaveJob job) {
   job.commit = [this, size_bytes = job.plan.size,
                 commit = std::move(job.commit)](const Producer& produce) {
@@ -162,13 +171,7 @@ SaveJob Engine::metered(SaveJob job) {
     try {
       commit(produce);
     } catch (const IoError& error) {
-      if (!catalog_ || !means_full_disk(error.code())) {
-        throw;
-      }
-      const Entry* last = catalog_->inventory().latest();  // One rank's share is not the whole.
-      throw IoError(error.code(), error.path(), error.action(),
-                    remedy_for_full_disk(catalog_->inventory(),
-                                         std::max(size_bytes, last == nullptr ? 0 : last->size)));
+      throw with_remedy(error, size_bytes);
     }
     meter_.note_written(size_bytes, std::chrono::steady_clock::now() - start);
   };

@@ -91,6 +91,9 @@ class Engine {
   // For inside a job that is about to commit what release 0.1 would misread.
   void raise_version() { catalog().inventory().journal().raise_version(MetadataLock(folder())); }
 
+  // For inside a job, or while none is under way. Gives a full disk the command that makes room.
+  IoError with_remedy(const IoError& error, std::uint64_t size_bytes);
+
   const Position& position(const Lock& /*lock*/) const { return position_; }
   // Goes where another process has resumed.
   void move_to(const Lock& lock, std::int64_t step, Lineage lineage);

@@ -106,7 +106,8 @@ ForeignView view_partly_sealed(const Inventory& inventory,
 [[noreturn]] void refuse_foreign(const Folder& folder, const layouts::Survey& survey) {
   fail<UsageError>(
       "another program saved the checkpoints in {} ({} layout), so Waypost cannot pin, hold, "
-      "follow or report on them; to keep one, copy it, and to find new ones, read 'checkpoints' "
+      "follow, rewind, prune or report on them; to keep one, copy it, and to find new ones, read "
+      "'checkpoints' "
       "again",
       quote_path(folder.path), survey.layout);
 }

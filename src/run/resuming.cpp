@@ -73,11 +73,8 @@ void warn_of_divergence_on_resume(const Inventory& inventory, Which which, const
       warn(no_good_checkpoint_text(path, chosen.record));
     }
   } else if (const std::string lines = diverged_before(inventory, which, chosen); !lines.empty()) {
-    warn(
-        compose("resumed from step {} in {}, passing over checkpoints that have diverged:{}\nAn "
-                "exact resume will diverge "
-                "again, so lower the rate or change the data order after resume()",
-                chosen.record.step, quote_path(path), lines));
+    warn(compose("resumed from step {} in {}, passing over checkpoints that have diverged:{}\n{}",
+                 chosen.record.step, quote_path(path), lines, kRemedyForDivergence));
   }
 }
 

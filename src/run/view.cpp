@@ -3,7 +3,9 @@
 #include "catalog/recovery.hpp"
 #include "catalog/retention/retirer.hpp"
 #include "catalog/selection.hpp"
+#include "catalog/state/occupants.hpp"
 #include "catalog/state/pins.hpp"
+#include "catalog/state/writer_lock.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/unsealed.hpp"
 #include "run/drill/job.hpp"
@@ -72,7 +74,11 @@ void refuse_unless_resumable(const Inventory& inventory, const Entry& entry) {
         "that step with only=[{}]",
         entry.record.step, quote_some(entry.record.slim));
   }
-  // LIVE WRITER
+  if (observe_writer(folder) == WriterState::Alive && !is_writer_this_process(folder)) {
+    fail<BusyError>(
+        "another process has {} open, and its next save would undo a rewind. Stop that job first",
+        quote_path(folder.path));
+  }
 }
 
 }  // namespace
@@ -184,6 +190,8 @@ Checkpoint RunView::rewind(const Selector& checkpoint) const {
 std::vector<Checkpoint> RunView::prune(const std::vector<KeepRule>& keep, bool dry_run) const {
   // The view's own inventory must go on answering meanwhile, and keeps to the run's rules.
   Inventory inventory(Folder{viewer_->folder().fs, path()}, is_governed_by);
+  inventory.rescan();
+  require_own_checkpoints(inventory);
   const Pruning pruning = prune_any_folder(inventory, dry_run || drill::is_read_only(path()), keep);
   if (pruning.absent_metric) {
     warn(absent_metric_text(inventory.folder(), *pruning.absent_metric));

@@ -61,6 +61,11 @@ std::unique_ptr<FileLock> outlast_dead_machine(const Folder& folder) {
 
 }  // namespace
 
+bool is_writer_this_process(const Folder& folder) {
+  const ProcessId holder = read_holder(folder).process;
+  return holder.pid == this_process().pid && holder.machine == this_process().machine;
+}
+
 WriterLock::WriterLock(Folder folder) : folder_(std::move(folder)) {
   const ProcessId self = this_process();
   auto lock = try_slot(folder_, kWriterSlot);

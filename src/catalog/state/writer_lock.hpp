@@ -38,4 +38,7 @@ class WriterLock {
   std::unique_ptr<File> lock_file_;  // While it is open, no other file gets its inode's number.
 };
 
+// Whether the last process to become the writer, and not to let go, is this one.
+bool is_writer_this_process(const Folder& folder);
+
 }  // namespace waypost

@@ -20,7 +20,12 @@ void Rank::join(const std::string& invitation) {
 std::string Rank::begin(std::int64_t step, const Metrics& metrics, bool pin) {
   const auto lock = engine_.enter();
   begun_ = engine_.begin(lock, step, metrics, pin, Shape::Directory);
-  return Ticket::for_transaction(*begun_).text();
+  try {
+    return Ticket::for_transaction(*begun_).text();
+  } catch (const IoError& error) {
+    engine_.drain({});
+    throw engine_.with_remedy(error, 1);
+  }
 }
 
 Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, Feeder* feeder,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "catalog/divergence.hpp"
 #include "catalog/selection.hpp"
 #include "io/durable.hpp"
 
@@ -47,6 +48,14 @@ std::optional<Transfer> to_fetch(Mirror& mirror, const Selector& source) {
       return std::nullopt;
     }
     const Entry& chosen = *entries[*fallback.chosen()];
+    // The resume that follows will report the divergence of those that the folder has.
+    if (is_latest(source) && mirror.local().find(both.head()->name) == nullptr) {
+      if (const std::string lines = diverged_before(both, Which::Latest, chosen); !lines.empty()) {
+        mirror.warn_once(
+            compose("passing over checkpoints in the mirror {} that have diverged:{}\n{}", place,
+                    lines, kRemedyForDivergence));
+      }
+    }
     const Entry* own = mirror.local().find(chosen.name);
     if (own == nullptr || !own->is_usable() || !is_same_save(own->record, chosen.record) ||
         (is_latest(source) && own->record.is_slim())) {

@@ -278,3 +278,50 @@ def test_names_are_escaped(folder):
     Run(folder, keep=[Last(1)]).close()
     for output in (cli("pin", folder, 2).stdout, cli("prune", folder).stdout):
         assert "[31m" in output and "\x1b" not in output
+
+
+def sweep_of(top):
+    for name in ("a", "deep/b"):
+        with waypost.Run(top / name) as run:
+            save_losses(run, [2, 1, 3, 4])
+    return [waypost.open(top / name) for name in ("a", "deep/b")]
+
+
+def test_a_folder_of_runs_is_pruned_by_other_rules_as_the_dry_run_said(tmp_path):
+    runs, (outside, _) = sweep_of(tmp_path / "sweep"), sweep_of(tmp_path / "elsewhere")
+    (tmp_path / "sweep" / "link").symlink_to(outside.path)
+    runs[1].pin(1)
+    keep = ["--keep", "last:1", "--keep", "best:1:loss:min"]
+    planned = cli_json("prune", *keep, tmp_path / "sweep", "--dry-run")
+    assert "Would free" in cli("prune", *keep, tmp_path / "sweep", "-n").stdout
+    assert [steps(run) for run in runs] == [[1, 2, 3, 4]] * 2
+    done = cli_json("prune", *keep, tmp_path / "sweep")
+    assert [each["removed"] for each in done["runs"]] == [x["removed"] for x in planned["runs"]]
+    assert done["freed"] == planned["freed"] > 0
+    assert [steps(run) for run in (*runs, outside)] == [[2, 4], [1, 2, 4], [1, 2, 3, 4]]
+    assert cli_json("ls", runs[0].path)["rules"] == [] and runs[0].best is None
+
+
+def test_one_bad_path_does_not_keep_the_others_from_being_pruned(tmp_path):
+    first, second = sweep_of(tmp_path)
+    paths = [first.path, tmp_path / "missing", second.path, first.path]
+    done = cli_json("prune", *paths, "--keep", "every:3", status=2)
+    assert ["error" in each for each in done["runs"]] == [True, False, False]
+    assert steps(first) == steps(second) == [1, 3, 4]
+
+
+def test_a_misspelt_rule_or_metric_removes_nothing(tmp_path):
+    run, _ = sweep_of(tmp_path)
+    refusal = cli("prune", tmp_path, "--keep", "last:1", "--keep", "best:1:loss", status=2)
+    assert "best:3:val_loss:min" in refusal.stderr
+    assert "'los'" in cli("prune", tmp_path, "--keep", "best:1:los:min").stdout
+    with pytest.warns(UserWarning, match="'los'"):
+        assert run.prune(waypost.Best(1, "los", "min")) == []
+    assert steps(run) == [1, 2, 3, 4]
+
+
+def test_python_prunes_as_the_command_does(tmp_path):
+    run, _ = sweep_of(tmp_path)
+    assert run.prune() == []
+    assert run.prune(waypost.Last(2), dry_run=True) == run.checkpoints[:2]
+    assert [each.step for each in run.prune(waypost.Last(2))] == [1, 2] and steps(run) == [3, 4]
