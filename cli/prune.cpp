@@ -189,10 +189,9 @@ class Prune final : public Command {
       attempt(path, is_one_run, [&] { prune_one(path, keep, json); });
     }
     if (json) {
-      Json all =
-          is_one_run ? reports_.front() : Json{{"dry_run", dry_run_}, {"freed", freed_bytes_}};
-      all["runs"] = reports_;
-      print_json(all);
+      print_json(is_one_run
+                     ? reports_.front()
+                     : Json{{"dry_run", dry_run_}, {"freed", freed_bytes_}, {"runs", reports_}});
     } else if (!is_one_run) {
       print_line(compose("{} {} in {}.", dry_run_ ? "Would free" : "Freed", size_text(freed_bytes_),
                          count_text(runs.size(), "run")));
