@@ -182,6 +182,9 @@ class Run : public RunView {
   std::optional<Checkpoint> resume(const Selector& source = Which::Latest,
                                    const ResumeOptions& options = {});
 
+  // Waits for the saves first. `due` and `save` then throw until `resume` has been called.
+  Checkpoint rewind(const Selector& checkpoint);
+
   // Whether to save now: by `every`, if `last`, or because a signal in `stop_on` has arrived.
   bool due(std::int64_t step, bool last = false);
   // Whether `due` has reported such a signal.

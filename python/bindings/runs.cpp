@@ -111,6 +111,7 @@ void bind_runs(nb::module_& module) {
           "step"_a, "metrics"_a, "snapshot"_a, "notes"_a, "trained"_a, "info"_a, "pin"_a, "wait"_a,
           "late"_a = nb::none(), WithoutGil())
       .def("resume", resume, WithoutGil())
+      .def("rewind", &Engine::rewind, WithoutGil())
       .def("is_called_for", &Engine::is_called_for, WithoutGil())
       .def("is_affordable", &Engine::is_affordable)
       .def("note_blocked",

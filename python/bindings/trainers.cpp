@@ -25,14 +25,12 @@ void bind_trainer_saves(nb::module_& module) {
       .def("scratch", [](Self& self) { return self.saves->scratch(); })
       .def(
           "begin",
-          [](Self& self, std::int64_t step, bool blocking, const nb::bytes& parameters) {
-            self.saves->begin(step, blocking, paths_in(parameters));
-          },
+          [](Self& self, std::int64_t step, bool blocking) { self.saves->begin(step, blocking); },
           WithoutGil())
       .def(
           "write",
-          [](Self& self, Snapshot& snapshot, const Path& file) {
-            self.saves->write(snapshot.root(), file, &snapshot);
+          [](Self& self, Snapshot& snapshot, const Path& file, const nb::bytes& trained) {
+            self.saves->write(snapshot.root(), file, &snapshot, paths_in(trained));
           },
           WithoutGil())
       .def(

@@ -103,7 +103,7 @@ void Catalog::store_settings() {
   const std::string line = checksummed_line(json);
   const auto stored = folder_.read(folder_.settings());
   settings_are_owed_ = false;
-  if (stored == line) {
+  if (checked_json(stored.value_or("")).starts_with(json)) {  // Spaces may follow.
     return;
   }
   try {
@@ -113,8 +113,8 @@ void Catalog::store_settings() {
       throw;
     }
     // The run must open all the same, and `prune` needs the new rules to make room.
-    settings_are_owed_ = true;
     if (!stored || !overwrite_settings(folder_, json, stored->size())) {
+      settings_are_owed_ = true;
       warn(
           compose("the disk is too full to store the keep rules in {}; until a save has, give "
                   "'waypost prune' its rules with --keep",
@@ -126,6 +126,15 @@ void Catalog::store_settings() {
     warn(compose("{} was damaged, and now holds this writer's rules again",
                  quote_path(folder_.settings())));
     inventory_.rescan();
+  }
+}
+
+// Otherwise `prune` could judge the new checkpoint by the last writer's rules.
+void Catalog::store_owed_settings() {
+  if (settings_are_owed_) {
+    replace_file(folder_.fs, folder_.settings(),
+                 text_producer(checksummed_line(encode(inventory_.settings()))), Scratch::Catalog);
+    settings_are_owed_ = false;
   }
 }
 
@@ -210,9 +219,7 @@ void Catalog::confirm_being_alone(std::uint64_t commit) {
 
 Checkpoint Catalog::commit(Transaction& transaction) {
   confirm_being_alone(transaction.record().commit);
-  if (settings_are_owed_) {
-    store_settings();
-  }
+  store_owed_settings();
   Entry entry = transaction.publish();
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   entry.duration_s =
@@ -234,6 +241,7 @@ Record Catalog::begin_in_place(Draft draft) {
 
 void Catalog::commit_in_place(Record record, Shape shape, Integrity integrity) {
   confirm_being_alone(record.commit);
+  store_owed_settings();
   const MetadataLock lock(folder_);
   if (shape == Shape::Group) {
     make_directories(folder_.fs, folder_.groups());

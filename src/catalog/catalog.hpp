@@ -92,8 +92,9 @@ class Catalog {
   void become_writer();
   // Throws IoError if another writer has used this commit number, while this one had no claim.
   void confirm_being_alone(std::uint64_t commit);
-  // A full disk puts this off until the next commit.
+  // A full disk may put this off until the next commit.
   void store_settings();
+  void store_owed_settings();
   // Stores the settings, and takes over the run id and the commit numbers that a scan has found.
   void adopt_scan();
   std::string choose_name(const Lock& lock, const Draft& draft, Collision collision);

@@ -12,13 +12,12 @@ namespace {
 constexpr std::size_t kLongestTensorPath = 150;
 
 // Nobody has searched these checkpoints, so the oldest one stands in for the first save.
-std::vector<std::string> with_nan_in_oldest(const Inventory& inventory,
+std::vector<std::string> with_nan_in_oldest(const Folder& folder, Entries ancestors,
                                             std::span<const std::string> paths) {
-  for (const Entry* entry : inventory.current()) {
+  for (const Entry* entry : ancestors) {
     try {
-      const Reader reader(inventory.folder().fs, inventory.folder().path / entry->name,
-                          Check::WhatIsRead);
-      return stored_with_nan(reader, {paths.begin(), paths.end()});
+      return stored_with_nan(Reader(folder.fs, folder.path / entry->name, Check::WhatIsRead),
+                             {paths.begin(), paths.end()});
     } catch (const Error&) {
       continue;  // That must not fail the save.
     }
@@ -26,28 +25,31 @@ std::vector<std::string> with_nan_in_oldest(const Inventory& inventory,
   return {};
 }
 
-NameFilter nan_at_start(const Inventory& inventory, std::span<const std::string> with_nan) {
-  const auto earlier = inventory.current();
-  for (auto entry = earlier.rbegin(); entry != earlier.rend(); ++entry) {
+// Those of `with_nan` that have held NaN in every save that leads to this one.
+std::vector<std::string> excused_among(const Inventory& inventory, const Record& record,
+                                       std::vector<std::string> with_nan) {
+  auto ancestors = with_nan.empty() ? std::vector<const Entry*>() : inventory.current();
+  std::erase_if(ancestors, [&](const Entry* entry) {
+    return record.lineage.abandons(entry->record.commit) || entry->name == record.name;
+  });
+  for (auto entry = ancestors.rbegin(); entry != ancestors.rend(); ++entry) {
     if (const auto& filter = (*entry)->record.nan_at_start) {
-      return *filter;
+      std::erase_if(with_nan, [&](const std::string& path) { return !filter->may_contain(path); });
+      return with_nan;
     }
   }
-  NameFilter filter;
-  const auto add = [&](const std::string& path) { filter.add(path); };
-  if (earlier.empty()) {
-    std::ranges::for_each(with_nan, add);
-  } else if (!with_nan.empty()) {
-    std::ranges::for_each(with_nan_in_oldest(inventory, with_nan), add);
-  }
-  return filter;
+  return ancestors.empty() ? with_nan : with_nan_in_oldest(inventory.folder(), ancestors, with_nan);
 }
 
 }  // namespace
 
 void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan,
                       Record& record) {
-  const NameFilter& excused = record.nan_at_start.emplace(nan_at_start(inventory, with_nan));
+  NameFilter& excused = record.nan_at_start.emplace();
+  for (const std::string& path :
+       excused_among(inventory, record, {with_nan.begin(), with_nan.end()})) {
+    excused.add(path);
+  }
   const auto first =
       std::ranges::find_if(with_nan, [&](const auto& path) { return !excused.may_contain(path); });
   record.nan_tensor =
@@ -70,8 +72,7 @@ void warn_of_divergence(const Inventory& inventory) {
       quote_path(inventory.folder().path),
       good == nullptr
           ? "No good checkpoint is left to resume from"
-          : compose("The last good step is {}, which is kept. Stop the job, and resume it with a "
-                    "lower rate or another data order",
+          : compose("The last good step is {}, which is kept. Stop the job, and resume from there",
                     good->record.step)));
 }
 

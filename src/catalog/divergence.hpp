@@ -1,6 +1,7 @@
 // A checkpoint has diverged if a trained tensor holds NaN, and did not at the run's first save.
 //
-// Each record repeats which tensors did, so that this still holds once the first save is retired.
+// Each record repeats which tensors did, so that this still holds once the first save is retired. A
+// tensor that is saved clean drops out of that set, or a false start would excuse it for good.
 #pragma once
 
 #include <span>
@@ -14,7 +15,8 @@ namespace waypost {
 inline constexpr std::size_t kDivergenceBytes = 1024;
 
 inline constexpr std::string_view kRemedyForDivergence =
-    "An exact resume will diverge again, so lower the rate or change the data order after resume()";
+    "An exact resume will diverge again. Lower the rate in the script, and resume with the skip= "
+    "that is then advised; or change the data order";
 
 // Notes the verdict in the record of a save that is about to be committed. `with_nan` has the paths
 // of its trained tensors that hold NaN.

@@ -69,6 +69,10 @@ void Position::check(std::int64_t step) const {
   if (step < 0) {
     fail<UsageError>("a step cannot be negative, and this one is {}", step);
   }
+  if (awaits_resume_) {
+    fail<UsageError>("the run {} was rewound, and the objects are not restored yet; call resume()",
+                     quote_path(folder_));
+  }
   if (step < floor_) {
     fail<UsageError>(
         "step {} lies before step {}, the newest in {}. Call resume() to go on from there, "
@@ -97,6 +101,7 @@ void Position::saved(const Record& record) {
 void Position::move_to(std::int64_t step, Lineage lineage) {
   step_ = step;
   floor_ = 0;
+  awaits_resume_ = false;
   lineage_ = std::move(lineage);
 }
 
@@ -104,6 +109,7 @@ void Position::resumed(const Inventory& inventory, const Entry* entry, std::int6
                        std::uint64_t last_commit) {
   step_ = step;
   floor_ = 0;
+  awaits_resume_ = false;
   lineage_ =
       entry == nullptr ? Lineage() : Lineage{entry->record.commit, entry->record.lineage.abandoned};
   abandon_from(lineage_, lineage_.parent + 1, last_commit);

@@ -31,6 +31,8 @@ class Position {
   void check(std::int64_t step) const;
   Lineage lineage_for(std::int64_t step, std::uint64_t last_commit) const;
 
+  // After a rewind, which a save would undo.
+  void await_resume() { awaits_resume_ = true; }
   void saved(const Record& record);
   // `entry` is null for a file from outside the run, which leaves all of the run behind.
   void resumed(const Inventory& inventory, const Entry* entry, std::int64_t step,
@@ -42,6 +44,7 @@ class Position {
   Path folder_;
   std::int64_t step_ = 0;
   std::int64_t floor_ = 0;
+  bool awaits_resume_ = false;
   Lineage lineage_;
   // Since a resume, until the next save: the step and commit of each ancestor, oldest first.
   std::vector<std::pair<std::int64_t, std::uint64_t>> ancestors_;

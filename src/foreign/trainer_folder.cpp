@@ -88,7 +88,8 @@ void warn_of_choice(const Path& chosen, const TrainerCandidate& choice,
       passed_over += compose("\n  {}: it has no seal, and is from before the last sealed save",
                              printable(other.name));
     }
-    if (other.diverged && !other.left_behind && !choice.diverged && other.step > choice.step) {
+    if (other.diverged && !other.left_behind && !choice.diverged &&
+        (other.step > choice.step || choice.left_behind)) {
       passed_over += compose("\n  {}: it has diverged: {}", printable(other.name),
                              divergence_text(other.entry->record));
     }

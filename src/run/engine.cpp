@@ -11,6 +11,7 @@
 #include "format/nan_search.hpp"
 #include "io/threads.hpp"
 #include "run/drill/job.hpp"
+#include "run/rewinding.hpp"
 #include "value/messages.hpp"
 
 namespace waypost {
@@ -331,6 +332,17 @@ std::optional<Checkpoint> Engine::resume_by_path(const Selector& source, const V
   note_new_position(lock);
   drill::report_resume(folder().path, checkpoint);
   return checkpoint;
+}
+
+Checkpoint Engine::rewind(const Selector& checkpoint) {
+  const std::lock_guard lock(mutex_);
+  if (closed_ || pid_ != ::getpid()) {
+    return view().rewind(checkpoint);
+  }
+  prepare_to_resume();
+  Checkpoint chosen = rewind_run(*viewer_, checkpoint, Rewinder::OwnJob);
+  position_.await_resume();
+  return chosen;
 }
 
 void Engine::avoid_names(std::set<std::string> names) {

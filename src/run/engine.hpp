@@ -44,6 +44,9 @@ class Engine {
   std::optional<Checkpoint> resume(const Selector& source, const Restore& restore);
   std::optional<Checkpoint> resume_by_path(const Selector& source, const Visit& visit);
 
+  // No save is taken after this until a resume.
+  Checkpoint rewind(const Selector& checkpoint);
+
   bool due(std::int64_t step, bool last) { return is_called_for(step, last) || is_affordable(); }
   // The two reasons for which a save is due. Of several ranks, any may call for a save, but all
   // must be able to afford one.

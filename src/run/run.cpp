@@ -178,6 +178,8 @@ std::optional<Checkpoint> Run::resume(const Selector& source, const ResumeOption
   return checkpoint;
 }
 
+Checkpoint Run::rewind(const Selector& checkpoint) { return state_->engine->rewind(checkpoint); }
+
 bool Run::due(std::int64_t step, bool last) { return state_->engine->due(step, last); }
 
 bool Run::stopping() const { return state_->engine->stopping(); }

@@ -1,15 +1,11 @@
 // RunView: looking at a run, and the changes that anyone may make beside its writer.
-#include "catalog/lineage.hpp"
 #include "catalog/recovery.hpp"
 #include "catalog/retention/retirer.hpp"
 #include "catalog/selection.hpp"
-#include "catalog/state/occupants.hpp"
 #include "catalog/state/pins.hpp"
-#include "catalog/state/writer_lock.hpp"
 #include "foreign/conventions.hpp"
-#include "foreign/unsealed.hpp"
 #include "run/drill/job.hpp"
-#include "run/viewer.hpp"
+#include "run/rewinding.hpp"
 
 namespace waypost {
 namespace {
@@ -58,27 +54,6 @@ Checkpoint choose_reported(const detail::Viewer& viewer, const Inventory& invent
     }
   }
   return chosen ? *chosen : chooser_of(selector)(inventory);
-}
-
-void refuse_unless_resumable(const Inventory& inventory, const Entry& entry) {
-  const Folder& folder = inventory.folder();
-  if (const std::string& layout = inventory.settings().convention.layout;
-      !layout.empty() && layout != kTrainerLayout) {
-    fail<UsageError>(
-        "the program that saves to {} chooses its own checkpoint, so give it that one's name",
-        quote_path(folder.path));
-  }
-  if (entry.record.is_slim()) {
-    fail<UsageError>(
-        "step {} is slim, so it cannot be resumed exactly; rewind to a whole checkpoint, or resume "
-        "that step with only=[{}]",
-        entry.record.step, quote_some(entry.record.slim));
-  }
-  if (observe_writer(folder) == WriterState::Alive && !is_writer_this_process(folder)) {
-    fail<BusyError>(
-        "another process has {} open, and its next save would undo a rewind. Stop that job first",
-        quote_path(folder.path));
-  }
 }
 
 }  // namespace
@@ -172,19 +147,7 @@ Checkpoint RunView::report(const Selector& checkpoint, const Metrics& metrics) c
 }
 
 Checkpoint RunView::rewind(const Selector& checkpoint) const {
-  if (drill::is_read_only(path())) {
-    return viewer_->look(chooser_of(checkpoint));
-  }
-  return viewer_->with_chosen(
-      MetadataLock::Purpose::Change, chooser_of(checkpoint),
-      [&](const MetadataLock& lock, Inventory& inventory, const Checkpoint& chosen) {
-        const Entry& entry = *inventory.find(chosen.path.filename().native());
-        refuse_unless_resumable(inventory, entry);
-        sync_commit_in_place(lock, inventory);
-        rewind_to(lock, inventory, entry);
-        Retirer(inventory).move_links(lock);
-        return chosen;
-      });
+  return rewind_run(*viewer_, checkpoint, Rewinder::Anyone);
 }
 
 std::vector<Checkpoint> RunView::prune(const std::vector<KeepRule>& keep, bool dry_run) const {

@@ -32,7 +32,7 @@ std::string describe_failure(int code, const Path& path, const std::string& acti
                              const std::string& remedy) {
   std::string text = action + ": " + std::generic_category().message(code);
   if (!remedy.empty()) {
-    text += " (" + remedy + ")";
+    text += ". " + remedy;
   } else if (code == ENOSPC && path.native().starts_with("/dev/shm/waypost-")) {
     text += " (delete some keys, or enlarge /dev/shm; in Docker, with --shm-size)";
   } else if (code == ENOSPC || code == EDQUOT) {

@@ -224,6 +224,7 @@ class Audit {
                 (whole || files.size() < 2 || read_file(fs_, files[1]) == notes),
             "files of two saves never mix", entry.name);
     if (ledger_.slim) {
+      require(entry.record.is_slim() || !attempt.slim, "a rewrite lasts", entry.name);
       // A folder's manifest turns slim just before what its readers see does.
       const bool is_settled =
           files.empty() || files.back().filename() == entry.record.members.back().name;

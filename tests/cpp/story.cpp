@@ -1,5 +1,6 @@
 #include "story.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <numeric>
 #include <utility>
@@ -28,9 +29,26 @@ void become_writer(Process& process) {
     ledger.settings_damaged.reset();
   }
   process.program = start_program(process, process.setting.kind);
+  const auto is_put_off = [](const std::string& warning) {
+    return warning.starts_with("the disk is too full to store the keep rules");
+  };
+  if (std::ranges::any_of(process.warnings, is_put_off)) {  // A full disk must let a run open.
+    return;
+  }
   ledger.settings_damaged = false;
   if (process.setting.kind != Setting::Kind::Trainer) {  // A Trainer's rules come with its seals.
     ledger.rules_acknowledged = true;
+  }
+}
+
+void note_slim_checkpoints(Process& process) {
+  Inventory inventory({process.disk, process.folder});
+  if (process.ledger.slim && !process.ledger.failed) {
+    inventory.rescan();
+  }
+  for (const Entry& entry : inventory.entries()) {
+    process.ledger.attempts.at(static_cast<std::size_t>(entry.record.metrics.at("tag"))).slim =
+        entry.record.is_slim();
   }
 }
 
@@ -103,6 +121,7 @@ std::string Ledger::outline() const {
     text += !each.removed ? " removed?" : *each.removed ? " removed" : "";
     text += each.counted_on ? " counted on" : "";
     text += !each.pinned ? " pinned?" : *each.pinned ? " pinned" : "";
+    text += each.slim ? " slim" : "";
     text += each.damaged ? " damaged" : "";
     text += !each.late_loss ? "" : each.late_loss_acknowledged ? " reported" : " reported?";
   }
@@ -195,6 +214,7 @@ Action act::save(std::int64_t step, double loss, std::size_t members) {
               process.program->save(tag, step, metrics);
             }
             attempt.acknowledged = true;
+            note_slim_checkpoints(process);
           }};
 }
 

@@ -29,6 +29,7 @@ struct Attempt {
   bool old_file_whole = false;
   bool old_file_synced = false;
   std::string trainer_folder{};  // If a Trainer wrote it.
+  bool slim = false;             // Its writer has finished rewriting it.
   bool damaged = false;          // A bit of its weights was flipped.
   bool report_damaged = false;   // A bit of the journal's line on `late_loss` was flipped.
 };

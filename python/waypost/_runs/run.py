@@ -343,10 +343,17 @@ class Run(RunView):
         self.wait()
         return super().unpin(checkpoint)
 
+    @relaying
     def rewind(self, checkpoint: Selector) -> Checkpoint:
-        """Waits for the saves under way, and makes a checkpoint the one that `resume()` takes."""
+        """Makes a checkpoint the one that `resume()` takes, which must be called next.
+
+        It waits for the saves under way, and reaches the checkpoints in the mirror too.
+        """
+        selector = to_selector(checkpoint)
         self.wait()
-        rewound = super().rewind(checkpoint)
+        if self._mirror is not None:
+            self._mirror.fetch(selector)
+        rewound = from_native(self._engine.rewind(selector))
         self._update_mirror()
         return rewound
 

@@ -91,6 +91,10 @@ class TrackedRef(Tracked):
     def jax_paths(self) -> list[str]:
         return [path for path, each in arrays_in(self._tree(), self.path) if is_jax_leaf(each)]
 
+    def matrix_paths(self) -> list[str]:
+        arrays = arrays_in(self._tree(), self.path)
+        return [path for path, each in arrays if is_jax_leaf(each) and each.ndim > 1]
+
     def capture(self, capturing: Capturing) -> Any:
         plain, outline = take_apart(self._tree(), self.path)
         first = _first_outlines.get(id(self.obj), outline)

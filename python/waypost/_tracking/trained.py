@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from waypost._templates.nodes import is_own_template
 from waypost._tracking.base import Capturing, is_tensor
 from waypost._tracking.inner import stored_optimizers
 from waypost._tracking.inventory import Inventory, may_hide_state
@@ -36,6 +37,11 @@ def trained_paths(inventory: Inventory, entries: Mapping[str, Any], capturing: C
     with_modules = {each.path.partition(".")[0] for each in inventory.modules}
     for name in entries.keys() - with_modules:
         paths += _under_usual_names(name, entries[name])
+    # A JAX job may call its weights anything. Failing a usual name, they are its matrices.
+    if all(path.endswith("opt_state") for path in paths):
+        for each in inventory.everything:
+            if is_own_template(each.obj):
+                paths += each.matrix_paths()
     return joined(paths)
 
 

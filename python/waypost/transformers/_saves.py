@@ -74,9 +74,7 @@ class Saves:
         waits, self.has_evaluated = self._must_wait(), False
         self.order_callbacks()
         if writer is not None:
-            parameters = self._trainer.model.named_parameters()
-            trained = joined(name for name, each in parameters if each.requires_grad)
-            writer.begin(state.global_step, waits, trained)
+            writer.begin(state.global_step, waits)
         hand_back_limit(args)  # The arguments are saved too. The hidden folder has none to rotate.
         try:
             with (
@@ -93,13 +91,23 @@ class Saves:
         wait_for_all_ranks(args)
         push()
 
+    def _trained_keys(self, value: Any, path: Path) -> list[str]:
+        """PEFT saves its adapters under other names than they have, so any unknown key counts."""
+        if path.stem == "optimizer":
+            return ["state"]
+        model = self._trainer.model
+        others = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        parameters = model.named_parameters(remove_duplicate=False)
+        others |= {name for name, each in parameters if not each.requires_grad}
+        return [str(key) for key in value if key not in others] if isinstance(value, dict) else []
+
     def _writing_large_files(self, folder: Path) -> contextlib.AbstractContextManager[None]:
         if (writer := self._writer) is None:
             return contextlib.nullcontext()
 
         def write(value: Any, path: Path) -> None:
             with encoded(value, vet=False) as snapshot:
-                writer.write(snapshot, path)
+                writer.write(snapshot, path, joined(self._trained_keys(value, path)))
 
         return _internals.large_files_written_by(write, folder)
 

@@ -118,16 +118,22 @@ std::vector<const Entry*> find_unwanted(const Inventory& inventory, const Retent
       unwanted.push_back(entry);
     }
   }
-  if (reach == Reach::Abandoned) {
-    // A survivor's own lineage decides, so that none goes for a rewind whose saves are all damaged.
-    // Nor does any while the run has no good checkpoint on its own line.
-    const Lineage current = inventory.lineage();
-    const Lineage& lineage =
-        current.parent == newest->record.commit ? current : newest->record.lineage;
-    const bool can_resume = newest_resumable(plan.considered) != nullptr;
+  // A survivor's own lineage decides, so that none goes for a rewind whose saves are all damaged.
+  const Lineage current = inventory.lineage();
+  const Lineage& lineage =
+      current.parent == newest->record.commit ? current : newest->record.lineage;
+  const bool reaches_all =
+      reach == Reach::Abandoned && newest_resumable(plan.considered) != nullptr;
+  // A job that is restarted again and again must not leave diverged checkpoints behind each time.
+  const auto is_superseded = [&](const Entry& entry) {
+    return newest->record.has_diverged() && entry.record.has_diverged() &&
+           entry.record.commit < newest->record.commit &&
+           is_up_to_the_rules(inventory, entry, reach);
+  };
+  if (reaches_all || newest->record.has_diverged()) {
     for (const Entry& entry : inventory.entries()) {
-      if (can_resume && entry.status == EntryStatus::Abandoned && inventory.governs(entry) &&
-          lineage.abandons(entry.record.commit)) {
+      if (entry.status == EntryStatus::Abandoned && inventory.governs(entry) &&
+          lineage.abandons(entry.record.commit) && (reaches_all || is_superseded(entry))) {
         unwanted.push_back(&entry);
       }
     }

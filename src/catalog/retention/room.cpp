@@ -44,6 +44,10 @@ std::vector<std::vector<KeepRule>> tighter_rules(const Inventory& inventory) {
     for (KeepRule& rule : rules) {
       if (std::int64_t* count = count_in(rule)) {
         *count = std::min(*count, most);
+      } else {
+        auto& every = std::get<Every>(rule);
+        every.steps *= every.steps < INT64_MAX / 2 ? 2 : 1;
+        every.time *= 2;
       }
     }
     choices.push_back(rules);
@@ -84,8 +88,7 @@ std::optional<std::string> forecast_full_disk(const Inventory& inventory) {
 }
 
 std::string remedy_for_full_disk(Inventory inventory, std::uint64_t size_bytes) {
-  const std::vector<KeepRule> own = inventory.rules();
-  std::string remedy = "free some space, since pruning this run would free none";
+  std::string remedy = "Free some space, since pruning this run would free none.";
   std::uint64_t most_freed = 0;
   for (const std::vector<KeepRule>& rules : tighter_rules(inventory)) {
     inventory.apply_rules(rules);
@@ -96,15 +99,17 @@ std::string remedy_for_full_disk(Inventory inventory, std::uint64_t size_bytes) 
     }
     if (freed > most_freed && most_freed < size_bytes) {
       most_freed = freed;
-      remedy =
-          compose("free some space, or keep fewer checkpoints; this frees {}: waypost prune {}",
-                  size_text(freed), quote_argument(inventory.folder().path));
-      for (const KeepRule& rule : rules == own ? std::vector<KeepRule>() : rules) {
+      remedy = compose(
+          "Free some space, or keep fewer checkpoints. This removes {} of the {} here, and frees "
+          "{}:\n  waypost prune {}",
+          unwanted.size(), inventory.entries().size(), size_text(freed),
+          quote_argument(inventory.folder().path));
+      for (const KeepRule& rule : rules) {  // Even the run's own, which may not have been stored.
         remedy += " --keep " + quote_argument(rule_argument(rule));
       }
     }
   }
-  return remedy;
+  return remedy + "\nNot saved";  // The path follows, and must stay off the command's line.
 }
 
 }  // namespace waypost

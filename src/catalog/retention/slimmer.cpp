@@ -11,6 +11,18 @@
 namespace waypost {
 namespace {
 
+constexpr std::string_view kHiddenStem = "slim";
+
+// The next writer would remove what a killed `prune` has left, but a finished run has none.
+void remove_copies_of_the_dead(const Folder& folder) {
+  for (const std::string& name : folder.fs.list(folder.path)) {
+    if (is_scratch_name(name, Scratch::Catalog) && name.starts_with(compose(".{}.", kHiddenStem)) &&
+        is_orphaned(folder.fs, folder.path / name)) {
+      remove_tree(folder.fs, folder.path / name);
+    }
+  }
+}
+
 Record slim_record(const Slimming& slimming) {
   Record record = slimming.entry.record;
   record.slim = slimming.only;
@@ -46,7 +58,6 @@ void move_members_in(const MetadataLock& lock, Record& record, const Path& hidde
               Overwrite::Yes);
   }
   fs.sync_directory(place);
-  fs.sync_directory(hidden);
   lock.confirm();
   replace_file(fs, place / kManifestName, manifest_producer(record), Scratch::Catalog);
 }
@@ -125,7 +136,8 @@ bool Slimmer::is_still_wanted(const MetadataLock& lock, const Slimming& slimming
 std::optional<Entry> Slimmer::slim(const Slimming& slimming) {
   const Folder& folder = inventory_.folder();
   const Entry& entry = slimming.entry;
-  const ScratchGuard hidden(folder.fs, scratch_path(folder.path / "slim", Scratch::Catalog));
+  remove_copies_of_the_dead(folder);
+  const ScratchGuard hidden(folder.fs, scratch_path(folder.path / kHiddenStem, Scratch::Catalog));
   Record record;
   try {
     if (!inventory_.is_unchanged(entry) || !size_if_slim(slimming)) {

@@ -62,7 +62,8 @@ struct Record {
   bool pinned = false;       // When saved.
   std::vector<KeepRule> rules;
   std::vector<Member> members;  // Empty if the record lies in the checkpoint's only file.
-  // The trained tensors that held NaN at the run's first save. Nothing if nobody searched this one.
+  // The trained tensors that have held NaN since the run's first save. Nothing if nobody searched
+  // this one.
   std::optional<NameFilter> nan_at_start{};
   std::string nan_tensor{};         // The first other one that holds NaN, if there is one.
   std::vector<std::string> slim{};  // The entries that it has left, sorted. Empty if it is whole.

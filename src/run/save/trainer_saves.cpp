@@ -47,28 +47,28 @@ TrainerSaves::TrainerSaves(FileSystem& fs, const Path& path)
     : folder_(fs, path, true, TrainerFolder::Tenure::Lifetime),
       scratch_(fs, scratch_path(folder_.folder().path / "saving", Scratch::Catalog)) {}
 
-void TrainerSaves::begin(std::int64_t step, bool blocking,
-                         const std::vector<std::string>& parameters) {
+void TrainerSaves::begin(std::int64_t step, bool blocking) {
   wait();
   with_nan_.clear();
-  trained_ = {"optimizer.state"};
-  for (const std::string& name : parameters) {
-    trained_.push_back("model." + name);
-  }
   label_ = compose("step {}", step);
   blocking_ = blocking;
   writer_.begin_batch();
 }
 
-void TrainerSaves::write(const Value& value, const Path& file, Feeder* feeder) {
+void TrainerSaves::write(const Value& value, const Path& file, Feeder* feeder,
+                         std::vector<std::string> trained) {
   // A torch file ends with its own checksum, so only a safetensors file needs vouching for.
   const auto crc = is_safetensors_name(file) ? std::make_shared<std::uint32_t>() : nullptr;
   Plan plan = crc ? plan_safetensors(value) : plan_torch_file({value});
   if (crc) {
     plan.framing = std::make_unique<SummingFraming>(plan, crc);
   }
-  const auto search = std::make_shared<NanSearch>(trained_);
-  search->attach(plan, Dict{{file.stem() == "optimizer" ? "optimizer" : "model", value}});
+  const std::string part = file.stem() == "optimizer" ? "optimizer" : "model";
+  for (std::string& key : trained) {
+    key.insert(0, part + ".");
+  }
+  const auto search = std::make_shared<NanSearch>(std::move(trained));
+  search->attach(plan, Dict{{part, value}});
   const auto commit = [this, file, crc, search](const Producer& produce) {
     // Some subclasses have every rank write the weights, so the bytes go to a file of their own.
     FileSystem& fs = folder_.folder().fs;

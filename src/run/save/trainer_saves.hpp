@@ -23,11 +23,12 @@ class TrainerSaves {
   // A hidden folder that may not exist yet. It is removed with this object, or by the next writer.
   const Path& scratch() const { return scratch_.path(); }
 
-  // Throws the failure of the save before, if nobody was told of it. `parameters` names the
-  // trainable ones among the weights.
-  void begin(std::int64_t step, bool blocking, const std::vector<std::string>& parameters = {});
-  // Picks the format by the name. Returns once `value` is no longer needed.
-  void write(const Value& value, const Path& file, Feeder* feeder);
+  // Throws the failure of the save before, if nobody was told of it.
+  void begin(std::int64_t step, bool blocking);
+  // Picks the format by the name. Returns once `value` is no longer needed. `trained` has its keys
+  // under which NaN means a divergence.
+  void write(const Value& value, const Path& file, Feeder* feeder,
+             std::vector<std::string> trained = {});
   // `written` is the only entry of a folder in `scratch()`. That folder is removed afterwards.
   void publish(const Path& written, const TrainerSave& save);
   // Also serves a checkpoint that the Trainer has written in place.
@@ -41,7 +42,6 @@ class TrainerSaves {
   ScratchGuard scratch_;
   std::string label_;
   bool blocking_ = false;
-  std::vector<std::string> trained_;
   std::vector<std::string> with_nan_;  // The background thread fills it.
   Writer writer_{std::nullopt};        // It comes last, so that it drains before the rest goes.
 };

@@ -556,3 +556,24 @@ def test_the_example_resumes(folder, monkeypatch, capsys):
         runpy.run_path(example, run_name="__main__")
     assert capsys.readouterr().out.count("'eval_loss'") == 3  # The first ten steps ran once.
     assert steps(folder) == [20, 30]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_divergence_costs_no_good_checkpoint_and_is_not_resumed(folder, lora):
+    def model():
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+        return peft.get_peft_model(gpt2(), config) if lora else gpt2()
+
+    def spoil():
+        next(x for x in trainer.model.parameters() if x.requires_grad).data.fill_(torch.nan)
+
+    options = {"model": model, "optim": "sgd", "save_total_limit": 2}
+    trainer = attached(folder, On("on_step_end", 5, spoil), **options)
+    with pytest.warns(UserWarning, match="has diverged: 'model.* at step 6"):
+        trainer.train()
+    assert steps(folder) == [2, 4, 8, 10]
+    with pytest.warns(UserWarning, match="checkpoint-10: it has diverged"):
+        assert latest(folder) == 4
+    waypost.open(folder).rewind(2)
+    assert train(folder, max_steps=4, **options).state.global_step == latest(folder) == 4

@@ -159,9 +159,13 @@ class Place:
     def to_retire(self, rules, in_doubt=(), among=None):
         """What goes after a save. By default the rules judge the line, and retire their own."""
         line = [each for each in self.line() if among is None or each in among]
+        going = unwanted(rules, line, in_doubt)
+        if rules and line and line[-1].diverged and not lacks_a_metric(rules, line):
+            earlier = [x for x in self.sound() if x not in line and x.number < line[-1].number]
+            going += [each for each in earlier if each.diverged and not each.pinned]
         return [
             each
-            for each in unwanted(rules, line, in_doubt)
+            for each in going
             if each not in self.held and (among is not None or each.rules == frozenset(rules))
         ]
 
@@ -174,7 +178,7 @@ class Place:
             older = []
         abandoned = [each for each in older if each not in line and not each.pinned]
         free = [each for each in abandoned if each not in self.held and each not in in_doubt]
-        return self.to_retire(rules, in_doubt, among=line) + free
+        return {*self.to_retire(rules, in_doubt, among=line), *free}
 
     def remove(self, saves):
         for save in saves:

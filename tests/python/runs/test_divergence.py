@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import waypost
 from support import ROOT, cli, cli_json, start_python, steps
-from support.advice import arguments_in, error_of, warning_of
+from support.advice import arguments_in, choices_in, error_of, warning_of
 from support.operations import RUNS, Job, steps_where
 from support.ranks import on_ranks
 from waypost import Best, Last
@@ -38,7 +38,7 @@ def test_good_checkpoints_stay_and_a_resume_takes_the_last(folder, kind):
 
     job = Job()
     with job.running(folder, kind, keep=[Last(2)]) as run:
-        assert "lower the rate" in warning_of("resumed from step 3", run.resume)
+        assert "Lower the rate" in warning_of("resumed from step 3", run.resume)
         job.save_losses(run, [1, 1])
         assert run.resume().step == 5 and not run.latest.diverged
         assert run.resume(6).diverged and job.model[0].weight.isnan().all()
@@ -219,3 +219,69 @@ def test_a_rewind_and_a_divergence_come_back_from_the_mirror(folder, tmp_path):
     for _ in range(2):
         with Job().running(tmp_path / "third", keep=[Last(2)], mirror=tmp_path / "mirror") as run:
             assert run.resume().step == 2
+
+
+def test_a_mirrored_run_is_rewound_on_a_machine_that_has_nothing_yet(folder, tmp_path):
+    diverge(folder, mirror=tmp_path / "mirror")
+    with Job().running(tmp_path / "second", keep=[Last(2)], mirror=tmp_path / "mirror") as run:
+        run.rewind(2)
+        error_of(waypost.UsageError, r"rewound.* call resume\(\)", run.save, 7)
+        assert run.resume().step == 2 and run.save(3).wait().commit == 7
+
+
+def test_every_rank_may_rewind(folder):
+    def job(rank):
+        with waypost.distributed.Run(folder) as run:
+            for step in (1, 2):
+                run.save(step)
+            return run.rewind(1).step, run.resume().step, run.save(2).wait().commit
+
+    assert on_ranks(2, job) == [(1, 1, 3)] * 2
+
+
+def test_a_false_start_excuses_no_later_divergence(folder):
+    job = Job()
+    with job.running(folder) as run:
+        job.save_losses(run, [1], diverges_at=1)
+    job = Job()
+    with job.running(folder) as run:
+        warning_of("NaN at step 2", job.save_losses, run, [1, 1], diverges_at=2)
+
+
+def test_a_job_that_diverges_at_each_restart_does_not_fill_the_disk(folder):
+    diverge(folder)
+    for _ in range(3):
+        job = Job()
+        with job.running(folder, keep=[Last(2)]) as run:
+            warning_of("resumed from step 3", run.resume)
+            warning_of("has diverged", job.save_losses, run, [1, 1, 1], diverges_at=4)
+    assert steps(waypost.open(folder)) == [2, 3, 5, 6]
+
+
+def test_the_rate_is_lowered_as_the_warnings_advise(folder):
+    def start(rate, run):
+        job = Job()
+        schedule = torch.optim.lr_scheduler.OneCycleLR(job.optimizer, rate, total_steps=9)
+        run.track(model=job.model, optimizer=job.optimizer, schedule=schedule)
+        return job
+
+    with waypost.Run(folder) as run:
+        warning_of("has diverged", start(1, run).save_losses, run, [1, 1], diverges_at=2)
+    with waypost.Run(folder) as run:
+        start(0.01, run)
+        advice = choices_in(warning_of("built differently", run.resume))[-1]
+    with waypost.Run(folder) as run:
+        job = start(0.01, run)
+        warning_of("resumed from step 1", run.resume, **advice)
+        assert job.optimizer.param_groups[0]["max_lr"] == 0.01
+
+
+def test_a_jax_tree_under_any_name_counts_by_its_matrices(run):
+    jnp = pytest.importorskip("jax.numpy")
+    state = waypost.Ref((jnp.ones((2, 2)), jnp.ones(())))
+    run.track(network=state)
+    run.save(1)
+    state.value = (state.value[0], jnp.array(math.nan))
+    assert not run.save(2).wait().diverged
+    state.value = (state.value[0] * math.nan, state.value[1])
+    warning_of("'network.0' holds NaN", lambda: run.save(3).wait())

@@ -76,12 +76,12 @@ def test_a_full_disks_run_resumes_and_the_error_gives_the_command_that_makes_roo
         for step in range(1, 9):
             run.save(step, {"val loss": step})
     fill(disk)
-    with pytest.warns(UserWarning, match="saves will fail for now"):
+    with pytest.warns(UserWarning, match="saves will fail for now|cannot fit"):
         with running(folder, kind, keep=[Last(6), Best(2, "val loss", "min")]) as run:
             assert run.resume().step == 8
             with pytest.raises(OSError) as caught:
                 run.save(9, {"val loss": 9}).wait()
-            paste(re.search(r"(waypost prune .*)\)$", caught.value.strerror)[1])
+            paste(re.search(r"waypost prune .*", str(caught.value))[0])
             assert steps(run) == [1, 3, 6, 7, 8]
             run.save(9, {"val loss": 9}).wait()
     assert "Best(2, val loss, min)" in cli("ls", folder).stdout
@@ -105,3 +105,15 @@ def test_new_rules_reach_prune_although_the_disk_is_full(disk):
     warning_of("saves will fail", lambda: waypost.Run(disk / "run", keep=Last(1)).close())
     cli("prune", disk / "run")
     assert steps(waypost.open(disk / "run")) == [3]
+
+
+def test_milestones_are_thinned_out_before_they_are_given_up(mount):
+    disk = mount("tmpfs", "size=12m")
+    with running(disk / "run", keep=[waypost.Every(1)]) as run:
+        for step in range(8):
+            run.save(step).wait()
+        fill(disk)
+        paste(
+            re.search("waypost prune .*", error_of(OSError, "4 of|3 of", run.save, 8, wait=True))[0]
+        )
+        assert steps(run) == [0, 2, 4, 6, 7]
