@@ -1,10 +1,14 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# The stable ABI is used only if scikit-build-core asks for it, as it does for `make dist`.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+# A wheel has a libstdc++ of its own, so the extension shares neither nanobind's state nor any C++
+# symbol with others in the process, such as torch and jaxlib.
+nanobind_add_module(_core STABLE_ABI NB_STATIC NB_DOMAIN waypost NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 waypost_internal(_core)
 target_link_libraries(_core PRIVATE waypost)
 

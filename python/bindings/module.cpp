@@ -54,11 +54,14 @@ void bind_memory(nb::module_& module) {
       WithoutGil());
 }
 
-PyThreadState* attached_state() {
-#if PY_VERSION_HEX >= 0x030D0000
-  return PyThreadState_GetUnchecked();
+bool holds_gil() {
+#if PY_VERSION_HEX >= 0x030C0000
+  // The stable ABI has no direct test. This returns null if the thread has no attached state.
+  return PyThreadState_GetDict() != nullptr;
 #else
-  return _PyThreadState_UncheckedGet();
+  // Before 3.12, the attached state is that of whichever thread holds the GIL.
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  return own != nullptr && own == _PyThreadState_UncheckedGet();
 #endif
 }
 
@@ -67,7 +70,7 @@ PyThreadState* attached_state() {
 Unlocked::Unlocked(Warnings warnings)
     : state_(PyEval_SaveThread()), interrupts_([this, warnings] {
         // Python code that the core called back has called it again, keeping the GIL.
-        if (attached_state() == state_) {
+        if (holds_gil()) {
           return;
         }
         relock();
@@ -103,7 +106,7 @@ void Unlocked::relock() const {
 
 void drop_without_gil(std::shared_ptr<void> owner) {
   std::optional<Unlocked> unlocked;
-  if (PyThreadState* own = PyGILState_GetThisThreadState(); own && own == attached_state()) {
+  if (holds_gil()) {
     unlocked.emplace();
   }
   const InterruptScope uninterrupted([] {});  // A destructor cannot throw.

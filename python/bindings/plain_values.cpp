@@ -174,7 +174,7 @@ std::optional<Value> to_scalar(nb::handle value) {
     return value.ptr() == Py_True;
   }
   if (PyFloat_CheckExact(value.ptr())) {
-    return PyFloat_AS_DOUBLE(value.ptr());
+    return PyFloat_AsDouble(value.ptr());
   }
   if (PyLong_CheckExact(value.ptr()) && nb::try_cast(value, integer)) {
     return integer;
