@@ -69,11 +69,9 @@ format:
 	@$(SETUP) build lint
 	scripts/lint.sh --fix
 
+# WHEELS picks among 3.10, 3.11 and 3.12. The last serves every later Python too.
 dist:
-	@$(SETUP) build package
-	rm -rf dist
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m build --outdir dist
-	scripts/check-wheel.sh dist/*.whl
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/dist.sh $(WHEELS)
 
 clean:
 	rm -rf build dist .venv python/waypost/_core.*.so

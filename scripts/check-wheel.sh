@@ -1,23 +1,26 @@
 #!/usr/bin/env bash
-# Checks what a wheel needs of the system. Then installs it into an empty environment, and uses it
-# from outside the tree, without torch.
+# Usage: check-wheel.sh WHEEL PYTHON...
+# Installs the wheel into an empty environment of each Python, and uses it from outside the tree,
+# without torch.
 set -euo pipefail
 wheel=$(realpath "$1")
-cd "$(dirname "$0")/.."
+shift
+(($#)) || { echo "Name at least one Python after the wheel." >&2; exit 2; }
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-
-.venv/bin/auditwheel show "$wheel" | tee "$scratch/audit"
-tr '\n' ' ' < "$scratch/audit" | grep -q 'is consistent with the following platform tag: "manylinux' || {
-  echo "The wheel needs a library that not every Linux has." >&2
-  exit 1
-}
-
-.venv/bin/python -m venv "$scratch/env"
-"$scratch/env/bin/pip" install --quiet --disable-pip-version-check "$wheel" numpy
 cd "$scratch"
-env/bin/python - <<'PYTHON'
-import numpy, waypost
+
+for python in "$@"; do
+  rm -rf env run
+  "$python" -m venv --without-pip env
+  "$python" -m pip --python env/bin/python install --quiet --no-compile "$wheel" numpy
+  env/bin/python -I - <<'PYTHON'
+import pathlib, numpy, waypost
+
+package = pathlib.Path(waypost.__file__).parent
+assert "class Engine" in (package / "_core.pyi").read_text() and (package / "py.typed").exists()
+command = pathlib.Path("env/bin/waypost").read_bytes()
+assert command.startswith(b"\x7fELF"), "the command is not a native program"
 
 weights = numpy.arange(6.0)
 with waypost.Run("run") as run:
@@ -25,5 +28,13 @@ with waypost.Run("run") as run:
     run.save(1)
     weights[:] = 0
     assert run.resume().step == 1 and weights[5] == 5
+
+# A C++ exception has to cross the wheel's own libstdc++.
+try:
+    waypost.load("missing.pt")
+except FileNotFoundError:
+    pass
 PYTHON
-env/bin/waypost verify run
+  env/bin/waypost verify run
+  echo "${wheel##*/} works on $("$python" --version)"
+done

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the named groups (build, demo, test, nfs, bench, fuzz, lint, package) need and do not have yet.
+# Installs what the named groups (build, demo, test, nfs, bench, fuzz, lint) need and do not have yet.
 # With --oldest first, it installs into build/oldest, and holds each framework at its floor in pyproject.toml.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -28,7 +28,6 @@ declare -A python_packages=(
   [bench]="torch numpy safetensors matplotlib transformers lightning jax optax orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
   [lint]="ruff mypy types-PyYAML"
-  [package]="build auditwheel"
 )
 
 install_system() {
