@@ -12,8 +12,17 @@ target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE
 waypost_internal(_core)
 target_link_libraries(_core PRIVATE waypost)
 
+# Linking the extension also writes its stubs beside it, so that the two cannot differ.
+set(patterns ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt)
+set(stubs $<TARGET_FILE_DIR:_core>/_core.pyi)
+set_property(TARGET _core APPEND PROPERTY LINK_DEPENDS ${patterns} ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+add_custom_command(TARGET _core POST_BUILD VERBATIM
+  COMMAND ${Python_EXECUTABLE} -m nanobind.stubgen --quiet --module _core --import $<TARGET_FILE_DIR:_core>
+          --pattern-file ${patterns} --output-file ${stubs})
+
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION waypost)
+  install(FILES ${stubs} DESTINATION waypost)
 else()
   # A development build lies beside the Python sources, and is imported from there.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/waypost)

@@ -26,7 +26,7 @@ void bind_listing(nb::module_& module) {
       .def_prop_ro("name", [](const FolderCheckpoint& self) { return file_name_text(self.name); })
       .def_prop_ro("files",
                    [](const FolderCheckpoint& self) {
-                     nb::dict files;
+                     DictOf<nb::str, CheckpointMember> files;
                      for (const CheckpointMember& file : self.files) {
                        files[file_name_text(file.name)] = file;
                      }
@@ -74,7 +74,7 @@ void bind_drafts(nb::module_& module) {
 
 std::shared_ptr<CompatWriter> open_writer(const Path& path, std::string filename,
                                           std::string best_link, std::string latest_link,
-                                          const nb::list& keep, const Convention& convention) {
+                                          const KeepRules& keep, const Convention& convention) {
   CatalogOptions options{std::move(filename), std::move(best_link), std::move(latest_link),
                          Collision::Replace,  to_rules(keep),       convention};
   const Unlocked unlocked;
@@ -139,7 +139,7 @@ void bind_policies(nb::module_& module) {
     return rank(scored, mode, later_step_wins);
   });
   module.def("free_name", [](const Path& stem, const std::string& separator,
-                             const std::string& ending, const nb::callable& is_taken) {
+                             const std::string& ending, const Callback<bool(nb::str)>& is_taken) {
     return file_name_text(free_name(stem, separator, ending, [&](const std::string& name) {
       return nb::cast<bool>(is_taken(file_name_text(name)));
     }));

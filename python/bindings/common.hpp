@@ -23,6 +23,18 @@ namespace waypost::bindings {
 namespace nb = nanobind;
 using namespace nb::literals;
 
+// The build generates `_core.pyi` from the signatures of the bindings. These aliases tell it what
+// a Python object holds, and nothing checks that at run time.
+template <class Item>
+using ListOf = nb::typed<nb::list, Item>;
+template <class Key, class Item>
+using DictOf = nb::typed<nb::dict, Key, Item>;
+template <class... Items>
+using TupleOf = nb::typed<nb::tuple, Items...>;
+template <class Signature>
+using Callback = nb::typed<nb::callable, Signature>;
+using Any = nb::typed<nb::object, nb::any>;
+
 // Releases the GIL, and takes it now and then to let Ctrl-C through.
 class Unlocked {
  public:
@@ -74,13 +86,13 @@ struct Memory {
 nb::str to_text(std::string_view text);
 
 // As `os.fsdecode` gives it.
-inline nb::object file_name_text(const std::string& name) {
-  return nb::steal(
+inline nb::str file_name_text(const std::string& name) {
+  return nb::steal<nb::str>(
       PyUnicode_DecodeFSDefaultAndSize(name.data(), static_cast<Py_ssize_t>(name.size())));
 }
 
 template <class Keys>
-nb::list file_name_texts(const Keys& keys) {
+ListOf<nb::str> file_name_texts(const Keys& keys) {
   nb::list texts;
   for (const std::string& key : keys) {
     texts.append(file_name_text(key));

@@ -62,7 +62,8 @@ class CallbackSource final : public Source {
 Loader::Loader(std::shared_ptr<Average> average)
     : average_(std::move(average)), reader_(average_, &average_->newest().reader()) {}
 
-nb::tuple Loader::plan(const std::optional<AllowedNames>& allowed, bool opaque) {
+TupleOf<nb::bytes, ListOf<nb::any>, ListOf<nb::any>> Loader::plan(
+    const std::optional<AllowedNames>& allowed, bool opaque) {
   const Value& root = average_ ? average_->root() : reader_->root();
   const Slotted slotted =
       without_gil([&] { return to_vetted_slots(root, allowed, opaque, reader_->name()); });
@@ -86,7 +87,7 @@ nb::tuple Loader::plan(const std::optional<AllowedNames>& allowed, bool opaque) 
                         slots);
 }
 
-nb::list Loader::map() const {
+ListOf<std::optional<Memory>> Loader::map() const {
   nb::list mapped;
   const auto starts = reader_->map(storages_);
   for (std::size_t i = 0; i < starts.size(); ++i) {
@@ -99,7 +100,7 @@ nb::list Loader::map() const {
   return mapped;
 }
 
-nb::list Loader::paths() const {
+ListOf<nb::str> Loader::paths() const {
   std::unordered_map<const Tensor*, std::string> texts;
   walk(average_ ? average_->root() : reader_->root(), [&](const Value& node, const KeyPath& path) {
     if (const auto* tensor = node.get_if<Tensor>()) {
@@ -197,7 +198,7 @@ void bind_loading(nb::module_& module) {
            })
       .def("keys",
            [](Loader& loader) {
-             nb::list keys;
+             ListOf<nb::str> keys;
              if (const auto* entries = loader.reader().index().root.get_if<Dict>()) {
                for (const std::string& key : key_texts(*entries)) {
                  keys.append(to_text(key));
@@ -225,9 +226,10 @@ void bind_loading(nb::module_& module) {
       .def_prop_ro("reads_parts", &Loader::reads_parts)
       .def("read_parts", &Loader::read_parts, "rows"_a, "is_shared"_a.none(), WithoutGil());
 
-  module.def("first_file_size", [](nb::handle read_at, std::uint64_t size_bytes) {
-    return first_file_size(CallbackSource(read_at, size_bytes));
-  });
+  module.def("first_file_size",
+             [](const Callback<nb::bytes(int, int)>& read_at, std::uint64_t size_bytes) {
+               return first_file_size(CallbackSource(read_at, size_bytes));
+             });
   module.def("is_safe_name", [](std::string in_module, std::string name) {
     return is_safe_name({std::move(in_module), std::move(name)});
   });

@@ -27,11 +27,12 @@ class Loader {
 
   // Vets the file unless `allowed` is None. Returns the pickle, what to allocate, and the slots;
   // `_codec/decode.py` describes them.
-  nb::tuple plan(const std::optional<AllowedNames>& allowed, bool opaque);
+  TupleOf<nb::bytes, ListOf<nb::any>, ListOf<nb::any>> plan(
+      const std::optional<AllowedNames>& allowed, bool opaque);
   // Returns a private mapping for each storage of the plan, or None for one that must be read.
-  nb::list map() const;
+  ListOf<std::optional<Memory>> map() const;
   // Returns the dotted path of each slot of the plan.
-  nb::list paths() const;
+  ListOf<nb::str> paths() const;
   // Returns the size of each storage of the plan.
   std::vector<std::uint64_t> sizes() const;
 

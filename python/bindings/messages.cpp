@@ -46,7 +46,7 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
   }
 }
 
-nb::list take_warnings() {
+ListOf<nb::str> take_warnings() {
   std::unique_lock lock(per_process<WarningQueue>().mutex);
   const std::vector<std::string> messages = std::exchange(per_process<WarningQueue>().messages, {});
   lock.unlock();

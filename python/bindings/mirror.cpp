@@ -11,7 +11,7 @@
 namespace waypost::bindings {
 namespace {
 
-nb::list range_rows(const std::vector<ListedFiles::Range>& ranges) {
+ListOf<TupleOf<nb::str, int, int>> range_rows(const std::vector<ListedFiles::Range>& ranges) {
   nb::list rows;
   for (const auto& range : ranges) {
     rows.append(nb::make_tuple(file_name_text(range.key), range.start, range.end));
@@ -58,7 +58,7 @@ void bind_parcel(nb::module_& module) {
       .def_ro("blocked", &Transfer::blocked);
 }
 
-nb::tuple chore_rows(Mirror& mirror) {
+TupleOf<ListOf<TupleOf<nb::str, nb::bytes>>, ListOf<nb::str>> chore_rows(Mirror& mirror) {
   const Chores chores = without_gil([&] { return waypost::chores(mirror); });
   nb::list writes;
   for (const auto& [key, bytes] : chores.writes) {
@@ -115,7 +115,7 @@ void bind_mirror(nb::module_& module) {
       .def("check",
            [](Mirror& mirror, const Transfer& transfer, const Path& download) {
              const auto problem = without_gil([&] { return check(mirror, transfer, download); });
-             return problem ? nb::object(to_text(*problem)) : nb::none();
+             return problem ? std::optional(to_text(*problem)) : std::nullopt;
            })
       .def("adopt", adopt, WithoutGil())
       .def("names", [](const Mirror& mirror) { return file_name_texts(mirror.names()); })

@@ -1,4 +1,4 @@
-// The extension `waypost._core`. It only translates; the types are in `_core.pyi`.
+// The extension `waypost._core`. It only translates; the build generates its types, `_core.pyi`.
 #include <nanobind/stl/array.h>
 #include <unistd.h>
 
@@ -40,7 +40,13 @@ void bind_memory(nb::module_& module) {
   nb::class_<MemoryClaim>(module, "MemoryClaim").def("release", [](MemoryClaim& claim) {
     claim.locks.clear();
   });
-  module.def("claim_memory", claim_memory, "size_bytes"_a, "limit_bytes"_a.none());
+  module.def(
+      "claim_memory",
+      [](std::uint64_t size_bytes, std::optional<std::uint64_t> limit_bytes) {
+        const auto claim = claim_memory(size_bytes, limit_bytes);
+        return claim ? std::optional(claim) : std::nullopt;
+      },
+      "size_bytes"_a, "limit_bytes"_a.none());
   module.def(
       "copy_memory",
       [](const std::vector<std::array<std::uintptr_t, 3>>& rows) {

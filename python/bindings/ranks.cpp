@@ -45,7 +45,8 @@ std::shared_ptr<Loader> loader_for(const DcpFolder& folder, std::int64_t rank,
 }
 
 // `visit` returns what is damaged, or None.
-std::optional<Checkpoint> resume_by_path(Engine& engine, const Selector& source, nb::handle visit) {
+std::optional<Checkpoint> resume_by_path(Engine& engine, const Selector& source,
+                                         const Callback<std::optional<nb::str>(nb::any)>& visit) {
   return engine.resume_by_path(source, [&](const Path& path) {
     const nb::gil_scoped_acquire gil;
     const nb::object problem = visit(path);
@@ -86,7 +87,7 @@ void bind_ranks(nb::module_& module) {
       .def_prop_ro("attempt", [](const DcpFolder& folder) { return folder.metadata.attempt; })
       .def("shapes",
            [](const DcpFolder& folder) {
-             nb::dict shapes;
+             DictOf<nb::str, ListOf<int>> shapes;
              for (const DcpEntry& entry : folder.metadata.entries) {
                if (entry.dtype) {
                  shapes[to_text(entry.key)] = entry.shape;

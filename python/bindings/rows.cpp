@@ -16,9 +16,10 @@ namespace waypost::bindings {
 namespace {
 
 using Field = shm::Store::Field;
+using Rows = ListOf<TupleOf<nb::str, ListOf<nb::any>, ListOf<TupleOf<nb::any, nb::any>>, int>>;
 
 template <class Convert>
-nb::list to_rows(std::span<const Field> fields, const Convert& convert) {
+Rows to_rows(std::span<const Field> fields, const Convert& convert) {
   nb::list rows;
   for (const Field& field : fields) {
     nb::list value;
@@ -35,7 +36,7 @@ nb::list to_rows(std::span<const Field> fields, const Convert& convert) {
 }
 
 template <class Convert>
-std::vector<Field> from_rows(const nb::list& rows, const Convert& convert) {
+std::vector<Field> from_rows(const Rows& rows, const Convert& convert) {
   std::vector<Field> fields;
   for (const nb::handle row : rows) {
     Field& field = fields.emplace_back(Field{to_key(row[0])});
@@ -67,7 +68,7 @@ nb::object pack_value(const Value& value, Snapshot& feeder) {
   return packed;
 }
 
-nb::list pack_fields(std::span<const Field> fields, Snapshot& feeder) {
+Rows pack_fields(std::span<const Field> fields, Snapshot& feeder) {
   return to_rows(fields, [&](const Value& value) { return pack_value(value, feeder); });
 }
 
@@ -107,7 +108,7 @@ nb::object from_unopened(const Value& value) {
   if (const auto* bytes = value.get_if<Bytes>()) {
     return nb::bytes(bytes->data.data(), bytes->data.size());
   }
-  return value.kind() == Kind::String ? nb::cast(value.as_string()) : from_value(value, {});
+  return value.kind() == Kind::String ? Any(nb::cast(value.as_string())) : from_value(value, {});
 }
 
 void bind_packing(nb::module_& module) {
@@ -137,14 +138,14 @@ void bind_unpacking(nb::module_& module) {
           },
           "packed"_a.none(), "store"_a)
       .def("unpack_values",
-           [](const nb::list& rows, const std::string& store) {
+           [](const Rows& rows, const std::string& store) {
              return loader_of(to_value_dict(from_rows(rows, unpack_value)), store);
            })
       .def("unpack_series",
-           [](const nb::list& rows, const std::string& store) {
+           [](const Rows& rows, const std::string& store) {
              return loader_of(to_series(from_rows(rows, unpack_value)), store);
            })
-      .def("unpack_state", [](const nb::list& rows, const std::string& store) {
+      .def("unpack_state", [](const Rows& rows, const std::string& store) {
         return loader_of(to_state_dict(from_rows(rows, unpack_value)), store);
       });
 }
@@ -155,9 +156,10 @@ void bind_rows(nb::module_& module, nb::class_<shm::Store>& type) {
   using Parts = shm::Store::Parts;
   bind_packing(module);
   bind_unpacking(module);
-  type.def("set_packed", set_packed)
+  type.def("set_packed", set_packed,
+           nb::sig("def set_packed(self, key: str, packed: memoryview, /) -> None"))
       .def("write_rows",
-           [](shm::Store& store, const nb::list& rows, bool clearing) {
+           [](shm::Store& store, const Rows& rows, bool clearing) {
              store.write(from_rows(rows, to_unopened), nullptr, clearing);
            })
       .def(

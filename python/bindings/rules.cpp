@@ -38,7 +38,7 @@ void bind_rules(nb::module_& module) {
   nb::class_<Overhead>(module, "Overhead").def(nb::init<double>());
 }
 
-std::vector<KeepRule> to_rules(const nb::list& keep) {
+std::vector<KeepRule> to_rules(const KeepRules& keep) {
   std::vector<KeepRule> rules;
   for (const nb::handle rule : keep) {
     rules.push_back(to_rule(rule));

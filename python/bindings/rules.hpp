@@ -6,6 +6,8 @@
 
 namespace waypost::bindings {
 
-std::vector<KeepRule> to_rules(const nb::list& keep);
+using KeepRules = ListOf<KeepRule>;
+
+std::vector<KeepRule> to_rules(const KeepRules& keep);
 
 }  // namespace waypost::bindings

@@ -1,3 +1,5 @@
+#include <nanobind/stl/tuple.h>
+
 #include <algorithm>
 
 #include "loading.hpp"
@@ -10,7 +12,7 @@
 namespace waypost::bindings {
 namespace {
 
-std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
+std::shared_ptr<Engine> open_engine(const Path& path, const KeepRules& keep,
                                     std::vector<Every> every, const Overhead* overhead,
                                     const nb::bytes& filename, std::vector<int> stop_on,
                                     std::optional<std::uint64_t> max_staging_bytes,
@@ -26,7 +28,8 @@ std::shared_ptr<Engine> open_engine(const Path& path, const nb::list& keep,
   return destroyed_without_gil(Engine::open(real_file_system(), path, options, is_writer));
 }
 
-std::optional<Checkpoint> resume(Engine& engine, const Selector& source, nb::handle restore) {
+std::optional<Checkpoint> resume(Engine& engine, const Selector& source,
+                                 const Callback<void(Loader)>& restore) {
   return engine.resume(source, [&](Reader& reader) {
     const nb::gil_scoped_acquire gil;
     const nb::object loader = nb::cast(destroyed_without_gil(Loader(std::move(reader))));
@@ -61,7 +64,7 @@ void bind_late_copy(nb::module_& module) {
                         const Snapshot& snapshot) {
         LateCopy::Starts starts(changed.size());
         std::transform(changed.begin(), changed.end(), starts.begin(), to_pointer);
-        nb::list culprits;
+        ListOf<int> culprits;
         for (const std::byte* start : self.copy->finish(starts, snapshot.root())) {
           culprits.append(reinterpret_cast<std::uintptr_t>(start));
         }
@@ -119,8 +122,8 @@ void bind_runs(nb::module_& module) {
       .def("stats",
            [](Engine& engine) {
              const Stats stats = engine.meter().stats();
-             return nb::make_tuple(stats.saves, stats.blocked_s, stats.write_s, stats.bytes,
-                                   stats.overhead);
+             return std::tuple(stats.saves, stats.blocked_s, stats.write_s, stats.bytes,
+                               stats.overhead);
            })
       .def("stopping", &Engine::stopping)
       .def("step", &Engine::step)

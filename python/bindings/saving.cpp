@@ -128,15 +128,16 @@ void bind_saving(nb::module_& module) {
       .def_static(
           "of_plain",
           [](nb::handle value, nb::dict roles, nb::dict codes, nb::object layout, nb::list owners,
-             nb::handle row_of, nb::object devices) {
+             const Callback<nb::any(nb::any)>& row_of, nb::object devices) {
             const TorchTypes torch{std::move(roles), std::move(codes), std::move(layout)};
-            return Snapshot::of_plain(value, torch, owners, row_of, std::move(devices));
+            auto snapshot = Snapshot::of_plain(value, torch, owners, row_of, std::move(devices));
+            return snapshot ? std::optional(std::move(snapshot)) : std::nullopt;
           },
           "value"_a.none(), "roles"_a, "codes"_a, "layout"_a.none(), "owners"_a, "row_of"_a,
           "devices"_a)
       .def("suspects",
            [](const Snapshot& snapshot, const AllowedNames& allowed) {
-             nb::list suspects;
+             ListOf<TupleOf<nb::str, nb::str>> suspects;
              for (const Suspect& suspect : vet(snapshot.root(), allowed).suspects) {
                suspects.append(nb::make_tuple(to_text(suspect.name), to_text(suspect.key)));
              }
@@ -168,7 +169,7 @@ void bind_saving(nb::module_& module) {
       WithoutGil());
   module.def(
       "save_through",
-      [](Snapshot& snapshot, nb::handle write) {
+      [](Snapshot& snapshot, const Callback<void(nb::bytes)>& write) {
         CallbackSink sink(write);
         Plan plan = plan_torch_file({snapshot.root()});
         stream(plan, sink, &snapshot);

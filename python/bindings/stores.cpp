@@ -93,9 +93,9 @@ void bind_store_writes(nb::class_<Store>& type) {
 void bind_store_reads(nb::class_<Store>& type) {
   type.def(
           "view",
-          [](Store& store, nb::handle key, nb::handle absent) {
+          [](Store& store, nb::handle key, nb::handle absent) -> Any {
             std::optional<Value> value = store.view(to_key(key));
-            return value ? from_value(std::move(*value), store.name()) : nb::borrow(absent);
+            return value ? from_value(std::move(*value), store.name()) : Any(nb::borrow(absent));
           },
           "key"_a.none(), "absent"_a.none())
       .def("view_with_version",
@@ -156,7 +156,7 @@ Loader loader_of(Value value, const std::string& store) {
   return Loader(Reader(std::move(value), "the store " + quote(store)));
 }
 
-nb::object from_value(Value value, const std::string& store) {
+Any from_value(Value value, const std::string& store) {
   switch (value.kind()) {
     case Kind::None:
       return nb::none();

@@ -12,7 +12,7 @@ std::string to_key(nb::handle key);
 // `store` is the name that messages give.
 Loader loader_of(Value value, const std::string& store);
 // Returns a scalar as itself, and anything else as a Loader.
-nb::object from_value(Value value, const std::string& store);
+Any from_value(Value value, const std::string& store);
 
 void bind_rows(nb::module_& module, nb::class_<shm::Store>& type);
 

@@ -45,7 +45,7 @@ void bind_view(nb::module_& module) {
       .def("report", &RunView::report, WithoutGil())
       .def("rewind", &RunView::rewind, WithoutGil())
       .def("prune",
-           [](const RunView& view, const nb::list& keep, bool dry_run) {
+           [](const RunView& view, const KeepRules& keep, bool dry_run) {
              const std::vector<KeepRule> rules = to_rules(keep);
              return without_gil([&] { return view.prune(rules, dry_run); });
            })
