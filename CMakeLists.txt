@@ -48,9 +48,10 @@ function(waypost_internal target)
     set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${group})
   endforeach()
   # When optimizing, GCC 12 reports impossible faults inside std::string and std::vector,
-  # and it takes the files of a unity build for headers.
+  # and it takes the files of a unity build for headers. GCC 14 misses that Value::release clears
+  # its pointer to a local variable.
   target_compile_options(${target} PRIVATE
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-subobject-linkage;-Wno-maybe-uninitialized>")
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-subobject-linkage;-Wno-maybe-uninitialized;-Wno-dangling-pointer>")
 endfunction()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
