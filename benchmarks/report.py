@@ -11,6 +11,7 @@ CHARTED = ("stall", "durable", "resume")
 
 
 def table(rows: list[Row]) -> str:
+    """The table for the terminal, with the project's target for each row."""
     lines = ["| Measure | Result | Target | Met |", "| --- | --- | --- | --- |"]
     for row in rows:
         verdict = {True: "yes", False: "**no**", None: ""}[row.met]
@@ -19,10 +20,13 @@ def table(rows: list[Row]) -> str:
 
 
 def write_table(section: str, rows: list[Row]) -> None:
+    """Replaces a section's table in the manual, which has the results and no targets."""
+    lines = ["| Measure | Result |", "| --- | --- |"]
+    lines += [f"| {row.measure} | {row.result} |" for row in rows]
     page = DOCS / "benchmarks.md"
     start = f"<!-- {section} -->\n"
     text, found = re.subn(
-        rf"{start}\n(\|.*\n)*", lambda _: f"{start}\n{table(rows)}\n", page.read_text()
+        rf"{start}\n(\|.*\n)*", lambda _: "\n".join([start, *lines, ""]), page.read_text()
     )
     if not found:
         raise SystemExit(f"{page} has no line {start.strip()}, to put the table under")
