@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 PYTEST := python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo s3-server test test-oldest test-nfs test-sanitizers fuzz bench lint format dist clean
+.PHONY: setup demo s3-server test test-oldest test-nfs test-sanitizers fuzz bench docs lint format dist clean
 
 setup:
 	@$(SETUP) build
@@ -59,6 +59,10 @@ fuzz: setup
 bench: setup
 	@$(SETUP) bench
 	python benchmarks/bench.py $(BENCH_ARGS)
+
+docs:
+	@$(SETUP) docs
+	mkdocs build
 
 lint: setup
 	@$(SETUP) test lint

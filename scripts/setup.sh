@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the named groups (build, demo, test, nfs, bench, fuzz, lint) need and do not have yet.
+# Installs what the named groups (build, demo, test, nfs, bench, fuzz, docs, lint) need and do not have yet.
 # With --oldest first, it installs into build/oldest, and holds each framework at its floor in pyproject.toml.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -27,6 +27,7 @@ declare -A python_packages=(
   [nfs]="torch numpy pytest pytest-timeout"
   [bench]="torch numpy safetensors matplotlib transformers lightning jax optax orbax-checkpoint ray"
   [fuzz]="torch numpy safetensors"
+  [docs]="mkdocs<2 mkdocs-material mkdocstrings[python] ruff"
   [lint]="ruff mypy types-PyYAML"
 )
 
