@@ -62,7 +62,7 @@ bench: setup
 
 docs:
 	@$(SETUP) docs
-	mkdocs build
+	NO_MKDOCS_2_WARNING=1 mkdocs build
 
 lint: setup
 	@$(SETUP) test lint

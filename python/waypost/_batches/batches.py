@@ -23,12 +23,13 @@ class Batches:
 
     The order, and what loading draws from the global generators of Python, NumPy and torch, depend
     only on the seed, the epoch, the batch's number and the rank. `set_epoch` is called on the
-    samplers and on the dataset. After a `break`, another loop goes on with the next batch.
+    samplers and on the dataset. After a `break`, another loop goes on with the next batch;
+    after an exception, with the batch that failed. `len()` counts the batches of all `epochs`.
 
     Args:
         loader: A torch `DataLoader`, which Accelerate may have prepared. It is left as it is, and
             can still be used on its own.
-        epochs: How many to yield. None goes on for ever.
+        epochs: How many to yield. None goes on for ever, and raises `UsageError` at an empty one.
         seed: By default it is drawn from the generator that the loader or its sampler was given, or
             else from torch's global one. It is part of the state, so a resume replaces it.
 
