@@ -30,7 +30,10 @@ RUN_BY_CI = {
     ),
 }
 # The warnings that a page says its script gets.
-WARNINGS = {"docs/watching.md": "has the metric 'val_loss'"}
+WARNINGS = {
+    "docs/divergence.md": "training has diverged",
+    "docs/watching.md": "has the metric 'val_loss'",
+}
 PROJECT = """
 cmake_minimum_required(VERSION 3.22)
 project(manual LANGUAGES CXX)
