@@ -75,6 +75,7 @@ format:
 
 # WHEELS picks among 3.10, 3.11 and 3.12. The last serves every later Python too.
 dist:
+	@$(SETUP) build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/dist.sh $(WHEELS)
 
 clean:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds the sdist into dist/, builds a manylinux_2_28 wheel from it for each Python version given,
 # and checks each wheel. The wheel for 3.12 uses the stable ABI, and so serves every later version.
-# The compiler, the libraries and the Pythons come from conda-forge, and are kept in build/dist.
+# The compiler, most libraries and the Pythons come from conda-forge, and are kept in build/dist.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 (($#)) || set -- 3.10 3.11 3.12
@@ -24,18 +24,6 @@ python_for() {
   echo "$work/$1/bin/python"
 }
 
-# conda-forge has libdeflate only as a shared library, and to bundle one auditwheel would turn the
-# `waypost` command into a Python script. The sdist of `deflate` holds the source of libdeflate 1.26.
-install_libdeflate() {
-  echo "deflate==0.9.0 --hash=sha256:962e0a6f1ea3a94b900a8ea0ce138fa92bfcbafda5b86367104a259ffcd3462b" > "$work/deflate.txt"
-  pip download --quiet --no-deps --no-binary deflate --requirement "$work/deflate.txt" --dest "$work"
-  tar -xf "$work"/deflate-*.tar.gz -C "$work"
-  cmake -S "$work"/deflate-*/libdeflate -B "$work/libdeflate" -G Ninja --log-level=WARNING \
-    -DCMAKE_INSTALL_PREFIX="$tools" -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_POSITION_INDEPENDENT_CODE=ON \
-    -DLIBDEFLATE_BUILD_SHARED_LIB=OFF -DLIBDEFLATE_BUILD_GZIP=OFF -DLIBDEFLATE_COMPRESSION_SUPPORT=OFF
-  cmake --build "$work/libdeflate" --target install > /dev/null
-}
-
 export CC=$tools/bin/$machine-conda-linux-gnu-gcc CXX=$tools/bin/$machine-conda-linux-gnu-g++
 if ! cmp --silent scripts/dist.sh "$work/installed-by"; then
   echo "Installing the tools for the wheels"
@@ -44,7 +32,10 @@ if ! cmp --silent scripts/dist.sh "$work/installed-by"; then
   create_environment "$tools" "gxx_impl_$platform=14" "sysroot_$platform=2.28" "cmake>=3.26" ninja ccache \
     zlib fmt=10.2.1 nlohmann_json=3.11.3 cli11=2.4.2 python=3.12 pip
   pip install --quiet build auditwheel patchelf
-  install_libdeflate
+  # conda-forge has libdeflate only as a shared library, and to bundle one auditwheel would turn the
+  # `waypost` command into a Python script. So the wheels link the system's static library.
+  cp "$(cc -print-file-name=libdeflate.a)" "$tools/lib"
+  cp /usr/include/libdeflate.h "$tools/include"
   cp scripts/dist.sh "$work/installed-by"
 fi
 
