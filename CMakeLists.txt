@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(waypost VERSION 0.1.0 LANGUAGES CXX)
+project(waypost VERSION 0.2.0 LANGUAGES CXX)
 
 option(WAYPOST_CLI "Build the waypost command" ON)
 option(WAYPOST_PYTHON "Build the Python extension" OFF)

@@ -21,8 +21,9 @@ waypost_bundle(ZLIB::ZLIB libz.a zlib_is_bundled)
 waypost_bundle(waypost::deflate libdeflate.a deflate_is_bundled)
 
 configure_file(cmake/waypostConfig.cmake.in package/waypostConfig.cmake @ONLY)
+# Every release keeps the API of those before it, so it also serves a request for one of them.
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/waypostConfigVersion.cmake
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/waypostConfig.cmake
               ${PROJECT_BINARY_DIR}/package/waypostConfigVersion.cmake
               cmake/FindDeflate.cmake

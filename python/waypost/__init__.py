@@ -24,7 +24,7 @@ from waypost._stores.local import SharedStore
 from waypost._templates.ref import Ref
 from waypost._tracking import Trainable
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batches",

@@ -1,5 +1,6 @@
 include(GoogleTest)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(APPEND sources ../released/0.2/cpp_api.cpp)
 # The crash tests spend their time in these, which use no GoogleTest and so are worth optimizing.
 set(simulation explorer hooked_file_system promises simulated_crash simulated_disk
   simulated_machine simulated_programs stories story)

@@ -10,6 +10,8 @@
 #include <vector>
 #include <waypost/libtorch.hpp>
 
+#include "../released/0.2/libtorch_api.hpp"
+
 namespace {
 
 namespace optim = torch::optim;

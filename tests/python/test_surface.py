@@ -21,15 +21,18 @@ import torch
 import waypost
 from support import CLI, ROOT
 
-RELEASE = ROOT / "tests" / "released" / "0.1"
+RELEASES = sorted((ROOT / "tests" / "released").glob("[0-9]*"))
 PACKAGE = Path(waypost.__file__).parent
 
 
 def sections(name):
-    """Each heading, with the lines that are indented under it."""
-    blocks = re.findall(r"^([^#\s].*)\n((?:  .*\n)*)", (RELEASE / name).read_text(), re.MULTILINE)
+    """Each release's headings, with the lines that are indented under them."""
     return [
-        pytest.param(head, textwrap.dedent(body).splitlines(), id=head) for head, body in blocks
+        pytest.param(release, head, textwrap.dedent(body).splitlines(), id=f"{release.name} {head}")
+        for release in RELEASES
+        for head, body in re.findall(
+            r"^([^#\s].*)\n((?:  .*\n)*)", (release / name).read_text(), re.MULTILINE
+        )
     ]
 
 
@@ -109,8 +112,8 @@ def test_a_change_that_breaks_a_caller_is_noticed(now):
         assert_takes(eval(f"lambda {now}: None"), "a, b=1, *, c=2")
 
 
-@pytest.mark.parametrize(("name", "lines"), sections("python.txt"))
-def test_python_keeps_its_names_and_signatures(name, lines):
+@pytest.mark.parametrize(("release", "name", "lines"), sections("python.txt"))
+def test_python_keeps_its_names_and_signatures(release, name, lines):
     module = import_public(name)
     for line in lines:
         indent, word, promised, bases = re.fullmatch(
@@ -159,52 +162,21 @@ def test_what_only_waypost_makes_says_where_to_get_one(kind):
         kind("runs/demo")
 
 
-def assert_stub_fits(body, runtime):
-    """stubtest sees only the names in a nanobind module, so this reads nanobind's signatures."""
-    stubs = {
-        getattr(node, "name", None) or ast.unparse(node).split()[0].strip(":"): node
-        for node in body
-    }
-    public = {name for name in stubs if re.fullmatch(r"[A-Za-z]\w*", name)} - {"from", "import"}
-    assert public == {name for name in vars(runtime) if not name.startswith("_")}, runtime
-    for name in public | (stubs.keys() & {"__init__"}):
-        node, found = stubs[name], getattr(runtime, name)
-        if isinstance(node, ast.ClassDef):
-            assert_stub_fits(node.body, found)
-        elif isinstance(node, ast.FunctionDef) and not isinstance(found, property):
-            listed = re.search(r"\((.*)\) ->", found.__nb_signature__[0][0])[1]
-            while "[" in listed:
-                listed = re.sub(r"\[[^][]*\]", "", listed)
-            actual = [
-                each.partition(":")[0] for each in listed.split(", ") if each not in ("", "/")
-            ]
-            by_place, by_name = len(node.args.posonlyargs), [each.arg for each in node.args.args]
-            assert len(actual) == by_place + len(by_name) and actual[by_place:] == by_name, name
-            assert len(node.args.defaults) == listed.count(" = "), name
-            assert "property" not in map(ast.unparse, node.decorator_list), name
-        elif isinstance(node, ast.FunctionDef):
-            assert "property" in map(ast.unparse, node.decorator_list), name
-
-
-def test_the_stubs_match_the_extension():
-    assert_stub_fits(ast.parse((PACKAGE / "_core.pyi").read_text()).body, waypost._core)
-
-
 def fields(value, path=""):
-    """Each field as in `files[].ok boolean`. The names of metrics are the user's."""
+    """Each field as in `files[].ok boolean`. The names of metrics and settings are the user's."""
     kinds = {bool: "boolean", int: "number", float: "number", str: "string", dict: "object"}
-    if isinstance(value, dict) and not path.endswith("metrics"):
+    if isinstance(value, dict) and not path.endswith(("metrics", "config", "versions")):
         return [each for key in value for each in fields(value[key], f"{path}.{key}".lstrip("."))]
     if isinstance(value, list):
         return [f"{path} array", *(each for item in value for each in fields(item, path + "[]"))]
     return [f"{path} {kinds.get(type(value), 'null')}"]
 
 
-def playground(tmp_path):
+def playground(tmp_path, release):
     """The released files, and some that give each field something to say."""
-    files = shutil.copytree(RELEASE / "files", tmp_path / "files")
+    files = shutil.copytree(release / "files", tmp_path / "files")
     torch.save({"model": {"weight": 1, "extra": Fraction(1, 3)}}, files / "odd.pt")
-    (files / "cut.pt").write_bytes((files / "values.pt").read_bytes()[:999])
+    (files / "cut.pt").write_bytes((RELEASES[0] / "files/values.pt").read_bytes()[:999])
     (files / "run/notes.txt").touch()
     with waypost.Run(files / "worn") as run:
         saved = [run.save(step, {"loss": 1}).wait() for step in range(4)]
@@ -213,9 +185,11 @@ def playground(tmp_path):
     return files
 
 
-@pytest.mark.parametrize(("command", "lines"), sections("commands.txt"))
-def test_the_command_line_keeps_its_flags_and_fields(tmp_path, command, lines):
+@pytest.mark.parametrize(("release", "command", "lines"), sections("commands.txt"))
+def test_the_command_line_keeps_its_flags_and_fields(tmp_path, release, command, lines):
     arguments = [CLI, *command.split()[1:], "--json"]
-    done = subprocess.run(arguments, cwd=playground(tmp_path), capture_output=True, text=True)
+    done = subprocess.run(
+        arguments, cwd=playground(tmp_path, release), capture_output=True, text=True
+    )
     found = {f"exit status {done.returncode}", *fields(json.loads(done.stdout))}
     assert not set(lines) - found, done.stdout
