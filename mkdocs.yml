@@ -28,7 +28,9 @@ markdown_extensions:
       permalink: true
 
 plugins:
-  - search
+  - search:
+      # Also at dots and brackets, so that "rewind" finds `run.rewind(step)`.
+      separator: '[\s\-,:;=()\[\]"`/]+|\.(?!\d)'
   - mkdocstrings:
       handlers:
         python:
