@@ -5,7 +5,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SETUP := PYTHON=$(PYTHON) scripts/setup.sh
 PYTEST := python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo s3-server test test-oldest test-nfs test-sanitizers fuzz bench docs lint format dist clean
+.PHONY: setup demo s3-server test test-all test-oldest test-nfs test-sanitizers fuzz bench docs lint format dist clean
+.PHONY: build-sanitizers build-tsan build-fuzz
 
 setup:
 	@$(SETUP) build
@@ -31,7 +32,10 @@ test: setup
 	@cmake --preset release -DWAYPOST_TESTS=ON > /dev/null
 	cmake --build --preset release -j $(JOBS)
 	ctest --preset release -j $(JOBS) --progress
-	$(PYTEST)
+	$(PYTEST) -m "not lengthy"
+
+test-all: test
+	$(PYTEST) -m lengthy
 
 # Not in CI, since it installs a second torch. The core is built for .venv's Python, so this environment has the same.
 test-oldest: setup
@@ -43,17 +47,16 @@ test-nfs: setup
 	@$(SETUP) nfs
 	tests/nfs/run.sh $(PYTEST_ARGS)
 
-# The fuzz group brings clang, which the tsan preset uses since it compiles faster.
-test-sanitizers:
+# The fuzz group brings clang, which the tsan preset uses too, since it compiles faster.
+build-sanitizers build-tsan build-fuzz: build-%:
 	@$(SETUP) build test fuzz
-	for preset in sanitizers tsan; do \
-	  cmake --preset $$preset -DWAYPOST_CLI=OFF $(CMAKE_ARGS) && cmake --build --preset $$preset -j $(JOBS) && \
-	  ctest --preset $$preset -j $(JOBS) --progress $(CTEST_ARGS) || exit 1; \
-	done
+	cmake --preset $* -DWAYPOST_CLI=OFF $(CMAKE_ARGS) && cmake --build --preset $* -j $(JOBS)
 
-fuzz: setup
-	@$(SETUP) fuzz
-	cmake --preset fuzz $(CMAKE_ARGS) && cmake --build --preset fuzz -j $(JOBS)
+test-sanitizers: build-sanitizers build-tsan
+	ctest --preset sanitizers -j $(JOBS) --progress $(CTEST_ARGS)
+	ctest --preset tsan -j $(JOBS) --progress $(CTEST_ARGS)
+
+fuzz: setup build-fuzz
 	scripts/fuzz.sh $(SECONDS)
 
 bench: setup

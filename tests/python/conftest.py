@@ -1,5 +1,4 @@
 import os
-import re
 import signal
 import subprocess
 import warnings
@@ -33,13 +32,24 @@ if not torch.cuda.is_available():
     torch.ones(1, requires_grad=True).sum().backward()
 
 
-# These files take longest. They start first, so that no worker is left with one at the end.
-LONG = re.compile("gpu|ray|docs|example|torchrun|exact_resume|s3|crashes|demo")
+# `make test-all` runs these files, which start many processes, and `make test` leaves them out.
+# The longest come first and start first, so that no worker is left with one at the end.
+LENGTHY = [
+    "test_drill_torchrun", "test_ray_store", "test_trainer_attach", "test_accelerate_resumes",
+    "test_demo", "test_distributed_torchrun", "test_gpu_script", "test_libtorch", "test_mirror_s3",
+    "test_advice_drill", "test_lightning_packages", "test_streamed_resume", "test_slurm_example",
+    "test_translation_example", "test_differential", "test_jax_jobs", "test_distributed_memory",
+    "test_self_play_example", "test_released_examples",
+]  # fmt: skip
 
 
+@pytest.hookimpl(tryfirst=True)  # The marks must be there when `-m` is applied.
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not LONG.search(item.path.name))
+    places = {name: place for place, name in enumerate(LENGTHY)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
     for item in items:
+        if item.path.stem in places:
+            item.add_marker(pytest.mark.lengthy)
         if item.get_closest_marker("slow") and not os.environ.get("WAYPOST_SLOW"):
             item.add_marker(pytest.mark.skip(reason="needs several GB; set WAYPOST_SLOW=1"))
 
