@@ -6,8 +6,10 @@
 #include <iterator>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
+#include "catalog/entry.hpp"
 #include "ops/drill/entries.hpp"
 #include "value/messages.hpp"
 
@@ -31,6 +33,23 @@ std::optional<bool> has_epoch_end(const Reference& reference) {
     }
   }
   return found;
+}
+
+// The metric of a Best rule that no save has. The evaluation that gives it has then not run.
+std::optional<std::string> unreported_metric(const Reference& reference) {
+  std::set<std::string> wanted;
+  Metrics reported;
+  for (const Save& save : reference.saves()) {
+    Record record = record_at(real_file_system(), save.copy).value_or(Record());
+    reported.merge(record.metrics);
+    for (const KeepRule& rule : record.rules) {
+      if (const auto* best = std::get_if<Best>(&rule)) {
+        wanted.insert(best->metric);
+      }
+    }
+  }
+  std::erase_if(wanted, [&](const std::string& metric) { return reported.contains(metric); });
+  return wanted.empty() ? std::nullopt : std::optional(*wanted.begin());
 }
 
 }  // namespace
@@ -67,6 +86,12 @@ std::vector<std::string> describe_gaps(const Reference& reference, const Noise& 
                            : *has_end ? "An epoch ended within these saves."
                                       : "No epoch ended within these saves, and many flaws show "
                                         "only there: raise --saves, or use less data."));
+  }
+  if (const auto metric = unreported_metric(reference)) {
+    gaps.push_back(compose(
+        "No save had the metric {}, so the job's evaluation was not tried. Make it evaluate within "
+        "these steps, or raise --saves.",
+        quote(*metric)));
   }
   if (reference.saves().size() > reference.stops()) {
     gaps.emplace_back("The job makes several saves of one step, and was not killed between them.");

@@ -437,7 +437,9 @@ std::string explain_wrong_step(std::int64_t last_step, std::int64_t step) {
       "run.step is the step that is already done, here {}, so write `for step in range(run.step + "
       "1, steps + 1)`.{}",
       step <= last_step ? "repeats a step" : "goes on at the wrong step", last_step,
-      step <= last_step ? "" : " If the job saves by a counter of its own, use run.due(step).");
+      step == 0           ? " To save before the first step, do so only `if run.latest is None`."
+      : step <= last_step ? ""
+                          : " If the job saves by a counter of its own, use run.due(step).");
 }
 
 }  // namespace waypost::drill

@@ -60,6 +60,12 @@ def test_a_sound_job_is_exact_and_its_folder_is_never_made(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["scratch"]
 
 
+def test_an_evaluation_that_was_never_reached_is_named(tmp_path):
+    code = 'with resumed(keep=waypost.Best(1, "val_loss", "min")) as run: train(run)'
+    report = drill(tmp_path, script(code), "exact", saves=2)
+    assert "No save had the metric 'val_loss'" in report["notes"][-1]
+
+
 def test_clocks_and_unused_generators_are_left_out_and_named(tmp_path):
     text = drill_text(tmp_path, regression("timed"), "--saves", 2, status=0)
     assert text.startswith("exact: ") and "No epoch ended" in text
