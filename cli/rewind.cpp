@@ -16,13 +16,21 @@ class Rewind final : public Command {
 
   Status run(bool json) override {
     const Selector selector = choice_.selector();
-    const Checkpoint checkpoint = choice_.run().rewind(selector);
+    RunView view = choice_.run();
+    const std::optional<Checkpoint> best = view.best();
+    const Checkpoint checkpoint = view.rewind(selector);
     if (json) {
       print_json(checkpoint_json(checkpoint));
     } else {
-      print_line(compose(
-          "The next resume takes {} (step {}). Later checkpoints stay until 'waypost prune'.",
-          paint(checkpoint.path.filename().native(), Colour::Bold), checkpoint.step));
+      print_line(compose("The next resume takes {} (step {}).",
+                         paint(checkpoint.path.filename().native(), Colour::Bold),
+                         checkpoint.step));
+      print_line(
+          "Unless you pin them, later checkpoints go at the next 'waypost prune', or when a "
+          "Trainer saves their steps again.");
+      if (best && best->commit > checkpoint.commit) {
+        print_line(compose("Step {} is among those, and so is no longer the best.", best->step));
+      }
     }
     return Status::Fine;
   }

@@ -22,7 +22,7 @@ struct Checkpoint {
   std::uint64_t size = 0;  // In bytes.
   bool pinned = false;
   std::uint64_t commit = 0;  // Rises with each save of the run.
-  // A trained tensor holds NaN, and did not at the run's first save.
+  // A trained tensor holds NaN, other than one that has at every save since the run's first.
   bool diverged = false;
   bool slim = false;  // It was rewritten with just the entries that keep rules name in `only`.
 

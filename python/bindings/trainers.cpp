@@ -83,6 +83,9 @@ void bind_trainers(nb::module_& module) {
       [](const Path& path) { return newest_sound_trainer_checkpoint(real_file_system(), path); },
       WithoutGil());
   module.def(
+      "check_named_checkpoint",
+      [](const Path& path) { check_named_checkpoint(real_file_system(), path); }, WithoutGil());
+  module.def(
       "check_loaded_best", [](const Path& path) { check_loaded_best(real_file_system(), path); },
       WithoutGil());
 }

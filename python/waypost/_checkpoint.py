@@ -24,7 +24,7 @@ class Checkpoint:
         size: In bytes.
         pinned: Whether it is kept for good.
         commit: Rises with each save of the run.
-        diverged: Whether a trained tensor holds NaN, and did not at the run's first save.
+        diverged: Whether a trained tensor holds NaN, other than one that always has.
         slim: Whether it was rewritten with just the entries that keep rules name in `only`.
     """
 

@@ -76,6 +76,14 @@ void warn_of_divergence(const Inventory& inventory) {
                     good->record.step)));
 }
 
+std::string early_divergence_text(const Path& folder) {
+  return compose(
+      "most trained tensors have held NaN since the first save in {}, so training probably failed "
+      "before that save, and there is no good checkpoint. Stop the job, and start it over in an "
+      "empty folder, with a lower rate",
+      quote_path(folder));
+}
+
 std::string divergence_text(const Record& record) {
   return quote(record.nan_tensor) + " holds NaN";
 }

@@ -26,6 +26,8 @@ void judge_divergence(const Inventory& inventory, std::span<const std::string> w
 // Warns if the newest checkpoint has diverged, unless the one before it had too.
 void warn_of_divergence(const Inventory& inventory);
 
+// The warning for a save that does not count as diverged, although NaN is widespread in it.
+std::string early_divergence_text(const Path& folder);
 // As in "'model.weight' holds NaN".
 std::string divergence_text(const Record& record);
 // The warning for a diverged checkpoint that is taken for want of another.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "foreign/layouts/trainer_state.hpp"
+#include "foreign/unsealed.hpp"
 #include "format/dcp/metadata.hpp"
 #include "value/messages.hpp"
 
@@ -53,14 +55,17 @@ Pruning prune_any_folder(Inventory& inventory, bool dry_run, const std::vector<K
   if (!keep.empty()) {
     inventory.apply_rules(keep);
   }
-  return prune(inventory, dry_run, [&](const RetentionPlan& plan) {
+  inventory.rescan();
+  const bool is_trainers = inventory.settings().convention.layout == kTrainerLayout;
+  const auto vet = [&](const RetentionPlan& plan) {
     const auto is_a_runs = [](const Entry* entry) {
       const auto& members = entry->record.members;
       return members.empty() ||
              (entry->shape == Shape::Directory && dcp_generation_of(members.front().name));
     };
-    if (makes_slim(keep) && !(inventory.settings().convention.layout.empty() &&
-                              std::ranges::all_of(plan.considered, is_a_runs))) {
+    if (makes_slim(keep) && !is_trainers &&
+        !(inventory.settings().convention.layout.empty() &&
+          std::ranges::all_of(plan.considered, is_a_runs))) {
       fail<UsageError>(
           "the checkpoints in {} have another program's layout, and cannot be made slim; leave "
           "`only` out",
@@ -77,7 +82,8 @@ Pruning prune_any_folder(Inventory& inventory, bool dry_run, const std::vector<K
           "nothing was removed; use clean() of each Checkpoint object",
           quote_path(inventory.folder().path));
     }
-  });
+  };
+  return prune(inventory, dry_run, vet, is_trainers ? layouts::trainer_entry_of : nullptr);
 }
 
 }  // namespace waypost

@@ -1,9 +1,9 @@
 #include "foreign/replacing.hpp"
 
-#include <regex>
 #include <set>
 
 #include "catalog/state/manifest.hpp"
+#include "foreign/layouts/trainer_state.hpp"
 #include "io/durable.hpp"
 
 namespace waypost {
@@ -11,18 +11,11 @@ namespace {
 
 constexpr const char* kSetAsideExtension = ".replaced";
 
-// These hold the old training state, which would not fit the new.
-bool is_state_file(const std::string& name) {
-  static const std::regex names(
-      R"(((pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?))"
-      R"(|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth)");
-  return std::regex_match(name, names);
-}
-
 void move_other_files(FileSystem& fs, const Path& from, const Path& to) {
   std::set<std::string> left = {std::string(kManifestName)};
   for (const Member& member : members_in(fs, from / kManifestName)) {
-    if (is_state_file(member.name)) {
+    // The old training state would not fit the new.
+    if (!layouts::trainer_entry_of(member.name).empty()) {
       left.insert(member.name);
     }
   }

@@ -8,6 +8,8 @@
 #include "catalog/selection.hpp"
 #include "foreign/conventions.hpp"
 #include "foreign/layouts/scan.hpp"
+#include "foreign/layouts/trainer_state.hpp"
+#include "foreign/opening.hpp"
 #include "foreign/replacing.hpp"
 #include "foreign/unsealed.hpp"
 #include "format/reader.hpp"
@@ -30,6 +32,13 @@ CatalogOptions trainer_options(FileSystem& fs, const Path& path) {
 }
 
 std::string name_of(const TrainerSave& save) { return compose("checkpoint-{}", save.step); }
+
+std::vector<Member> weights_among(std::vector<Member> members) {
+  std::erase_if(members, [](const Member& member) {
+    return layouts::trainer_entry_of(member.name) != "model";
+  });
+  return members;
+}
 
 // The Trainer's limit includes the best, so one fewer of the newest stays once that is older.
 std::vector<KeepRule> trainer_rules(const Inventory& inventory, const TrainerSave& save) {
@@ -199,19 +208,37 @@ Draft TrainerFolder::draft_of(const TrainerSave& save) {
           Collision::Refuse};
 }
 
-void TrainerFolder::publish(const Path& written, const TrainerSave& save) {
+void TrainerFolder::rescue_pinned(const TrainerSave& save, const std::vector<Member>& members) {
+  const Entry* old = catalog_.inventory().find(name_of(save));
+  if (old == nullptr || !old->pinned ||
+      weights_among(old->record.members) == weights_among(members)) {
+    return;
+  }
+  // The Trainer would take any name that starts with "checkpoint-" for one of its own.
+  const Path kept = folder().path / compose("pinned-step-{}.{}", save.step, old->record.commit);
+  folder().fs.rename(folder().path / old->name, kept, Overwrite::No);
+  folder().fs.sync_directory(folder().path);
+  warn(compose("step {} is saved again with other weights, so its pinned checkpoint is now {}",
+               save.step, quote_path(kept)));
+  catalog_.rescan();
+}
+
+Checkpoint TrainerFolder::publish(const Path& written, const TrainerSave& save) {
   std::vector<Member> members = members_of(written);
   catalog_.rescan();
+  rescue_pinned(save, members);
   Draft draft = draft_of(save);
+  Checkpoint checkpoint;
   replace_folder(folder().fs, folder().path / name_of(save), [&] {
     const auto transaction = catalog_.begin(std::move(draft));
     if (with_nan_) {
       transaction->judge_divergence(catalog_.inventory(), *with_nan_);
     }
     transaction->adopt_folder(written, std::move(members));
-    catalog_.commit(*transaction);
-    published_ = transaction->record().commit;
+    checkpoint = catalog_.commit(*transaction);
+    published_ = checkpoint.commit;
   });
+  return checkpoint;
 }
 
 void TrainerFolder::seal_as_writer(const TrainerSave& save) {
@@ -273,6 +300,16 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
   }
   const auto unsealed = find_unsealed(inventory);
   auto candidates = trainer_candidates(inventory, unsealed);
+  // The Trainer would resume from a slim one with a new optimizer, and say nothing.
+  const auto is_slim = [](const TrainerCandidate& each) {
+    return each.entry != nullptr && each.entry->record.is_slim();
+  };
+  if (std::erase_if(candidates, is_slim) > 0 && candidates.empty()) {
+    fail<DamagedError>(
+        "cannot resume {}, because its whole checkpoints are gone. Restore a copy of one, or load "
+        "the weights of a slim one with from_pretrained and train in a new output_dir",
+        quote_path(folder.path));
+  }
   std::ranges::stable_partition(candidates, std::not_fn(&TrainerCandidate::diverged));
   if (candidates.empty() && fs.stat(folder.path / "trainer_state.json", Links::Resolve) &&
       folder.path.filename().native().starts_with("checkpoint-")) {
@@ -296,6 +333,19 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
                            "or move them away to start over");
   }
   return std::nullopt;
+}
+
+void check_named_checkpoint(FileSystem& fs, const Path& path) {
+  if (!fs.stat(path / kManifestName, Links::Resolve)) {
+    return;
+  }
+  if (const Report report = verify_checkpoint(fs, path); !report.ok()) {
+    warn(compose("resuming from {}, which is damaged: {}", quote_path(path),
+                 report.problems.front()));
+  } else if (const auto record = record_at(fs, path); record && record->is_slim()) {
+    warn(compose("the resume is not exact: {} is slim, and has only {}", quote_path(path),
+                 quote_some(record->slim)));
+  }
 }
 
 void check_loaded_best(FileSystem& fs, const Path& path) {

@@ -43,10 +43,12 @@ class TrainerFolder {
   // Takes the paths of the trained tensors that hold NaN in the next checkpoint.
   void note_nan(std::vector<std::string> paths) { with_nan_ = std::move(paths); }
   // Seals a hidden folder, and renames it to the step's name, in place of any that has that name.
-  void publish(const Path& written, const TrainerSave& save);
+  // If that one is pinned and has other weights, it gets another name, and stays.
+  Checkpoint publish(const Path& written, const TrainerSave& save);
 
  private:
   void seal_as_writer(const TrainerSave& save);
+  void rescue_pinned(const TrainerSave& save, const std::vector<Member>& members);
   Draft draft_of(const TrainerSave& save);
   void add_members(const Path& root, const Path& below, std::vector<Member>& members);
   std::vector<Member> members_of(const Path& checkpoint);
@@ -62,6 +64,9 @@ class TrainerFolder {
 // The newest folder that passes a check of every byte; nothing in a new run. Warns of those that it
 // passes over, and changes nothing. Throws DamagedError if there are some and none is sound.
 std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& path);
+
+// Warns if the sealed checkpoint that a user has named to resume from is damaged or slim.
+void check_named_checkpoint(FileSystem& fs, const Path& path);
 
 // Throws DamagedError unless the weights in that checkpoint match its seal, if it has one.
 void check_loaded_best(FileSystem& fs, const Path& path);

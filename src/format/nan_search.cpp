@@ -67,16 +67,23 @@ void NanSearch::attach(Plan& plan, const Value& root) {
 }
 
 std::vector<std::string> NanSearch::found() const {
+  return with_nan_.empty() ? std::vector<std::string>() : trained_tensors(true);
+}
+
+bool NanSearch::is_widespread() const {
+  const std::size_t count = found().size();
+  return count > 1 && 2 * count > trained_tensors(false).size();
+}
+
+std::vector<std::string> NanSearch::trained_tensors(bool only_with_nan) const {
   std::vector<std::string> paths;
-  if (with_nan_.empty()) {
-    return paths;
-  }
   const std::unordered_set<std::string_view> roots(trained_.begin(), trained_.end());
   KeyPath path;
   for (const Node& node : nodes_) {
     path.resize(node.depth);
     path.push_back(node.key);
-    if (with_nan_.contains(node.start) && lies_under(roots, path_text(path))) {
+    if ((only_with_nan ? with_nan_.contains(node.start) : node.start != Start()) &&
+        lies_under(roots, path_text(path))) {
       paths.push_back(path_text(path));
     }
   }

@@ -23,6 +23,8 @@ class NanSearch {
   void attach(Plan& plan, const Value& root);
   // Their dotted paths, in the order of the tree. Call it once the parts are checksummed.
   std::vector<std::string> found() const;
+  // Whether those are several, and most of the trained tensors. Nobody does that on purpose.
+  bool is_widespread() const;
 
  private:
   // Where a tensor starts: at an address, or at an offset in a storage that is not on the host.
@@ -34,6 +36,8 @@ class NanSearch {
   };
 
   static Start start_of(const Tensor& tensor);
+  // The paths of the trained floating tensors: all of them, or those that hold NaN.
+  std::vector<std::string> trained_tensors(bool only_with_nan) const;
 
   std::vector<std::string> trained_;
   std::vector<Node> nodes_;  // Parents first.

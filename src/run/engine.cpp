@@ -8,7 +8,6 @@
 #include "catalog/retention/ranking.hpp"
 #include "catalog/retention/room.hpp"
 #include "catalog/state/codec.hpp"
-#include "format/nan_search.hpp"
 #include "io/threads.hpp"
 #include "run/drill/job.hpp"
 #include "run/rewinding.hpp"
@@ -292,7 +291,7 @@ Pending<Checkpoint> Engine::save(std::int64_t step, const Metrics& metrics,
   };
   Plan plan = plan_torch_file({root, document.notes, document.info}, record_text(record),
                               [this, record_text, search, transaction] {
-                                judge_divergence(*transaction, search->found());
+                                judge_divergence(*transaction, search->found(), *search);
                                 return record_text(transaction->record());
                               });
   search->attach(plan, root);
@@ -343,6 +342,14 @@ Checkpoint Engine::rewind(const Selector& checkpoint) {
   Checkpoint chosen = rewind_run(*viewer_, checkpoint, Rewinder::OwnJob);
   position_.await_resume();
   return chosen;
+}
+
+void Engine::judge_divergence(Transaction& transaction, std::span<const std::string> with_nan,
+                              const NanSearch& own) {
+  transaction.judge_divergence(catalog().inventory(), with_nan);
+  if (!transaction.record().has_diverged() && own.is_widespread()) {
+    warn_once_in_job_(early_divergence_text(folder().path));
+  }
 }
 
 void Engine::avoid_names(std::set<std::string> names) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <set>
 
+#include "format/nan_search.hpp"
 #include "format/torch/writer.hpp"
 #include "io/interruptible_mutex.hpp"
 #include "run/cost.hpp"
@@ -87,10 +88,10 @@ class Engine {
   void record_commit();
   void retire();
 
-  // For inside a job, before `commit`.
-  void judge_divergence(Transaction& transaction, std::span<const std::string> with_nan) {
-    transaction.judge_divergence(catalog().inventory(), with_nan);
-  }
+  // For inside a job, before `commit`. `with_nan` has the findings of every rank, and `own` is this
+  // rank's search.
+  void judge_divergence(Transaction& transaction, std::span<const std::string> with_nan,
+                        const NanSearch& own);
   // For inside a job that is about to commit what release 0.1 would misread.
   void raise_version() { catalog().inventory().journal().raise_version(MetadataLock(folder())); }
 
@@ -133,6 +134,7 @@ class Engine {
   Position position_;
   std::atomic<std::int64_t> step_ = 0;
   OnceWarner warn_once_;
+  OnceWarner warn_once_in_job_;
   std::vector<Unfinished> unfinished_;
   Writer writer_;  // It comes last, so that it drains before the catalog goes.
 };

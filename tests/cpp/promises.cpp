@@ -215,6 +215,7 @@ class Audit {
                   files.back().filename() == Path(member.name).filename(),
               "other programs find acknowledged files under their names", member.name);
     }
+    const bool has_optimizer_file = std::erase(files, folder_ / entry.name / "optimizer.pt") > 0;
     require(files.size() == attempt.members, "a checkpoint has all its members", entry.name);
     const bool whole = files.empty() || setting_.kind == Setting::Kind::Distributed;
     const std::string notes = setting_.kind == Setting::Kind::Trainer
@@ -225,12 +226,20 @@ class Audit {
             "files of two saves never mix", entry.name);
     if (ledger_.slim) {
       require(entry.record.is_slim() || !attempt.slim, "a rewrite lasts", entry.name);
+      require(!attempt.slim || setting_.kind != Setting::Kind::Trainer ||
+                  !fs_.stat(folder_ / entry.name / "optimizer.pt", Links::Keep),
+              "the removal of an optimizer's file lasts", entry.name);
       // A folder's manifest turns slim just before what its readers see does.
       const bool is_settled =
           files.empty() || files.back().filename() == entry.record.members.back().name;
-      const Reader reader(fs_, folder_ / entry.name, Check::Nothing);
-      require((reader.root().as<Dict>().find("moments") == nullptr) ==
-                  (entry.record.is_slim() && is_settled),
+      const bool has_moments =
+          setting_.kind == Setting::Kind::Trainer
+              ? has_optimizer_file && verify_entry(inventory.folder(), entry).ok()
+              : Reader(fs_, folder_ / entry.name, Check::Nothing)
+                        .root()
+                        .as<Dict>()
+                        .find("moments") != nullptr;
+      require(has_moments != (entry.record.is_slim() && is_settled),
               "a checkpoint is whole or slim, as its record says", entry.name);
       require(!entry.record.is_slim() || (&entry != inventory.latest() && attempt.pinned != true),
               "the newest and the pinned stay whole", entry.name);
@@ -285,7 +294,7 @@ class Audit {
       for (const Member& member : entry.record.members) {
         expected.insert(member.name);
       }
-      if (ledger_.slim && entry.shape == Shape::Directory) {
+      if (ledger_.slim && setting_.kind == Setting::Kind::Distributed) {
         require(fs_.list(folder_ / entry.name).size() == entry.record.members.size() + 1,
                 "a rewrite's leftovers are cleaned up", entry.name);
       }

@@ -177,6 +177,11 @@ class TrainerProgram final : public Program {
     Plan plan = plan_safetensors(state_of(tag));
     write_new_file(careless, path / kWeights, [&](Sink& sink) { stream(plan, sink, nullptr); });
     write_text(careless, path / "trainer_state.json", trainer_state_of(tag, step));
+    if (process_.ledger.slim) {
+      Plan moments = plan_torch_file({state_of(tag + 1)}, "");
+      write_new_file(careless, path / "optimizer.pt",
+                     [&](Sink& sink) { stream(moments, sink, nullptr); });
+    }
   }
 
   // The Trainer knows the saves that led to its state, and none of the late metrics.

@@ -173,6 +173,11 @@ std::vector<Story> all_stories() {
       all.push_back(std::move(story));
     }
   }
+  all.push_back({"SlimmingByPruning_Trainer",
+                 shapes[2].second,
+                 {act::keep_best_slim(), open(1, true), save(1, 5), save(2, 6)},
+                 {prune()},
+                 {{prune()}}});
   for (auto [shape, use] : shapes) {
     use.machines = SimulatedMachine::Kind::OwnLocks;
     std::vector<Story> told = {visiting_story(use)};

@@ -315,7 +315,15 @@ Action act::remove_latest() {
 Action act::prune() {
   return {"prune", [](Process& process) {
             Inventory inventory({process.visitor, process.folder}, is_governed_by);
-            prune_any_folder(inventory, false);
+            // A Trainer has no rule with `only`, so that one is given to `prune`.
+            std::vector<KeepRule> keep;
+            if (process.setting.kind == Setting::Kind::Trainer && process.ledger.slim) {
+              keep = {Last(process.ledger.last), Best(1, "loss", Mode::Min, {"model"})};
+            }
+            for (const Entry& entry : prune_any_folder(inventory, false, keep).slimmed) {
+              const auto tag = static_cast<std::size_t>(entry.record.metrics.at("tag"));
+              process.ledger.attempts.at(tag).slim = !keep.empty();
+            }
           }};
 }
 

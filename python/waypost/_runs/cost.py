@@ -50,7 +50,7 @@ class Stats:
 
     Attributes:
         saves: How many were made, without those that failed.
-        blocked_s: The time in `save` and `wait`, and for which a step waited for an overlapped copy.
+        blocked_s: The time in `save` and `wait`, and that steps waited for an overlapped copy.
         write_s: The time spent writing and retiring, in the background or not.
         bytes: How much was written.
         overhead: The share of the time that was spent blocked.

@@ -1,6 +1,5 @@
 """A run's history as a matplotlib figure."""
 
-import itertools
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -63,8 +62,10 @@ def _draw(
 
     mark(kept, "o", 6 if len(kept) < 100 else 3, "tab:blue", "kept")
     mark([best] if best else [], "*", 15, "tab:orange", best_label)
-    for before, each in itertools.pairwise([None, *history]):
-        if each and each.diverged and not (before and before.diverged):
+    for had_diverged, each in zip(
+        [False, *(each.diverged for each in history)], history, strict=False
+    ):
+        if each.diverged and not had_diverged:
             axes.axvline(
                 each.step, color="tab:red", linestyle="--", label=f"diverged: step {each.step}"
             )

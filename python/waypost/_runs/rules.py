@@ -37,7 +37,8 @@ class _KeepRule:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        own = [f"{name}={getattr(self, name)!r}" for name in self.__match_args__]
+        names: tuple[str, ...] = self.__match_args__
+        own = [f"{name}={getattr(self, name)!r}" for name in names]
         only = [f"only={list(self.only)!r}"] if self.only else []
         return f"{type(self).__name__}({', '.join(own + only)})"
 

@@ -47,7 +47,7 @@ class Run(RunView):
     Args:
         path: The folder, which is created if it is missing.
         keep: Rules that combine by union. None keeps all. The newest and the pinned always stay.
-        every: When `due` is true: a number of steps, a `timedelta`, an `Overhead`, or a list of them.
+        every: When `due` is true: a number of steps, a `timedelta`, an `Overhead`, or a list.
         filename: May name metrics too, as in "{step}-{val_loss:.3f}.ckpt".
         stop_on: Signals that make `due` true, and do nothing else.
         overlap: Copies the tracked optimizers' parameters and state after `save` has returned.

@@ -62,7 +62,7 @@ class RunView:
     @property
     @relaying
     def best(self) -> Checkpoint | None:
-        """The best checkpoint by the first `Best` rule, passing over the diverged; None without one."""
+        """The best by the first `Best` rule, passing over the diverged; None without one."""
         return _optional(self._view.best())
 
     @property
@@ -120,6 +120,8 @@ class RunView:
     @relaying
     def rewind(self, checkpoint: Selector) -> Checkpoint:
         """Durably makes a checkpoint the one that the next `resume()` takes. Deletes nothing.
+
+        The run's mirror is not changed. `Run.rewind` changes that too.
 
         Raises:
             BusyError: Another process has the run open, and its next save would undo this.

@@ -46,7 +46,10 @@ class TrackedArray(Tracked):
         return self.obj.detach() if is_tensor(self.obj) else self.obj
 
     def size_bytes(self) -> int:
-        return int(self.obj.nbytes) if not getattr(self.obj, "is_sparse", False) else 0
+        try:
+            return int(self.obj.nbytes)
+        except RuntimeError:  # A sparse or sharded tensor has no such size.
+            return 0
 
     def fits(self, saved: Any) -> bool:
         same_kind = is_array(saved) and is_tensor(saved) == is_tensor(self.obj)

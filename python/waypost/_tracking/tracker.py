@@ -229,6 +229,10 @@ class Tracker:
                 if not found:
                     fresh = "for the starting weights of a new run, use init="
                     restoring.refuse(name, f"{problem}; {renamed}; {fresh}")
+                if restoring.strict and name in notes.get("tracked", ()):
+                    restoring.refuse(
+                        name, f"the checkpoint is slim; to take the rest, pass only={found}"
+                    )
                 if len(present) > len({*found, "step", "metrics", "rng"} & {*present}):
                     problem += f"; {renamed}"
                 restoring.refuse_or_warn(name, problem)

@@ -47,8 +47,10 @@ def trained_paths(inventory: Inventory, entries: Mapping[str, Any], capturing: C
 
 def frozen_weights_hint(inventory: Inventory) -> str | None:
     frozen = {each.path: each.frozen_bytes() for each in inventory.modules}
+    if sum(frozen.values()) < _LEAST_FROZEN_BYTES:
+        return None
     total = sum(each.size_bytes() for each in inventory.everything)
-    if sum(frozen.values()) < max(_LEAST_FROZEN_BYTES, _LEAST_FROZEN_SHARE * total):
+    if sum(frozen.values()) < _LEAST_FROZEN_SHARE * total:
         return None
     return (
         f"{sum(frozen.values()) / total:.0%} of each save is frozen weights, most of them in "

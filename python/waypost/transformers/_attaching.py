@@ -1,7 +1,6 @@
 """`attach`: chooses how each call of a Trainer's `train` saves, and what it resumes from."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,7 +8,6 @@ from transformers import Trainer
 
 from waypost import _core
 from waypost._errors import relaying, warn
-from waypost._files import verify
 from waypost.transformers import _internals
 from waypost.transformers._ranks import from_first_rank
 from waypost.transformers._saves import Saves, warn_of_sealing
@@ -71,13 +69,13 @@ class _Attachment:
                 self._saves = saves
             return stock(self._choose_checkpoint(resume_from_checkpoint))
 
+    @relaying
     def _choose_checkpoint(self, source: Any) -> Any:
         args = self._trainer.args
         if source is True:
             return from_first_rank(args, lambda: latest_checkpoint(args.output_dir))
-        is_sealed = source and os.path.exists(os.path.join(source, ".waypost-record"))
-        if is_sealed and args.should_save and not (report := verify(source)):
-            warn(f"resuming from {str(source)!r}, which is damaged: {report.problems[0]}")
+        if source and args.should_save:
+            _core.check_named_checkpoint(source)
         return source
 
     def save(self, stock: Callable[[], object]) -> None:

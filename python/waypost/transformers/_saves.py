@@ -186,6 +186,19 @@ class _After(TrainerCallback):
     def __init__(self, saves: Saves) -> None:
         self._saves = saves
 
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any
+    ) -> None:
+        """A resume restores the rates, and leaves the optimizer's defaults as they were built."""
+        built = getattr(parts["optimizer"], "defaults", {}).get("lr")
+        rates = getattr(parts["lr_scheduler"], "base_lrs", [built])
+        if state.global_step > 0 and built == args.learning_rate and built not in rates:
+            warn(
+                f"learning_rate is {built:g}, but the Trainer goes on with the checkpoint's "
+                f"{rates[0]:g}. To apply the new one, set lr_scheduler.base_lrs in a callback's "
+                "on_train_begin, as the guide to recovering from a NaN shows"
+            )
+
     def on_evaluate(self, *_: Any, **kwargs: Any) -> None:
         self._saves.has_evaluated = True
 

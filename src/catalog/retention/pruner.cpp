@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "catalog/recovery.hpp"
-#include "catalog/retention/slimmer.hpp"
 
 namespace waypost {
 namespace {
@@ -48,7 +47,7 @@ void slim_one(Slimmer& slimmer, const Slimming& slimming, bool dry_run, Pruning&
 }  // namespace
 
 Pruning prune(Inventory& inventory, bool dry_run,
-              const std::function<void(const RetentionPlan&)>& vet) {
+              const std::function<void(const RetentionPlan&)>& vet, EntryOfFile entry_of) {
   inventory.rescan();  // The slow first scan takes no lock.
   Pruning pruning;
   if (inventory.head() == nullptr) {
@@ -90,7 +89,7 @@ Pruning prune(Inventory& inventory, bool dry_run,
   }
   hold.reset();
   // A writer may have retired those up to the horizon since, so the slimmer must see later ones.
-  Slimmer slimmer(inventory, {RetentionOptions::Reach::Abandoned});
+  Slimmer slimmer(inventory, {RetentionOptions::Reach::Abandoned}, entry_of);
   for (const Slimming& slimming : retirer.take_slimmings()) {
     slim_one(slimmer, slimming, dry_run, pruning);
   }

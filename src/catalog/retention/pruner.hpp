@@ -2,7 +2,7 @@
 // removes what a writer leaves: checkpoints that are abandoned, or were saved under other rules.
 #pragma once
 
-#include "catalog/retention/plan.hpp"
+#include "catalog/retention/slimmer.hpp"
 
 namespace waypost {
 
@@ -18,6 +18,7 @@ struct Pruning {
 
 // A dry run verifies the same survivors, and writes nothing. `vet` sees each plan, and may throw.
 Pruning prune(Inventory& inventory, bool dry_run,
-              const std::function<void(const RetentionPlan&)>& vet = {});
+              const std::function<void(const RetentionPlan&)>& vet = {},
+              EntryOfFile entry_of = nullptr);
 
 }  // namespace waypost

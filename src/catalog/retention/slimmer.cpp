@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "catalog/recovery.hpp"
 #include "catalog/state/codec.hpp"
 #include "catalog/state/manifest.hpp"
 #include "catalog/transaction.hpp"
@@ -71,23 +72,80 @@ std::optional<std::uint64_t> Slimmer::size_if_slim(const Slimming& slimming) {
       FileType::Symlink) {
     return std::nullopt;
   }
+  if (entry_of_ != nullptr) {
+    return size_without_files(slimming);
+  }
   std::uint64_t size_bytes = 0;
   Excerpt::Names present;
   for_each_excerpt(folder, slimming, [&](const Excerpt& excerpt, const Path& /*file*/) {
     size_bytes += excerpt.size_bytes();
     present.insert(excerpt.present().begin(), excerpt.present().end());
   });
+  return has_entries(slimming, present) ? std::optional(size_bytes) : std::nullopt;
+}
+
+bool Slimmer::has_entries(const Slimming& slimming, const Excerpt::Names& present) {
   for (const std::string& name : slimming.only) {
     if (!present.contains(name)) {
       warn_once_(
           compose("a keep rule's `only` names {}, which is no top-level entry, so checkpoints in "
                   "{} stay whole; choose from {}",
-                  quote(name), quote_path(folder.path),
+                  quote(name), quote_path(inventory_.folder().path),
                   quote_some(std::vector(present.begin(), present.end()))));
-      return std::nullopt;
+      return false;
     }
   }
+  return true;
+}
+
+bool Slimmer::needs_file(const Slimming& slimming, const Member& member) const {
+  const std::string entry = entry_of_(member.name);
+  return entry.empty() || std::ranges::count(slimming.only, entry) > 0;
+}
+
+std::optional<std::uint64_t> Slimmer::size_without_files(const Slimming& slimming) {
+  std::uint64_t size_bytes = 0;
+  Excerpt::Names present;
+  for (const Member& member : slimming.entry.record.members) {
+    size_bytes += needs_file(slimming, member) ? member.size : 0;
+    present.insert(entry_of_(member.name));
+  }
+  present.erase("");
+  if (!has_entries(slimming, present)) {
+    return std::nullopt;
+  }
+  // The optimizer may lie in files that are not recognized, as DeepSpeed's does. Losing only the
+  // small files would end the chance of a resume, and free nothing.
+  if (size_bytes >= slimming.entry.size - slimming.entry.size / 100) {
+    warn_once_(
+        compose("`only` would free less than 1% of the checkpoints in {}, so they stay whole",
+                quote_path(inventory_.folder().path)));
+    return std::nullopt;
+  }
   return size_bytes;
+}
+
+std::optional<Entry> Slimmer::remove_files(const Slimming& slimming) {
+  const Folder& folder = inventory_.folder();
+  const Path place = folder.path / slimming.entry.name;
+  const MetadataLock lock(folder);
+  if (!is_still_wanted(lock, slimming) || !size_if_slim(slimming)) {
+    return std::nullopt;
+  }
+  Record record = slim_record(slimming);
+  std::vector<Member> unneeded;
+  for (const Member& member : slimming.entry.record.members) {
+    (needs_file(slimming, member) ? record.members : unneeded).push_back(member);
+  }
+  folder.sync_commits();  // The plan may rest on a save that its writer has yet to sync.
+  sync_commit_in_place(lock, inventory_);
+  lock.confirm();
+  replace_file(folder.fs, place / kManifestName, manifest_producer(record), Scratch::Catalog);
+  for (const Member& member : unneeded) {
+    folder.fs.remove(place / member.name);
+  }
+  folder.fs.sync_directory(place);
+  return committed_entry(folder, std::move(record), Shape::Directory, slimming.entry.integrity);
 }
 
 // The copy gets the permissions of the original.
@@ -136,6 +194,9 @@ bool Slimmer::is_still_wanted(const MetadataLock& lock, const Slimming& slimming
 std::optional<Entry> Slimmer::slim(const Slimming& slimming) {
   const Folder& folder = inventory_.folder();
   const Entry& entry = slimming.entry;
+  if (entry_of_ != nullptr) {
+    return remove_files(slimming);
+  }
   remove_copies_of_the_dead(folder);
   const ScratchGuard hidden(folder.fs, scratch_path(folder.path / kHiddenStem, Scratch::Catalog));
   Record record;

@@ -1,6 +1,7 @@
 // The Hugging Face Trainer: a folder "checkpoint-<step>" for each save, with weights, optimizer
 // state and "trainer_state.json".
 #include <algorithm>
+#include <regex>
 
 #include "foreign/layouts/file_probe.hpp"
 #include "foreign/layouts/layout.hpp"
@@ -113,6 +114,17 @@ Survey read_huggingface(const Scan& scan) {
 }
 
 }  // namespace
+
+std::string trainer_entry_of(const std::string& file) {
+  static const std::regex weights(
+      R"((.*/)?(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)");
+  static const std::regex others(R"((optimizer|scheduler|scaler|rng_state)(_\d+)?\.(pt|pth|bin))");
+  std::smatch match;
+  if (std::regex_match(file, match, others)) {
+    return match[1];
+  }
+  return std::regex_match(file, weights) ? "model" : "";
+}
 
 bool add_members(Found& found, const Scan& inside, int depth_left) {
   bool weights = false;

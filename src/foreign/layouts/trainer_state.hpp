@@ -29,6 +29,10 @@ struct TrainerState {
 Value parse_python_json(std::string_view text);
 TrainerState parse_trainer_state(std::string_view text);
 
+// The part of the training state that a file of a checkpoint holds: "model", "optimizer",
+// "scheduler", "scaler" or "rng_state". Empty for any other file, such as a tokenizer's.
+std::string trainer_entry_of(const std::string& file);
+
 // Counts the files of a checkpoint's folder into `found`, with their problems. Returns whether
 // there are weights among them.
 bool add_members(Found& found, const Scan& inside, int depth_left = 2);

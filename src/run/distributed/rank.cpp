@@ -42,7 +42,8 @@ Pending<Checkpoint> Rank::save(std::string_view ticket, const RankShare& share, 
                        transaction](const Producer& produce) {
     try {
       if (transaction) {
-        engine.judge_divergence(*transaction, part->assemble(*transaction, produce, *search));
+        engine.judge_divergence(*transaction, part->assemble(*transaction, produce, *search),
+                                *search);
         if (ranks_differ) {  // Release 0.1 would give every rank the values of rank 0.
           engine.raise_version();
         }

@@ -50,6 +50,7 @@ TrainerSaves::TrainerSaves(FileSystem& fs, const Path& path)
 void TrainerSaves::begin(std::int64_t step, bool blocking) {
   wait();
   with_nan_.clear();
+  is_nan_widespread_ = false;
   label_ = compose("step {}", step);
   blocking_ = blocking;
   writer_.begin_batch();
@@ -75,6 +76,7 @@ void TrainerSaves::write(const Value& value, const Path& file, Feeder* feeder,
     const Path own = scratch_path(file, Scratch::Catalog);
     write_new_file(fs, own, produce);
     std::ranges::copy(search->found(), std::back_inserter(with_nan_));
+    is_nan_widespread_ = is_nan_widespread_ || search->is_widespread();
     if (crc) {
       folder_.vouch_for(own, *crc);
     }
@@ -89,7 +91,9 @@ void TrainerSaves::publish(const Path& written, const TrainerSave& save) {
     const ScratchGuard remains(folder_.folder().fs, written.parent_path());
     if (all_saved) {
       folder_.note_nan(with_nan_);
-      folder_.publish(written, save);
+      if (!folder_.publish(written, save).diverged && is_nan_widespread_) {
+        warn_once_(early_divergence_text(folder_.folder().path));
+      }
     }
     if (all_saved && retires) {
       folder_.seal(save);

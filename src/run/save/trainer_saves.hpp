@@ -42,8 +42,11 @@ class TrainerSaves {
   ScratchGuard scratch_;
   std::string label_;
   bool blocking_ = false;
-  std::vector<std::string> with_nan_;  // The background thread fills it.
-  Writer writer_{std::nullopt};        // It comes last, so that it drains before the rest goes.
+  // The background thread uses these three.
+  std::vector<std::string> with_nan_;
+  bool is_nan_widespread_ = false;
+  OnceWarner warn_once_;
+  Writer writer_{std::nullopt};  // It comes last, so that it drains before the rest goes.
 };
 
 }  // namespace waypost

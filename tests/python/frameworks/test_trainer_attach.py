@@ -38,6 +38,7 @@ from support.hugging_face import (
     preempt,
     rows,
 )
+from support.manual import blocks
 from waypost.transformers import _internals, _readers, attach
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -577,3 +578,76 @@ def test_a_divergence_costs_no_good_checkpoint_and_is_not_resumed(folder, lora):
         assert latest(folder) == 4
     waypost.open(folder).rewind(2)
     assert train(folder, max_steps=4, **options).state.global_step == latest(folder) == 4
+
+
+@pytest.mark.parametrize("model", [gpt2, sharded, lora])
+def test_prune_leaves_old_checkpoints_their_weights_and_none_is_resumed(folder, model):
+    train(folder, model=model, max_steps=6)
+    before = contents(folder)
+    keep = ("--keep", "last:3:only=model")
+    listed = cli_json("prune", folder, *keep, "--dry-run")
+    assert contents(folder).keys() == before.keys()
+    assert cli_json("prune", folder, *keep) == listed | {"dry_run": False}
+    assert [each["step"] for each in listed["slimmed"]] == [2, 4]
+    gone = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
+    for name in (f"checkpoint-{step}/{file}" for step in (2, 4) for file in gone):
+        del before[name]
+    assert_same(contents(folder), before)
+    assert cli_json("verify", folder)["ok"] and not cli_json("prune", folder, *keep)["slimmed"]
+    assert [each.slim for each in waypost.open(folder).checkpoints] == [True, True, False]
+
+    shutil.rmtree(folder / "checkpoint-6")
+    with pytest.raises(waypost.DamagedError, match="whole checkpoints are gone"):
+        train(folder, model=model)
+    with pytest.warns(UserWarning, match="not exact: .*checkpoint-2' is slim"):
+        train(folder, model=model, max_steps=6, resume=str(folder / "checkpoint-2"))
+    assert [each.slim for each in waypost.open(folder).checkpoints] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "only", "cause"),
+    [({"save_only_model": True}, "model", "less than 1%"), ({}, "weights", "choose from")],
+)
+def test_prune_leaves_a_checkpoint_whole_if_only_does_not_fit(folder, options, only, cause):
+    train(folder, max_steps=4, **options)
+    with pytest.warns(UserWarning, match=cause):
+        assert not waypost.open(folder).prune([waypost.Last(2, only=[only])])
+    assert not any(each.slim for each in waypost.open(folder).checkpoints)
+
+
+def test_a_pinned_checkpoint_outlives_another_save_of_its_step(folder):
+    train(folder, max_steps=4)
+    pinned = waypost.open(folder).pin(4).load()
+    waypost.open(folder).rewind(2)
+    with pytest.warns(UserWarning, match="pinned checkpoint is now .*pinned-step-4"):
+        train(folder, max_steps=6, save_total_limit=1)
+    cli("prune", folder)
+    assert steps(folder) == [6]
+    assert_same(waypost.load(next(folder.glob("pinned-step-4.*")))["model"], pinned["model"])
+
+
+def test_a_nan_before_the_first_save_is_warned_of(folder):
+    def spoil():
+        next(trainer.model.parameters()).data.fill_(torch.nan)
+
+    trainer = attached(folder, On("on_step_begin", 0, spoil), max_steps=4)
+    with pytest.warns(UserWarning, match="NaN since the first save") as caught:
+        trainer.train()
+    assert sum("NaN" in str(each.message) for each in caught) == 1
+
+
+def test_a_new_rate_is_warned_of_until_the_guides_callback_applies_it(folder):
+    train(folder, max_steps=2)
+    with pytest.warns(UserWarning, match="learning_rate is 0.001, but .* checkpoint's 0.01"):
+        train(folder, max_steps=4, learning_rate=0.001)
+    guide = {}
+    exec(blocks("docs/divergence.md", "python")[-1].code, guide)
+    rates = []
+
+    def note_rate():
+        rates.append(trainer.optimizer.param_groups[0]["lr"])
+
+    noting = [On("on_step_begin", step, note_rate) for step in range(4, 8)]
+    trainer = attached(folder, guide["UseNewRate"](), *noting, max_steps=8, learning_rate=0.001)
+    trainer.train(resume_from_checkpoint=True)
+    assert rates == pytest.approx([0.001 * (8 - step) / 8 for step in range(4, 8)])

@@ -19,9 +19,10 @@ from waypost import Best, Last
 
 each_shape = pytest.mark.parametrize("kind", RUNS.values(), ids=RUNS)
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "float8_e4m3fn", "float8_e5m2"]
+LAST_TWO = [Last(2)]
 
 
-def diverge(folder, kind=waypost.Run, keep=(Last(2),), losses=(5, 4, 3, 2, 1, 0), **options):
+def diverge(folder, kind=waypost.Run, keep=LAST_TWO, losses=(5, 4, 3, 2, 1, 0), **options):
     job = Job()
     with job.running(folder, kind, keep=keep, **options) as run:
         return warning_of("has diverged", job.save_losses, run, losses, diverges_at=4)
@@ -115,6 +116,17 @@ def test_a_nan_from_the_first_save_is_excused_in_that_tensor_for_good(folder, ki
                 warning_of("'model.weight' holds NaN", lambda run=run: run.save(4).wait())
 
 
+@each_shape
+def test_a_divergence_before_the_first_save_is_warned_of_once(folder, kind):
+    model = nn.Linear(2, 2)
+    for parameter in model.parameters():
+        parameter.data.fill_(math.nan)
+    with kind(folder) as run:
+        run.track(model=model)
+        warning_of("NaN since the first save", lambda: run.save(1).wait())
+        assert not run.save(2).wait().diverged
+
+
 def test_a_run_that_was_never_searched_can_diverge_at_its_next_save(folder):
     shutil.copytree(ROOT / "tests/released/0.1/files/run", folder)
     oldest = waypost.open(folder).checkpoints[0]
@@ -181,6 +193,14 @@ def test_a_rewind_lasts_deletes_nothing_and_can_be_undone(folder, kind):
         job.save_losses(run, [0, 0])
         assert run.resume().step == 4 and steps(run) == [2, 3, 3, 4]
         assert [each.commit for each in run.prune()] == [3]
+
+
+def test_a_rewind_says_when_it_leaves_the_best_behind(folder):
+    job = Job()
+    with job.running(folder, keep=[Last(3), Best(1, "loss", "min")]) as run:
+        job.save_losses(run, [3, 1, 2])
+    assert "no longer the best" not in cli("rewind", folder, 2).stdout
+    assert "Step 2 is among those, and so is no longer the best" in cli("rewind", folder, 1).stdout
 
 
 def test_a_rewind_takes_a_diverged_checkpoint_without_a_word(folder):

@@ -76,14 +76,16 @@ def test_a_full_disks_run_resumes_and_the_error_gives_the_command_that_makes_roo
         for step in range(1, 9):
             run.save(step, {"val loss": step})
     fill(disk)
-    with pytest.warns(UserWarning, match="saves will fail for now|cannot fit"):
-        with running(folder, kind, keep=[Last(6), Best(2, "val loss", "min")]) as run:
-            assert run.resume().step == 8
-            with pytest.raises(OSError) as caught:
-                run.save(9, {"val loss": 9}).wait()
-            paste(re.search(r"waypost prune .*", str(caught.value))[0])
-            assert steps(run) == [1, 3, 6, 7, 8]
+    with (
+        pytest.warns(UserWarning, match="saves will fail for now|cannot fit"),
+        running(folder, kind, keep=[Last(6), Best(2, "val loss", "min")]) as run,
+    ):
+        assert run.resume().step == 8
+        with pytest.raises(OSError) as caught:
             run.save(9, {"val loss": 9}).wait()
+        paste(re.search(r"waypost prune .*", str(caught.value))[0])
+        assert steps(run) == [1, 3, 6, 7, 8]
+        run.save(9, {"val loss": 9}).wait()
     assert "Best(2, val loss, min)" in cli("ls", folder).stdout
 
 

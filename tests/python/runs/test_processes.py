@@ -100,7 +100,8 @@ def test_a_full_disk_is_raised_once_and_costs_no_checkpoint(mount, capfd, call):
     folder = mount("tmpfs", "size=4m") / "run"
     with Run(folder, keep=[Last(1)]) as run:
         run.track(tensor=torch.ones(3 << 18))
-        first = run.save(1).wait()
+        with pytest.warns(UserWarning, match="cannot fit on its disk"):
+            first = run.save(1).wait()
         with pytest.raises(OSError, match="step 2 was not saved") as error:
             pending = run.save(2, wait=call == "blocking")
             while not pending.done():

@@ -142,6 +142,13 @@ def test_a_resume_takes_no_slim_checkpoint_unasked(folder, harm):
         assert run.resume(2, **arguments_in(advice)).slim
 
 
+def test_resuming_a_slim_checkpoint_names_the_way_to_take_what_is_left(folder):
+    train(folder)
+    with Job().running(folder, keep=KEEP) as run:
+        advice = error_of(waypost.MismatchError, "is slim", run.resume, "best")
+        assert run.resume("best", **arguments_in(advice)).slim
+
+
 def test_nothing_is_made_slim_in_favour_of_a_damaged_checkpoint(folder):
     train(folder, keep=None, losses=[1, 2])
     damage(folder / "latest.pt")
