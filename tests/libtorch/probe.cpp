@@ -10,7 +10,7 @@
 #include <vector>
 #include <waypost/libtorch.hpp>
 
-#include "../released/0.2/libtorch_api.hpp"
+#include "libtorch_api.hpp"
 
 namespace {
 

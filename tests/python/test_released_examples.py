@@ -35,7 +35,10 @@ def test_a_script_trains_and_resumes(script, folder, monkeypatch):
     handler, reached = signal.getsignal(signal.SIGTERM), []
     for length in lengths:
         monkeypatch.setattr(sys, "argv", [script, str(folder), f"{option}={length}"])
-        runpy.run_path(str(RELEASED / script), run_name="__main__")
+        try:
+            runpy.run_path(str(RELEASED / script), run_name="__main__")
+        except SystemExit as ending:
+            assert ending.code == 0
         reached.append(waypost.open(folder).latest.step)
     signal.signal(signal.SIGTERM, handler)
     assert reached[1] == 2 * reached[0] > 0

@@ -239,7 +239,7 @@ def test_a_save_to_a_full_disk_succeeds_with_more_room_or_fewer_checkpoints(moun
                 run.save(step, state=state).wait()
             return steps(run)
 
-    error_of(OSError, "free some space, or keep fewer checkpoints", train, "all")
+    error_of(OSError, "Free some space, or keep fewer checkpoints", train, "all")
     error_of(OSError, "free some space", waypost.save, state, disk / "one.pt")
     shutil.rmtree(disk / "all")
     waypost.save(state, disk / "one.pt")

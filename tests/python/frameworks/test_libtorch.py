@@ -43,6 +43,7 @@ def programs(tmp_path_factory):
     (outside / "installed").rename(outside / ".local")
     shutil.copytree(ROOT / "examples" / "libtorch", source)
     shutil.copy(ROOT / "tests" / "libtorch" / "probe.cpp", source)
+    shutil.copy(ROOT / "tests" / "released" / "0.2" / "libtorch_api.hpp", source)
     (source / "manual.inc").write_text("".join(b.code for b in blocks("docs/libtorch.md", "cpp")))
     with open(source / "CMakeLists.txt", "a") as file:
         file.write(PROBE_TARGET)
