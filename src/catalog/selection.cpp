@@ -63,7 +63,7 @@ std::vector<const Entry*> best_first(const Inventory& inventory) {
 // The checkpoint of a `rewind` was asked for by name, and keeps its place.
 std::vector<const Entry*> with_diverged_last(std::vector<const Entry*> entries,
                                              const Event* rewind = nullptr) {
-  std::ranges::stable_partition(entries, [&](const Entry* entry) {
+  std::stable_partition(entries.begin(), entries.end(), [&](const Entry* entry) {
     return !entry->record.has_diverged() ||
            (rewind != nullptr && entry->record.commit == rewind->record.lineage.parent);
   });

@@ -310,7 +310,8 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
         "the weights of a slim one with from_pretrained and train in a new output_dir",
         quote_path(folder.path));
   }
-  std::ranges::stable_partition(candidates, std::not_fn(&TrainerCandidate::diverged));
+  std::stable_partition(candidates.begin(), candidates.end(),
+                        std::not_fn(&TrainerCandidate::diverged));
   if (candidates.empty() && fs.stat(folder.path / "trainer_state.json", Links::Resolve) &&
       folder.path.filename().native().starts_with("checkpoint-")) {
     fail<UsageError>("{} is one checkpoint; pass the output_dir that holds it",

@@ -4,6 +4,13 @@
 
 namespace waypost {
 
+BackgroundSlimmer::~BackgroundSlimmer() {
+  is_cancelled_ = true;
+  if (thread_.joinable()) {
+    thread_.join();
+  }
+}
+
 void BackgroundSlimmer::ask(std::vector<Slimming> slimmings) {
   const std::lock_guard lock(mutex_);
   queue_.assign(std::move_iterator(slimmings.begin()), std::move_iterator(slimmings.end()));

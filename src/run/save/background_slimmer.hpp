@@ -21,7 +21,8 @@ class BackgroundSlimmer {
         must_stop_(std::move(must_stop)) {}
   BackgroundSlimmer(const BackgroundSlimmer&) = delete;
   BackgroundSlimmer& operator=(const BackgroundSlimmer&) = delete;
-  ~BackgroundSlimmer() { finish(Seconds(0)); }
+  // Gives up what is not done.
+  ~BackgroundSlimmer();
 
   // These take the place of all that have not been started.
   void ask(std::vector<Slimming> slimmings);

@@ -151,6 +151,7 @@ void training(const Path& path, const Metrics& metrics) {
   gives<std::optional<Checkpoint>>(run.resume());
   run.resume(Which::Best,
              ResumeOptions{.init = path, .only = Names(), .skip = Names(), .strict = true});
+  gives<Checkpoint>(run.rewind(1));
   gives<Pending<Checkpoint>>(run.save(run.step()));
   run.save(1, metrics, SaveOptions{.state = Dict{}, .pin = true, .wait = true});
   gives<bool>(run.due(1) || run.due(1, true) || run.stopping() || run.is_best(metrics));
