@@ -14,7 +14,7 @@ fi
 
 declare -A system_packages=(
   [build]="g++ cmake ninja-build zlib1g-dev libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
-  [test]="libgtest-dev unzip e2fsprogs iproute2 bindfs sshfs rclone fuse3 openssh-sftp-server git-lfs git-annex"
+  [test]="libgtest-dev unzip bzip2 lz4 xz-utils zstd e2fsprogs iproute2 bindfs sshfs rclone fuse3 openssh-sftp-server git-lfs git-annex"
   [nfs]="qemu-system-x86 kmod"
   [bench]="iproute2"
   [fuzz]="clang libclang-rt-dev"

@@ -54,15 +54,17 @@ def test_a_last_save_that_cannot_be_uploaded_fails_the_process(folder, tmp_path,
 @pytest.mark.parametrize("ending", ["main returns", "close", "a child returns"])
 def test_a_daemon_that_goes_on_saving_does_not_hold_up_the_end(folder, tmp_path, ending):
     code = """
-        import itertools, numpy
+        import contextlib, itertools, numpy
         def job():
             run, busy = open_run(), threading.Event()
             run.track(weights=numpy.ones(300_000))
             def save_for_ever():
-                for step in itertools.count():
-                    run.save(step)
-                    if step == 3:
-                        busy.set()
+                # Python aborts if it ends while a daemon prints the error of the closed run.
+                with contextlib.suppress(waypost.UsageError):
+                    for step in itertools.count():
+                        run.save(step)
+                        if step == 3:
+                            busy.set()
             threading.Thread(target=save_for_ever, daemon=True).start()
             busy.wait()
             if sys.argv[3] == "close":
