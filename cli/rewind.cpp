@@ -26,8 +26,8 @@ class Rewind final : public Command {
                          paint(checkpoint.path.filename().native(), Colour::Bold),
                          checkpoint.step));
       print_line(
-          "Unless you pin them, later checkpoints go at the next 'waypost prune', or when a "
-          "Trainer saves their steps again.");
+          "Later checkpoints stay until 'waypost prune', or until a Trainer saves their steps "
+          "again.");
       if (best && best->commit > checkpoint.commit) {
         print_line(compose("Step {} is among those, and so is no longer the best.", best->step));
       }

@@ -44,11 +44,13 @@ std::vector<std::string> excused_among(const Inventory& inventory, const Record&
 }  // namespace
 
 void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan,
-                      Record& record) {
+                      Record& record, bool may_excuse) {
   NameFilter& excused = record.nan_at_start.emplace();
-  for (const std::string& path :
-       excused_among(inventory, record, {with_nan.begin(), with_nan.end()})) {
-    excused.add(path);
+  if (may_excuse) {
+    for (const std::string& path :
+         excused_among(inventory, record, {with_nan.begin(), with_nan.end()})) {
+      excused.add(path);
+    }
   }
   const auto first =
       std::ranges::find_if(with_nan, [&](const auto& path) { return !excused.may_contain(path); });
@@ -71,7 +73,7 @@ void warn_of_divergence(const Inventory& inventory) {
       "training has diverged: {} at step {} in {}. {}", divergence_text(record), record.step,
       quote_path(inventory.folder().path),
       good == nullptr
-          ? "No good checkpoint is left to resume from"
+          ? "Of the checkpoints that Waypost saved, no good one is left"
           : compose("The last good step is {}, which is kept. Stop the job, and resume from there",
                     good->record.step)));
 }
@@ -79,8 +81,8 @@ void warn_of_divergence(const Inventory& inventory) {
 std::string early_divergence_text(const Path& folder) {
   return compose(
       "most trained tensors have held NaN since the first save in {}, so training probably failed "
-      "before that save, and there is no good checkpoint. Stop the job, and start it over in an "
-      "empty folder, with a lower rate",
+      "before that save, and none of these checkpoints is good. Stop the job, and start it again "
+      "in another folder, with a lower rate",
       quote_path(folder));
 }
 

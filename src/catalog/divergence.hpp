@@ -19,9 +19,9 @@ inline constexpr std::string_view kRemedyForDivergence =
     "that is then advised; or change the data order";
 
 // Notes the verdict in the record of a save that is about to be committed. `with_nan` has the paths
-// of its trained tensors that hold NaN.
+// of its trained tensors that hold NaN. Without `may_excuse`, any of those is a divergence.
 void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan,
-                      Record& record);
+                      Record& record, bool may_excuse = true);
 
 // Warns if the newest checkpoint has diverged, unless the one before it had too.
 void warn_of_divergence(const Inventory& inventory);

@@ -25,8 +25,9 @@ class Transaction {
   Path path() const { return folder_.path / record_.name; }
 
   // Takes the paths of the trained tensors that hold NaN, before the commit.
-  void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan) {
-    waypost::judge_divergence(inventory, with_nan, record_);
+  void judge_divergence(const Inventory& inventory, std::span<const std::string> with_nan,
+                        bool may_excuse = true) {
+    waypost::judge_divergence(inventory, with_nan, record_, may_excuse);
   }
 
   // Writes the one file of Shape::File, which must embed `encode(record())`.

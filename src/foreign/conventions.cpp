@@ -23,6 +23,33 @@ std::set<std::string_view> models_in(const Entry& entry) {
   return models;
 }
 
+// A Trainer loads its best checkpoint when it ends, and goes on without a word if that is gone. So
+// the best stays under any rules, and is slim if they make any slim.
+std::vector<KeepRule> rules_for_trainer(const Inventory& inventory, std::vector<KeepRule> keep) {
+  for (const KeepRule& rule : keep) {
+    if (!only_of(rule).empty() && std::ranges::count(only_of(rule), "model") == 0) {
+      fail<UsageError>(
+          "`only` names what to keep, and a Trainer's checkpoint is of no use without its weights; "
+          "write only=model");
+    }
+  }
+  const std::optional<Best>& ranking = inventory.settings().convention.ranking;
+  const auto has_score = [&](const Entry* entry) {
+    return entry->record.metrics.contains(ranking->metric);
+  };
+  const auto keeps_best = [&](const KeepRule& rule) {
+    const auto* best = std::get_if<Best>(&rule);
+    return best != nullptr && best->metric == ranking->metric && best->mode == ranking->mode;
+  };
+  if (ranking && std::ranges::any_of(inventory.current(), has_score) &&
+      std::ranges::none_of(keep, keeps_best)) {
+    keep.emplace_back(
+        Best(1, ranking->metric, ranking->mode,
+             makes_slim(keep) ? std::vector<std::string>{"model"} : std::vector<std::string>()));
+  }
+  return keep;
+}
+
 }  // namespace
 
 bool may_be_named_by(const Convention& convention, std::string_view file) {
@@ -52,11 +79,11 @@ bool is_governed_by(const Convention& convention, const Entry& entry) {
 }
 
 Pruning prune_any_folder(Inventory& inventory, bool dry_run, const std::vector<KeepRule>& keep) {
-  if (!keep.empty()) {
-    inventory.apply_rules(keep);
-  }
   inventory.rescan();
   const bool is_trainers = inventory.settings().convention.layout == kTrainerLayout;
+  if (!keep.empty()) {
+    inventory.apply_rules(is_trainers ? rules_for_trainer(inventory, keep) : keep);
+  }
   const auto vet = [&](const RetentionPlan& plan) {
     const auto is_a_runs = [](const Entry* entry) {
       const auto& members = entry->record.members;

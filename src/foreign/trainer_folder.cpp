@@ -19,6 +19,10 @@
 namespace waypost {
 namespace {
 
+constexpr const char* kRemedyWithSlim =
+    "Restore a copy of one, or load the weights of a slim one with from_pretrained and train in a "
+    "new output_dir";
+
 // The folder's rules stay as they are until the next seal.
 CatalogOptions trainer_options(FileSystem& fs, const Path& path) {
   Inventory inventory(Folder{fs, path});
@@ -33,11 +37,13 @@ CatalogOptions trainer_options(FileSystem& fs, const Path& path) {
 
 std::string name_of(const TrainerSave& save) { return compose("checkpoint-{}", save.step); }
 
-std::vector<Member> weights_among(std::vector<Member> members) {
-  std::erase_if(members, [](const Member& member) {
-    return layouts::trainer_entry_of(member.name) != "model";
+// Whether a new save holds nothing that the old lacks, but for what an evaluation can change.
+bool repeats(const std::vector<Member>& members, const Record& old) {
+  return std::ranges::all_of(members, [&](const Member& member) {
+    return member.name == layouts::kTrainerStateName || member.name == "training_args.bin" ||
+           layouts::trainer_entry_of(member.name) == "rng_state" ||
+           std::ranges::count(old.members, member) > 0;
   });
-  return members;
 }
 
 // The Trainer's limit includes the best, so one fewer of the newest stays once that is older.
@@ -157,6 +163,12 @@ void TrainerFolder::vouch_for(const Path& file, std::uint32_t crc) {
   }
 }
 
+void TrainerFolder::note_nan(std::vector<std::string> paths, bool is_widespread) {
+  with_nan_ = std::move(paths);
+  // A run that began without Waypost had its first save among the checkpoints without a seal.
+  may_excuse_nan_ = !is_widespread || find_unsealed(catalog_.inventory()).empty();
+}
+
 // Syncs and describes every file under `root / below`. Hidden ones count, since DCP's index is one.
 void TrainerFolder::add_members(const Path& root, const Path& below, std::vector<Member>& members) {
   FileSystem& fs = folder().fs;
@@ -210,8 +222,7 @@ Draft TrainerFolder::draft_of(const TrainerSave& save) {
 
 void TrainerFolder::rescue_pinned(const TrainerSave& save, const std::vector<Member>& members) {
   const Entry* old = catalog_.inventory().find(name_of(save));
-  if (old == nullptr || !old->pinned ||
-      weights_among(old->record.members) == weights_among(members)) {
+  if (old == nullptr || !old->pinned || repeats(members, old->record)) {
     return;
   }
   // The Trainer would take any name that starts with "checkpoint-" for one of its own.
@@ -232,7 +243,7 @@ Checkpoint TrainerFolder::publish(const Path& written, const TrainerSave& save) 
   replace_folder(folder().fs, folder().path / name_of(save), [&] {
     const auto transaction = catalog_.begin(std::move(draft));
     if (with_nan_) {
-      transaction->judge_divergence(catalog_.inventory(), *with_nan_);
+      transaction->judge_divergence(catalog_.inventory(), *with_nan_, may_excuse_nan_);
     }
     transaction->adopt_folder(written, std::move(members));
     checkpoint = catalog_.commit(*transaction);
@@ -251,7 +262,7 @@ void TrainerFolder::seal_as_writer(const TrainerSave& save) {
     Record record = catalog_.begin_in_place(draft_of(save));
     record.members = std::move(members);
     if (with_nan) {
-      judge_divergence(catalog_.inventory(), *with_nan, record);
+      judge_divergence(catalog_.inventory(), *with_nan, record, may_excuse_nan_);
     }
     folder().fs.sync_directory(folder().path);
     catalog_.commit_in_place(std::move(record), Shape::Directory, Integrity::sound());
@@ -304,11 +315,10 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
   const auto is_slim = [](const TrainerCandidate& each) {
     return each.entry != nullptr && each.entry->record.is_slim();
   };
-  if (std::erase_if(candidates, is_slim) > 0 && candidates.empty()) {
-    fail<DamagedError>(
-        "cannot resume {}, because its whole checkpoints are gone. Restore a copy of one, or load "
-        "the weights of a slim one with from_pretrained and train in a new output_dir",
-        quote_path(folder.path));
+  const bool has_slim = std::erase_if(candidates, is_slim) > 0;
+  if (has_slim && candidates.empty()) {
+    fail<DamagedError>("cannot resume {}, because its whole checkpoints are gone. {}",
+                       quote_path(folder.path), kRemedyWithSlim);
   }
   std::stable_partition(candidates.begin(), candidates.end(),
                         std::not_fn(&TrainerCandidate::diverged));
@@ -329,9 +339,11 @@ std::optional<Path> newest_sound_trainer_checkpoint(FileSystem& fs, const Path& 
     warn(compose("starting from the beginning, because the first save in {} did not finish:{}",
                  quote_path(folder.path), fallback.passed_over()));
   } else {
-    fallback.require_sound("resume " + quote_path(folder.path),
-                           "Restore a copy of one, pass its path to the Trainer if you trust it, "
-                           "or move them away to start over");
+    fallback.require_sound(
+        "resume " + quote_path(folder.path),
+        has_slim ? kRemedyWithSlim
+                 : "Restore a copy of one, pass its path to the Trainer if you trust it, "
+                   "or move them away to start over");
   }
   return std::nullopt;
 }

@@ -41,7 +41,7 @@ class TrainerFolder {
   // Spares the next `publish` and `seal` reading a synced file, as long as the file is unchanged.
   void vouch_for(const Path& file, std::uint32_t crc);
   // Takes the paths of the trained tensors that hold NaN in the next checkpoint.
-  void note_nan(std::vector<std::string> paths) { with_nan_ = std::move(paths); }
+  void note_nan(std::vector<std::string> paths, bool is_widespread);
   // Seals a hidden folder, and renames it to the step's name, in place of any that has that name.
   // If that one is pinned and has other weights, it gets another name, and stays.
   Checkpoint publish(const Path& written, const TrainerSave& save);
@@ -58,7 +58,8 @@ class TrainerFolder {
   const Tenure tenure_;
   std::vector<std::pair<FileInfo, std::uint32_t>> vouched_;
   std::optional<std::vector<std::string>> with_nan_;  // Until `seal`.
-  std::optional<std::uint64_t> published_;            // The last commit of `publish`, until `seal`.
+  bool may_excuse_nan_ = true;
+  std::optional<std::uint64_t> published_;  // The last commit of `publish`, until `seal`.
 };
 
 // The newest folder that passes a check of every byte; nothing in a new run. Warns of those that it

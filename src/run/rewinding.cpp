@@ -22,9 +22,11 @@ void refuse_unless_resumable(const Inventory& inventory, const Entry& entry, Rew
   }
   if (entry.record.is_slim()) {
     fail<UsageError>(
-        "step {} is slim, so it cannot be resumed exactly; rewind to a whole checkpoint, or resume "
-        "that step with only=[{}]",
-        entry.record.step, quote_some(entry.record.slim));
+        "step {} is slim, so it cannot be resumed exactly; rewind to a whole checkpoint, or {}",
+        entry.record.step,
+        inventory.settings().convention.layout == kTrainerLayout
+            ? "load its weights with from_pretrained"
+            : compose("resume that step with only=[{}]", quote_some(entry.record.slim)));
   }
   if (rewinder == Rewinder::Anyone && observe_writer(folder) == WriterState::Alive &&
       !is_writer_this_process(folder)) {

@@ -67,7 +67,10 @@ class _Attachment:
                 stack.enter_context(_internals.before_loading_best(trainer, saves.finish))
                 stack.callback(setattr, self, "_saves", None)
                 self._saves = saves
-            return stock(self._choose_checkpoint(resume_from_checkpoint))
+            source = self._choose_checkpoint(resume_from_checkpoint)
+            if self._saves is not None:
+                self._saves.resumed_from = source
+            return stock(source)
 
     @relaying
     def _choose_checkpoint(self, source: Any) -> Any:

@@ -15,6 +15,7 @@ from waypost._errors import relaying, warn
 from waypost._tracking.trained import joined
 from waypost.transformers import _internals
 from waypost.transformers._ranks import from_first_rank, on_any_rank, wait_for_all_ranks
+from waypost.transformers._rates import warn_of_ignored_rate
 from waypost.transformers._readers import may_be_used_at_once
 from waypost.transformers._sealing import (
     check_loaded_best,
@@ -43,6 +44,7 @@ class Saves:
         self._has_waited: bool | None = None  # Of the save that `seal` has yet to follow, if any.
         self.stop_save = _internals.StopSave.take_over(trainer, self._finish_stop_save)
         self.has_evaluated = False  # Since the last save.
+        self.resumed_from: Any = None  # The path of a checkpoint, if any.
         self._callbacks = [_Before(self), _After(self)]
         self.order_callbacks()
 
@@ -186,17 +188,13 @@ class _After(TrainerCallback):
     def __init__(self, saves: Saves) -> None:
         self._saves = saves
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, *_: Any, **parts: Any
-    ) -> None:
-        """A resume restores the rates, and leaves the optimizer's defaults as they were built."""
-        built = getattr(parts["optimizer"], "defaults", {}).get("lr")
-        rates = getattr(parts["lr_scheduler"], "base_lrs", [built])
-        if state.global_step > 0 and built == args.learning_rate and built not in rates:
-            warn(
-                f"learning_rate is {built:g}, but the Trainer goes on with the checkpoint's "
-                f"{rates[0]:g}. To apply the new one, set lr_scheduler.base_lrs in a callback's "
-                "on_train_begin, as the guide to recovering from a NaN shows"
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **parts: Any) -> None:
+        if args.should_save and self._saves.resumed_from:
+            warn_of_ignored_rate(
+                self._saves.resumed_from,
+                args.learning_rate,
+                parts["optimizer"],
+                parts["lr_scheduler"],
             )
 
     def on_evaluate(self, *_: Any, **kwargs: Any) -> None:

@@ -9,7 +9,7 @@
 #include <set>
 #include <utility>
 
-#include "catalog/entry.hpp"
+#include "catalog/inventory.hpp"
 #include "ops/drill/entries.hpp"
 #include "value/messages.hpp"
 
@@ -40,9 +40,12 @@ std::optional<std::string> unreported_metric(const Reference& reference) {
   std::set<std::string> wanted;
   Metrics reported;
   for (const Save& save : reference.saves()) {
-    Record record = record_at(real_file_system(), save.copy).value_or(Record());
-    reported.merge(record.metrics);
-    for (const KeepRule& rule : record.rules) {
+    Inventory inventory(Folder{real_file_system(), save.run});
+    inventory.rescan();
+    for (Checkpoint& each : inventory.history()) {  // With the metrics that were reported late.
+      reported.merge(each.metrics);
+    }
+    for (const KeepRule& rule : inventory.rules()) {
       if (const auto* best = std::get_if<Best>(&rule)) {
         wanted.insert(best->metric);
       }

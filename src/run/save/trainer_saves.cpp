@@ -90,7 +90,7 @@ void TrainerSaves::publish(const Path& written, const TrainerSave& save) {
   writer_.after_saves(label_, written, [this, written, save, retires = !blocking_](bool all_saved) {
     const ScratchGuard remains(folder_.folder().fs, written.parent_path());
     if (all_saved) {
-      folder_.note_nan(with_nan_);
+      folder_.note_nan(with_nan_, is_nan_widespread_);
       if (!folder_.publish(written, save).diverged && is_nan_widespread_) {
         warn_once_(early_divergence_text(folder_.folder().path));
       }

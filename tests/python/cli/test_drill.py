@@ -64,6 +64,13 @@ def test_an_evaluation_that_was_never_reached_is_named(tmp_path):
     code = 'with resumed(keep=waypost.Best(1, "val_loss", "min")) as run: train(run)'
     report = drill(tmp_path, script(code), "exact", saves=2)
     assert "No save had the metric 'val_loss'" in report["notes"][-1]
+    late = """
+        with resumed(keep=waypost.Best(1, "val_loss", "min")) as run:
+            for step in range(run.step + 1, 9):
+                state["total"] += step
+                run.report(run.save(step).wait(), {"val_loss": step})
+    """
+    assert "val_loss" not in str(drill(tmp_path, script(late), "exact", saves=3)["notes"])
 
 
 def test_clocks_and_unused_generators_are_left_out_and_named(tmp_path):

@@ -606,12 +606,12 @@ def test_prune_leaves_old_checkpoints_their_weights_and_none_is_resumed(folder, 
 
 @pytest.mark.parametrize(
     ("options", "only", "cause"),
-    [({"save_only_model": True}, "model", "less than 1%"), ({}, "weights", "choose from")],
+    [({"save_only_model": True}, ["model"], "less than 1%"), ({}, ["model", "ema"], "choose from")],
 )
 def test_prune_leaves_a_checkpoint_whole_if_only_does_not_fit(folder, options, only, cause):
     train(folder, max_steps=4, **options)
     with pytest.warns(UserWarning, match=cause):
-        assert not waypost.open(folder).prune([waypost.Last(2, only=[only])])
+        assert not waypost.open(folder).prune([waypost.Last(2, only=only)])
     assert not any(each.slim for each in waypost.open(folder).checkpoints)
 
 
@@ -640,6 +640,7 @@ def test_a_new_rate_is_warned_of_until_the_guides_callback_applies_it(folder):
     train(folder, max_steps=2)
     with pytest.warns(UserWarning, match="learning_rate is 0.001, but .* checkpoint's 0.01"):
         train(folder, max_steps=4, learning_rate=0.001)
+    shutil.rmtree(folder / "checkpoint-4")
     guide = {}
     exec(blocks("docs/divergence.md", "python")[-1].code, guide)
     rates = []
@@ -647,7 +648,51 @@ def test_a_new_rate_is_warned_of_until_the_guides_callback_applies_it(folder):
     def note_rate():
         rates.append(trainer.optimizer.param_groups[0]["lr"])
 
-    noting = [On("on_step_begin", step, note_rate) for step in range(4, 8)]
+    noting = [On("on_step_begin", step, note_rate) for step in range(2, 8)]
     trainer = attached(folder, guide["UseNewRate"](), *noting, max_steps=8, learning_rate=0.001)
     trainer.train(resume_from_checkpoint=True)
-    assert rates == pytest.approx([0.001 * (8 - step) / 8 for step in range(4, 8)])
+    assert rates == pytest.approx([0.001 * (8 - step) / 8 for step in range(2, 8)])
+
+
+def test_a_schedule_that_never_has_the_plain_rate_is_not_warned_of(folder):
+    for length in (2, 4):
+        trainer = attached(folder, max_steps=length)
+        trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), lr=0.01)
+        trainer.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 0.01, 9)
+        trainer.train(resume_from_checkpoint=True)
+    assert steps(folder) == [2, 4]
+
+
+@pytest.mark.parametrize(("rule", "slim"), [("last:1", False), ("last:2:only=model", True)])
+def test_prune_spares_the_checkpoint_that_the_trainer_will_load_as_its_best(folder, rule, slim):
+    best = Path(train(folder, **RANKED).state.best_model_checkpoint)
+    assert best.name not in ("checkpoint-8", "checkpoint-10")
+    assert cli_json("prune", folder, "--keep", rule)["removed"]
+    assert waypost.open(folder).best.path == best and waypost.open(folder).best.slim == slim
+    assert "only=model" in cli("prune", folder, "--keep", "last:2:only=optimizer", status=2).stderr
+
+
+def test_a_run_that_began_without_waypost_can_diverge_at_its_next_save(folder):
+    def spoil():
+        next(trainer.model.parameters()).data.fill_(torch.nan)
+
+    stock(folder, max_steps=2)
+    trainer = attached(folder, On("on_step_begin", 2, spoil), max_steps=6)
+    with pytest.warns(UserWarning, match="has no seal|training has diverged"):
+        trainer.train(resume_from_checkpoint=True)
+    with pytest.warns(UserWarning, match="has no seal|it has diverged"):
+        assert latest(folder) == 2
+
+
+def test_a_pin_protects_weights_under_any_name(folder):
+    train(folder, kind=RenamesWeights, max_steps=2, save_only_model=True)
+    waypost.open(folder).pin(2)
+    with pytest.warns(UserWarning, match="pinned checkpoint is now"):
+        train(
+            folder,
+            kind=RenamesWeights,
+            max_steps=2,
+            save_only_model=True,
+            learning_rate=0.5,
+            resume=None,
+        )
