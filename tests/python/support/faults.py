@@ -71,7 +71,7 @@ RENAMES = ["rename", "renameat", "renameat2"]
 def refuse(calls, code):
     """Makes the kernel answer these calls with an errno, for good, so use it in a `child`.
 
-    With 0 they succeed and do nothing.
+    With 0 they succeed and do nothing. It holds for every thread, such as the last save's.
     """
     assert multiprocessing.parent_process() is not None
     column = ["x86_64", "aarch64"].index(platform.machine())
@@ -87,11 +87,13 @@ def refuse(calls, code):
             program += [(load, 0, 0, 0), (skip_unless_equal, 0, len(tail), number), *tail]
     program.append((answer, 0, 0, 0x7FFF_0000))  # Allow.
     packed = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
-    prctl = ctypes.CDLL(None, use_errno=True).prctl
-    prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_ulong]
-    no_new_privileges, set_seccomp, as_filter = 38, 22, 2
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+    libc.syscall.argtypes = [ctypes.c_long, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_char_p]
+    no_new_privileges, seccomp, as_filter, on_all_threads = 38, (317, 277)[column], 1, 1
     header = struct.pack("HP", len(program), ctypes.addressof(packed))
-    if prctl(no_new_privileges, 1, None, 0, 0) or prctl(set_seccomp, as_filter, header, 0, 0):
+    libc.prctl(no_new_privileges, 1, 0, 0, 0)
+    if libc.syscall(seccomp, as_filter, on_all_threads, header):
         raise OSError(ctypes.get_errno(), "could not install a seccomp filter")
 
 
