@@ -39,7 +39,8 @@ LENGTHY = [
     "test_demo", "test_distributed_torchrun", "test_gpu_script", "test_libtorch", "test_mirror_s3",
     "test_advice_drill", "test_lightning_packages", "test_streamed_resume", "test_slurm_example",
     "test_translation_example", "test_differential", "test_jax_jobs", "test_distributed_memory",
-    "test_self_play_example", "test_released_examples", "test_transformers",
+    "test_self_play_example", "test_released_examples", "test_transformers", "test_exact_resume",
+    "test_drill", "test_docs",
 ]  # fmt: skip
 
 
