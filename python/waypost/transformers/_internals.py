@@ -21,6 +21,8 @@ import transformers
 from transformers import Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
+from waypost.transformers._renamed import load_renamed
+
 # The releases from the first up to, but without, the second.
 KNOWN_VERSIONS = (4, 46), (6, 0)
 # Each of these writes part of a checkpoint, and subclasses override them.
@@ -76,9 +78,32 @@ class Hooked(Trainer):
         with loadable_rng_state():
             super()._load_rng_state(checkpoint)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+        with _loading_renamed(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with _loading_renamed(self, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
 
 def _version() -> tuple[int, ...]:
     return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+def _loading_renamed(trainer: Any, checkpoint: Any) -> contextlib.AbstractContextManager[Any]:
+    """The Trainer hands the names that did not match to a method that only logs them."""
+    log = trainer._issue_warnings_after_load
+    dtype_option = "dtype" if _version() >= (4, 56) else "torch_dtype"
+
+    def complete(result: Any) -> None:
+        is_renamed = result.missing_keys and result.unexpected_keys
+        if not is_renamed or load_renamed(
+            trainer.model, checkpoint, result.missing_keys, dtype_option
+        ):
+            log(result)
+
+    return patch.object(trainer, "_issue_warnings_after_load", complete)
 
 
 def loadable_rng_state() -> contextlib.AbstractContextManager[object]:

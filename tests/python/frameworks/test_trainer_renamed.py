@@ -1,0 +1,73 @@
+"""Models whose weights `save_pretrained` stores under other names than they have."""
+
+import copy
+import functools
+import shutil
+
+import pytest
+import torch
+
+from support import assert_same
+from support.hugging_face import RANKED, On, make
+from waypost.transformers import attach
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("one_thread")
+SIZES = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+
+
+def neox(kind=transformers.GPTNeoXForCausalLM, *arguments):
+    """Its head is renamed."""
+    return kind(transformers.GPTNeoXConfig(num_attention_heads=2, **SIZES), *arguments)
+
+
+def mixtral():
+    """The tensors of its experts are split."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(num_local_experts=2, **heads, **SIZES)
+    return transformers.MixtralForCausalLM(config)
+
+
+def sharded():
+    model = mixtral()
+    model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size=1500)
+    return model
+
+
+def train(folder, *callbacks, **options):
+    trainer = attach(make(folder, *callbacks, seal=False, **options))
+    trainer.train(resume_from_checkpoint=True)
+    return trainer.model.state_dict()
+
+
+@pytest.mark.parametrize("model", [neox, mixtral, sharded])
+def test_a_resume_is_exact(folder, model):
+    whole = train(folder, model=model, max_steps=4)
+    shutil.rmtree(folder / "checkpoint-4")
+    assert_same(train(folder, model=model, max_steps=4), whole)
+
+
+@pytest.mark.parametrize("model", [neox, sharded])
+def test_the_best_model_is_loaded_whole(folder, model):
+    best = {}
+    note = On("on_step_end", 4, lambda: best.update(copy.deepcopy(trainer.model.state_dict())))
+    trainer = attach(make(folder, note, seal=False, model=model, max_steps=6, **RANKED))
+    trainer.train()
+    assert_same(dict(trainer.model.state_dict()), best)
+
+
+def test_weights_that_cannot_be_loaded_are_warned_of(folder):
+    class Wrapper(transformers.PreTrainedModel):
+        config_class = transformers.GPTNeoXConfig
+
+        def __init__(self, config, name):
+            super().__init__(config)
+            self.name = name
+            self.add_module(name, torch.nn.Embedding(16, 16))
+
+        def forward(self, input_ids, labels):
+            return {"loss": self.get_submodule(self.name)(input_ids).square().mean()}
+
+    train(folder, model=lambda: neox(Wrapper, "old"), max_steps=2)
+    with pytest.warns(UserWarning, match="left 1 .* 'new.weight', .* failed with TypeError"):
+        train(folder, model=lambda: neox(Wrapper, "new"), max_steps=4)
