@@ -16,6 +16,6 @@ srun python train.py "$@"
 status=$?
 
 if [ "$status" -eq 75 ]; then  # Saved, but not finished.
-  scontrol requeue "$SLURM_JOB_ID"
+  scontrol requeue Incomplete "$SLURM_JOB_ID"  # Not after scancel, which also sends SIGTERM.
 fi
 exit "$status"

@@ -30,7 +30,7 @@ status=$?
 
 if [ -e "$REQUEUE_FILE" ]; then  # Saved, but not finished.
   rm "$REQUEUE_FILE"
-  scontrol requeue "$SLURM_JOB_ID"
+  scontrol requeue Incomplete "$SLURM_JOB_ID"  # Not after scancel, which also sends SIGTERM.
   exit 75
 fi
 exit "$status"

@@ -26,6 +26,7 @@ def test_those_that_are_not_run_here_are_still_todays():
     sources = [each for each in RELEASED.rglob("*.*") if each.suffix not in (".pyc", ".md")]
     names = {str(each.relative_to(RELEASED)) for each in sources if each.is_file()}
     others = {name for name in names - SCRIPTS.keys() if not name.startswith("translation/")}
+    others.remove("slurm/job.sbatch")  # test_slurm_example.py runs both versions.
     assert others == set(filecmp.cmpfiles(RELEASED, ROOT / "examples", others, shallow=False)[0])
 
 

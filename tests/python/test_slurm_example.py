@@ -37,7 +37,7 @@ def family(pid):
 
 
 @contextlib.contextmanager
-def job(tmp_path, folder, script="job.sbatch"):
+def job(tmp_path, folder, script):
     for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
@@ -46,8 +46,8 @@ def job(tmp_path, folder, script="job.sbatch"):
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     with subprocess.Popen(
-        ["bash", script, folder],
-        cwd=ROOT / "examples/slurm",
+        ["bash", script.name, folder],
+        cwd=script.parent,
         env=os.environ | LOOPBACK | ONE_NODE | {"PATH": path, "MASTER_PORT": port},
         stdout=subprocess.PIPE,
         text=True,
@@ -62,17 +62,23 @@ def job(tmp_path, folder, script="job.sbatch"):
 
 
 @pytest.mark.usefixtures("unwarned")
-def test_a_job_signalled_with_its_workers_saves_once_requeues_and_goes_on(tmp_path, folder):
+@pytest.mark.parametrize(
+    ("examples", "requeue"),
+    [("examples", "requeue Incomplete 7"), ("tests/released/examples_0_1", "requeue 7")],
+)
+def test_a_job_signalled_with_its_workers_saves_once_requeues_and_goes_on(
+    examples, requeue, tmp_path, folder
+):
     saved = []
     for number in (signal.SIGTERM, signal.SIGUSR1):
-        with job(tmp_path, folder) as process:
+        with job(tmp_path, folder, ROOT / examples / "slurm/job.sbatch") as process:
             first_report = 20 * (max(saved, default=0) // 20 + 1)
             assert process.stdout.readline().startswith(f"step {first_report}:")
             os.killpg(process.pid, number)
             output = process.communicate(timeout=120)[0]
         saved.append(waypost.open(folder).latest.step)
         assert process.returncode == 75 and steps(waypost.open(folder)) == saved
-        assert output.endswith(f"Step {saved[-1]} is saved.\nscontrol requeue 7\n")
+        assert output.endswith(f"Step {saved[-1]} is saved.\nscontrol {requeue}\n")
 
 
 @pytest.mark.usefixtures("unwarned")
@@ -81,7 +87,7 @@ def test_a_torchrun_job_signalled_with_its_launcher_saves_requeues_and_goes_on(t
         pytest.skip("this torchrun lacks --signals-to-handle")
     saved = []
     for number in (signal.SIGUSR1, signal.SIGTERM):
-        with job(tmp_path, folder, "torchrun.sbatch") as process:
+        with job(tmp_path, folder, ROOT / "examples/slurm/torchrun.sbatch") as process:
             first_report = 20 * (max(saved, default=0) // 20 + 1)
             assert process.stdout.readline().startswith(f"step {first_report}:")
             shell_launcher_and_workers = family(process.pid)
@@ -91,4 +97,4 @@ def test_a_torchrun_job_signalled_with_its_launcher_saves_requeues_and_goes_on(t
             output = process.communicate(timeout=120)[0]
         saved.append(waypost.open(folder).latest.step)
         assert process.returncode == 75 and steps(waypost.open(folder)) == saved
-        assert output.endswith(f"Step {saved[-1]} is saved.\nscontrol requeue 7\n")
+        assert output.endswith(f"Step {saved[-1]} is saved.\nscontrol requeue Incomplete 7\n")
