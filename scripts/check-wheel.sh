@@ -19,6 +19,7 @@ import pathlib, numpy, waypost
 
 package = pathlib.Path(waypost.__file__).parent
 assert "class Engine" in (package / "_core.pyi").read_text() and (package / "py.typed").exists()
+assert list(package.parent.glob("waypost-*.dist-info/licenses/NOTICE.libdeflate"))
 command = pathlib.Path("env/bin/waypost").read_bytes()
 assert command.startswith(b"\x7fELF"), "the command is not a native program"
 

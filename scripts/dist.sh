@@ -44,6 +44,12 @@ python -m build --quiet --sdist --outdir dist
 mkdir "$work/source"
 tar -xf dist/*.tar.gz -C "$work/source" --strip-components=1
 
+# The wheels carry the notices of the libraries that are compiled into them.
+for package in libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev; do
+  cp "/usr/share/doc/$package/copyright" "$work/source/NOTICE.${package%-dev}"
+done
+cp .venv/lib/python*/site-packages/nanobind-*.dist-info/licenses/LICENSE "$work/source/NOTICE.nanobind"
+
 # The systems of glibc 2.28 have a libstdc++ that is too old for C++20, so ours is linked in. libgcc
 # stays shared, since glibc unwinds threads with that one. Without the built-in specs, conda-forge's
 # compiler would write its own folder into the search path of each binary.
