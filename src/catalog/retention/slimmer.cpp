@@ -111,6 +111,13 @@ std::optional<std::uint64_t> Slimmer::size_without_files(const Slimming& slimmin
     present.insert(entry_of_(member.name));
   }
   present.erase("");
+  if (!present.contains("model")) {
+    warn_once_(
+        compose("the weights in {} are in files that Waypost does not recognize, as with "
+                "DeepSpeed, so its checkpoints stay whole",
+                quote_path(inventory_.folder().path)));
+    return std::nullopt;
+  }
   if (!has_entries(slimming, present)) {
     return std::nullopt;
   }

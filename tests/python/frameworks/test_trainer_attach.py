@@ -544,6 +544,7 @@ def test_the_private_names_that_attach_uses_are_still_there():
     pytest.importorskip("peft")
     methods = {*_internals.SAVING_METHODS, "_get_output_dir", "_push_from_checkpoint"}
     methods |= {"_load_best_model", "_load_rng_state"}
+    methods |= {"_load_from_checkpoint", "_issue_warnings_after_load"}
     assert methods - {"_save_scaler"} <= vars(Trainer).keys()  # Older versions save no scaler.
     for module, name in _internals.FILE_WRITERS:
         assert callable(getattr(importlib.import_module(module), name))
@@ -613,6 +614,18 @@ def test_prune_leaves_a_checkpoint_whole_if_only_does_not_fit(folder, options, o
     with pytest.warns(UserWarning, match=cause):
         assert not waypost.open(folder).prune([waypost.Last(2, only=only)])
     assert not any(each.slim for each in waypost.open(folder).checkpoints)
+
+
+def test_prune_leaves_a_checkpoint_whole_if_it_cannot_tell_the_weights(folder):
+    class HidesWeights(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            checkpoint = folder / f"checkpoint-{state.global_step}"
+            (checkpoint / "model.safetensors").rename(checkpoint / "rank_0_states.safetensors")
+
+    train(folder, HidesWeights(), max_steps=4)
+    with pytest.warns(UserWarning, match="files that Waypost does not recognize"):
+        assert not waypost.open(folder).prune([waypost.Last(2, only=["model"])])
+    assert (folder / "checkpoint-2" / "optimizer.pt").exists()
 
 
 def test_a_pinned_checkpoint_outlives_another_save_of_its_step(folder):
