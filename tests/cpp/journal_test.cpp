@@ -30,6 +30,19 @@ class JournalTest : public FolderTest {
   std::size_t last_line_ = 0;
 };
 
+TEST_F(JournalTest, SkimmingPassesOverTheSavesThatAreGone) {
+  Journal whole(folder_);
+  whole.refresh();
+  ASSERT_EQ(whole.saves().size(), 2);
+  std::filesystem::remove(root_ / whole.saves().at(1).record.name);
+
+  Journal skimmed(folder_);
+  skimmed.skim();
+  skimmed.refresh();
+  EXPECT_FALSE(skimmed.saves().contains(1));
+  EXPECT_TRUE(skimmed.saves().contains(2));
+}
+
 TEST_F(JournalTest, EveryFlippedBitIsDamage) {
   for (std::size_t bit = 0; bit < whole_.size() * 8; ++bit) {
     std::string text = whole_;

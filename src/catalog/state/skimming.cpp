@@ -13,11 +13,13 @@ Skimmer::Skimmer(const Folder& folder) {
   }
 }
 
-// The codec sorts the keys, so a record's name follows its metrics, and the version comes last.
+// The codec sorts the keys. So a save's record is the first object inside the line, the record's
+// name follows its metrics, and the version comes last.
 bool Skimmer::is_retired_save(std::string_view json) const {
   constexpr std::string_view kBeforeName = R"(},"name":")";
   static const std::string kEnding = compose(R"("version":{}}})", kFormatVersion);
-  const bool is_known_save = json.starts_with(R"({"saved":)") && json.ends_with(kEnding);
+  const bool is_known_save =
+      json.substr(0, json.find('{', 1)).ends_with(R"("saved":)") && json.ends_with(kEnding);
   const std::size_t at = is_known_save ? json.find(kBeforeName) : json.npos;
   if (at == json.npos) {
     return false;
