@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import waypost
+import waypost.distributed
 from support import cli_json
 from support.advice import error_of
 from support.ranks import on_ranks
