@@ -97,11 +97,11 @@ def _loading_renamed(trainer: Any, checkpoint: Any) -> contextlib.AbstractContex
     dtype_option = "dtype" if _version() >= (4, 56) else "torch_dtype"
 
     def complete(result: Any) -> None:
-        is_renamed = result.missing_keys and result.unexpected_keys
-        if not is_renamed or load_renamed(
-            trainer.model, checkpoint, result.missing_keys, dtype_option
-        ):
-            log(result)
+        if result.missing_keys and result.unexpected_keys:  # So they may have been renamed.
+            unloaded = load_renamed(trainer.model, checkpoint, result.missing_keys, dtype_option)
+            if not unloaded:
+                return
+        log(result)
 
     return patch.object(trainer, "_issue_warnings_after_load", complete)
 

@@ -39,8 +39,12 @@ std::optional<bool> has_epoch_end(const Reference& reference) {
 std::optional<std::string> unreported_metric(const Reference& reference) {
   std::set<std::string> wanted;
   Metrics reported;
+  std::set<Path> runs;
   for (const Save& save : reference.saves()) {
-    Inventory inventory(Folder{real_file_system(), save.run});
+    runs.insert(save.run);
+  }
+  for (const Path& run : runs) {
+    Inventory inventory(Folder{real_file_system(), run});
     inventory.rescan();
     for (Checkpoint& each : inventory.history()) {  // With the metrics that were reported late.
       reported.merge(each.metrics);
