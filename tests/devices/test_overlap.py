@@ -1,6 +1,7 @@
 """`overlap=True` on a device: the file is the state at the call, or the save fails by name."""
 
 import unittest
+from unittest import mock
 
 import torch
 
@@ -21,6 +22,25 @@ from device_case import (
     state_of,
     train,
 )
+from waypost._devices.staging import DeviceTensors
+
+
+def watch_reports(reported):
+    """Whenever the writer is told that more has arrived, `reported` gets a pair for each tensor so
+    far: its place in the buffer, and a copy of what is there at that moment."""
+    start_feeding = DeviceTensors.start_feeding
+
+    def start_watched(self, memory, requests, arrival):
+        host = torch.frombuffer(memory, dtype=torch.uint8)
+
+        def advance(offset):
+            places = [host[at : at + size] for *_, at, size in requests if at + size <= offset]
+            reported.extend((place, place.clone()) for place in places)
+            arrival.advance(offset)
+
+        start_feeding(self, memory, requests, mock.Mock(wraps=arrival, advance=advance))
+
+    return mock.patch.object(DeviceTensors, "start_feeding", start_watched)
 
 
 class Overlap(DeviceCase):
@@ -52,6 +72,18 @@ class Overlap(DeviceCase):
         for step in (1, 2):
             train(model, optimizer)
             self.assert_holds(run.save(step), state_of(model=model, optimizer=optimizer))
+
+    @at_both_timings
+    def test_the_writer_is_told_only_of_bytes_that_have_arrived(self):
+        """The file would show an early report only if the writer were quicker than the copy."""
+        run, reported = self.open_run(), []
+        model, optimizer = start_training(run)
+        self.save_and_train(run, model, optimizer, [1])
+        expected = state_of(model=model, optimizer=optimizer)
+        with watch_reports(reported):
+            self.assert_holds(run.save(2), expected)
+        self.assertTrue(reported)
+        self.assertTrue(all(place.equal(then) for place, then in reported))
 
     def test_a_distributed_run_overlaps_too(self):
         import waypost.distributed
