@@ -39,6 +39,11 @@ def attach(trainer: _Trainer, *, wait: bool | None = None) -> _Trainer:
     return trainer
 
 
+class _AttachedSealer(SealCheckpoints):
+    def _after_load(self, *_: object) -> None:
+        """There is nothing to warn of, since an attached Trainer has loaded the renamed weights."""
+
+
 class _Attachment:
     """Stays with a trainer, and gives each call of `train` its way of saving."""
 
@@ -60,7 +65,7 @@ class _Attachment:
                 stack.callback(handler.add_callback, each)
             if unknown := _internals.unknown_setup(trainer):
                 warn_of_sealing(unknown)
-                handler.add_callback(sealer := SealCheckpoints())
+                handler.add_callback(sealer := _AttachedSealer())
                 stack.callback(handler.remove_callback, sealer)
             else:
                 saves = stack.enter_context(contextlib.closing(Saves(trainer, self._wait)))

@@ -4,10 +4,13 @@ It does that for many models, such as ViT and Mixtral, and may also split their 
 `from_pretrained` undoes it. The Trainer loads by name, and so leaves those weights as they were.
 """
 
+import contextlib
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
 from waypost._errors import warn
@@ -30,6 +33,24 @@ def load_renamed(model: Any, checkpoint: Any, missing: list[str], dtype_option: 
             "other names, build the model from that folder, as from_pretrained does"
         )
     return missing
+
+
+def warn_if_renamed(model: Any, checkpoint: Path) -> None:
+    """For a callback, which hears of a load only afterwards, and is not told what it was from."""
+    if not isinstance(model, PreTrainedModel):  # Its trainer may load in a way of its own.
+        return
+    saved: set[str] = set()
+    for path in checkpoint.glob("model*.safetensors"):
+        # A file that cannot be opened is not one that the Trainer has loaded.
+        with contextlib.suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+            saved.update(file.keys())
+    names = model.state_dict().keys()
+    if (older := saved - names) and names - saved:
+        warn(
+            f"{os.fspath(checkpoint)!r} has {len(older)} tensors, such as {min(older)!r}, under "
+            "names that the model does not have, and the Trainer does not load those. Call "
+            "waypost.transformers.attach(trainer) before train(), which does"
+        )
 
 
 def _read(model: Any, checkpoint: Any, dtype_option: str) -> dict[str, torch.Tensor]:

@@ -10,6 +10,7 @@ from waypost import _core
 from waypost._arguments import PathLike, to_path
 from waypost._errors import relaying, warn
 from waypost.transformers._ranks import wait_for_all_ranks
+from waypost.transformers._renamed import warn_if_renamed
 
 # This attribute of the arguments keeps `save_total_limit` during training. They outlive the
 # callback when training fails and is tried again.
@@ -54,6 +55,9 @@ class SealCheckpoints(TrainerCallback):
             self._folder = _core.TrainerFolder.open(output_dir_of(args), retires=limit > 0)
             self._seen = _save_times(args)
             self._sealed_step = state.global_step
+        if state.global_step:
+            resumed = output_dir_of(args) / f"checkpoint-{state.global_step}"
+            self._after_load(args, kwargs.get("model"), resumed)
         take_over_limit(args)
         self.on_step_end(args, state, control)
 
@@ -88,6 +92,12 @@ class SealCheckpoints(TrainerCallback):
         self._active, self._folder = False, None
         # No event comes between the last save and the load, so the check has to follow it.
         check_loaded_best(args, state)
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            self._after_load(args, kwargs.get("model"), Path(state.best_model_checkpoint))
+
+    def _after_load(self, args: TrainingArguments, model: Any, checkpoint: Path) -> None:
+        if args.should_save and not (args.fsdp or args.deepspeed):  # Those load other files.
+            warn_if_renamed(model, checkpoint)
 
     def _seal(self, args: TrainingArguments, state: TrainerState, steps: set[int]) -> None:
         if self._folder is None:

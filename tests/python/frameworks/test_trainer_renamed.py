@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from support import assert_same
-from support.hugging_face import RANKED, On, make
+from support import assert_same, hugging_face
+from support.hugging_face import RANKED, On, gpt2, make
 from waypost.transformers import attach
 
 transformers = pytest.importorskip("transformers")
@@ -31,6 +31,19 @@ def mixtral():
 def sharded():
     model = mixtral()
     model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size=1500)
+    return model
+
+
+def with_older_names():
+    """Every version of Transformers saves this model's last norm under another name."""
+    model = gpt2()
+    save = model.save_pretrained
+
+    def save_renamed(folder, **options):
+        state = {name.replace("ln_f", "old"): each for name, each in model.state_dict().items()}
+        save(folder, **options | {"state_dict": state})
+
+    model.save_pretrained = save_renamed
     return model
 
 
@@ -71,3 +84,27 @@ def test_weights_that_cannot_be_loaded_are_warned_of(folder):
     train(folder, model=lambda: neox(Wrapper, "old"), max_steps=2)
     with pytest.warns(UserWarning, match="left 1 .* 'new.weight', .* failed with TypeError"):
         train(folder, model=lambda: neox(Wrapper, "new"), max_steps=4)
+
+
+def test_the_callback_alone_warns_of_what_the_trainer_left_unloaded(folder):
+    message = "checkpoint-{}' has 2 tensors, such as 'transformer.old.bias', .* Call .*attach"
+    with pytest.warns(UserWarning, match=message.format(4)):
+        hugging_face.train(folder, model=with_older_names, max_steps=6, **RANKED)
+    with pytest.warns(UserWarning, match=message.format(6)):
+        hugging_face.train(folder, model=with_older_names, resume=folder / "checkpoint-6")
+
+
+@pytest.mark.filterwarnings("error:.*does not load those")
+def test_tied_weights_and_a_damaged_folder_that_was_not_resumed_get_no_warning(folder, tmp_path):
+    hugging_face.train(folder, max_steps=4, **RANKED)
+    copied = shutil.copytree(folder / "checkpoint-4", tmp_path / "copied")
+    (folder / "checkpoint-4" / "model.safetensors").write_bytes(b"cut")
+    assert hugging_face.train(folder, max_steps=6, resume=copied).state.global_step == 6
+
+
+def test_an_attached_trainer_that_only_seals_resumes_exactly_too(folder):
+    with pytest.warns(UserWarning, match="save_on_each_node") as warnings:
+        whole = train(folder, model=mixtral, max_steps=4, save_on_each_node=True)
+        shutil.rmtree(folder / "checkpoint-4")
+        assert_same(train(folder, model=mixtral, max_steps=4, save_on_each_node=True), whole)
+    assert not any("does not load" in str(each.message) for each in warnings)
