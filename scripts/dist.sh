@@ -48,7 +48,10 @@ tar -xf dist/*.tar.gz -C "$work/source" --strip-components=1
 for package in libdeflate-dev libfmt-dev nlohmann-json3-dev libcli11-dev; do
   cp "/usr/share/doc/$package/copyright" "$work/source/NOTICE.${package%-dev}"
 done
-cp .venv/lib/python*/site-packages/nanobind-*.dist-info/licenses/LICENSE "$work/source/NOTICE.nanobind"
+nanobind=$(echo .venv/lib/python*/site-packages/nanobind)
+cp "$nanobind"-*.dist-info/licenses/LICENSE "$work/source/NOTICE.nanobind"
+# nanobind includes robin_map, whose licence is the comment that opens its header.
+sed '/\*\//q' "$nanobind/ext/robin_map/include/tsl/robin_map.h" > "$work/source/NOTICE.robin_map"
 
 # The systems of glibc 2.28 have a libstdc++ that is too old for C++20, so ours is linked in. libgcc
 # stays shared, since glibc unwinds threads with that one. Without the built-in specs, conda-forge's
