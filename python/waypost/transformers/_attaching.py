@@ -41,7 +41,7 @@ def attach(trainer: _Trainer, *, wait: bool | None = None) -> _Trainer:
 
 class _AttachedSealer(SealCheckpoints):
     def _after_load(self, *_: object) -> None:
-        """There is nothing to warn of, since an attached Trainer has loaded the renamed weights."""
+        """There is nothing to warn of, since an attached Trainer checks its own loads."""
 
 
 class _Attachment:
@@ -60,6 +60,7 @@ class _Attachment:
         sealers = [each for each in handler.callbacks if isinstance(each, SealCheckpoints)]
         with contextlib.ExitStack() as stack:
             stack.callback(hand_back_limit, trainer.args)
+            stack.enter_context(_internals.checking_own_loads(trainer))
             for each in sealers:  # This object does their work.
                 handler.remove_callback(each)
                 stack.callback(handler.add_callback, each)

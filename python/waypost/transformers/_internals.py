@@ -21,7 +21,7 @@ import transformers
 from transformers import Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
-from waypost.transformers._renamed import load_renamed
+from waypost.transformers._renamed import load_renamed, warn_if_renamed
 
 # The releases from the first up to, but without, the second.
 KNOWN_VERSIONS = (4, 46), (6, 0)
@@ -59,6 +59,7 @@ class Hooked(Trainer):
     """Lies between a trainer's own classes and `Trainer`, so that `super()` calls get here."""
 
     waypost_hooks: Hooks
+    waypost_loads = 0  # How many loads have got as far as this class.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         stock = super().train
@@ -93,6 +94,7 @@ def _version() -> tuple[int, ...]:
 
 def _loading_renamed(trainer: Any, checkpoint: Any) -> contextlib.AbstractContextManager[Any]:
     """The Trainer hands the names that did not match to a method that only logs them."""
+    trainer.waypost_loads += 1
     log = trainer._issue_warnings_after_load
     dtype_option = "dtype" if _version() >= (4, 56) else "torch_dtype"
 
@@ -104,6 +106,28 @@ def _loading_renamed(trainer: Any, checkpoint: Any) -> contextlib.AbstractContex
         log(result)
 
     return patch.object(trainer, "_issue_warnings_after_load", complete)
+
+
+@contextlib.contextmanager
+def checking_own_loads(trainer: Any) -> Iterator[None]:
+    """A subclass that loads without `super()` may leave the renamed weights out too."""
+
+    def checked(name: str) -> contextlib.AbstractContextManager[Any]:
+        own = getattr(trainer, name)
+
+        def load(*args: Any, **kwargs: Any) -> Any:
+            before = trainer.waypost_loads
+            result = own(*args, **kwargs)
+            if trainer.waypost_loads == before:
+                checkpoint = args[0] if args else trainer.state.best_model_checkpoint
+                remedy = f"have your subclass's {name} call super()"
+                warn_if_renamed(trainer.args, trainer.model, checkpoint, remedy)
+            return result
+
+        return patch.object(trainer, name, load)
+
+    with checked("_load_from_checkpoint"), checked("_load_best_model"):
+        yield
 
 
 def loadable_rng_state() -> contextlib.AbstractContextManager[object]:

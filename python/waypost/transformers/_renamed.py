@@ -5,6 +5,7 @@ It does that for many models, such as ViT and Mixtral, and may also split their 
 """
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,12 @@ def load_renamed(model: Any, checkpoint: Any, missing: list[str], dtype_option: 
     cause = "it does not have them under those names"
     if isinstance(model, PreTrainedModel):
         try:
-            weights = _read(model, checkpoint, dtype_option)
+            weights = _read(model, checkpoint, missing, dtype_option)
         except Exception as error:  # The model's own constructor runs, and may raise anything.
             cause = f"from_pretrained failed with {error!r}"
         else:
-            missing = model.load_state_dict(weights, strict=False).missing_keys
+            model.load_state_dict(weights, strict=False)
+            missing = [name for name in missing if name not in weights]
     if missing:
         warn(
             f"the Trainer left {len(missing)} of the model's tensors, such as {missing[0]!r}, "
@@ -35,12 +37,13 @@ def load_renamed(model: Any, checkpoint: Any, missing: list[str], dtype_option: 
     return missing
 
 
-def warn_if_renamed(model: Any, checkpoint: Path) -> None:
-    """For a callback, which hears of a load only afterwards, and is not told what it was from."""
-    if not isinstance(model, PreTrainedModel):  # Its trainer may load in a way of its own.
+def warn_if_renamed(args: Any, model: Any, checkpoint: Any, remedy: str) -> None:
+    """For a load whose result Waypost has not seen, so that only the names can be compared."""
+    has_own_files = args.fsdp or args.deepspeed or not isinstance(model, PreTrainedModel)
+    if has_own_files or not args.should_save or not checkpoint:
         return
     saved: set[str] = set()
-    for path in checkpoint.glob("model*.safetensors"):
+    for path in Path(checkpoint).glob("model*.safetensors"):
         # A file that cannot be opened is not one that the Trainer has loaded.
         with contextlib.suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
             saved.update(file.keys())
@@ -48,18 +51,28 @@ def warn_if_renamed(model: Any, checkpoint: Path) -> None:
     if (older := saved - names) and names - saved:
         warn(
             f"{os.fspath(checkpoint)!r} has {len(older)} tensors, such as {min(older)!r}, under "
-            "names that the model does not have, and the Trainer does not load those. Call "
-            "waypost.transformers.attach(trainer) before train(), which does"
+            "names that the model does not have, and the Trainer does not load those. Unless your "
+            f"own code has loaded them, {remedy}"
         )
 
 
-def _read(model: Any, checkpoint: Any, dtype_option: str) -> dict[str, torch.Tensor]:
-    # `from_pretrained` gives all weights one dtype, which must not round any of them.
-    dtypes = {each.dtype for each in model.state_dict().values() if each.is_floating_point()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+def _read(
+    model: Any, checkpoint: Any, names: list[str], dtype_option: str
+) -> dict[str, torch.Tensor]:
+    """Gives those of the names that `from_pretrained` loads. It builds its model from the config,
+    which may differ from the live one elsewhere, as in a head that was replaced."""
+    live = model.state_dict()
+    # `from_pretrained` gives all weights one dtype, which must not round any of these.
+    dtypes = {live[name].dtype for name in names if live[name].is_floating_point()}
+    dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
     with torch.random.fork_rng(devices=[]):
         twin, report = type(model).from_pretrained(
-            checkpoint, output_loading_info=True, **{dtype_option: dtype}
+            checkpoint,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **{dtype_option: dtype},
         )
-    absent = set(report["missing_keys"])
-    return {name: each for name, each in twin.state_dict().items() if name not in absent}
+    # Some versions list a mismatch by its name, and others by its name and shapes.
+    mismatched = (each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
+    found = set(names).difference(report["missing_keys"], mismatched)
+    return {name: each for name, each in twin.state_dict().items() if name in found}

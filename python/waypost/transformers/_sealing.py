@@ -96,8 +96,8 @@ class SealCheckpoints(TrainerCallback):
             self._after_load(args, kwargs.get("model"), Path(state.best_model_checkpoint))
 
     def _after_load(self, args: TrainingArguments, model: Any, checkpoint: Path) -> None:
-        if args.should_save and not (args.fsdp or args.deepspeed):  # Those load other files.
-            warn_if_renamed(model, checkpoint)
+        remedy = "call waypost.transformers.attach(trainer) before train()"
+        warn_if_renamed(args, model, checkpoint, remedy)
 
     def _seal(self, args: TrainingArguments, state: TrainerState, steps: set[int]) -> None:
         if self._folder is None:

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support import assert_same, hugging_face
 from support.hugging_face import RANKED, On, gpt2, make
@@ -34,6 +35,28 @@ def sharded():
     return model
 
 
+def with_new_head(make_head):
+    """from_pretrained builds the head that the config describes, and not this one."""
+    model = mixtral()
+    model.lm_head = make_head()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits[..., :16].float().contiguous())
+    return model
+
+
+def wider_head():
+    return with_new_head(lambda: torch.nn.Linear(16, 20, bias=False))
+
+
+def deeper_head():
+    return with_new_head(lambda: torch.nn.Sequential(torch.nn.Linear(16, 16)))
+
+
+def double_head():
+    model = with_new_head(lambda: torch.nn.Linear(16, 16, bias=False, dtype=torch.float64))
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    return model
+
+
 def with_older_names():
     """Every version of Transformers saves this model's last norm under another name."""
     model = gpt2()
@@ -53,7 +76,8 @@ def train(folder, *callbacks, **options):
     return trainer.model.state_dict()
 
 
-@pytest.mark.parametrize("model", [neox, mixtral, sharded])
+@pytest.mark.filterwarnings("error:the Trainer left")
+@pytest.mark.parametrize("model", [neox, mixtral, sharded, wider_head, deeper_head, double_head])
 def test_a_resume_is_exact(folder, model):
     whole = train(folder, model=model, max_steps=4)
     shutil.rmtree(folder / "checkpoint-4")
@@ -87,7 +111,7 @@ def test_weights_that_cannot_be_loaded_are_warned_of(folder):
 
 
 def test_the_callback_alone_warns_of_what_the_trainer_left_unloaded(folder):
-    message = "checkpoint-{}' has 2 tensors, such as 'transformer.old.bias', .* Call .*attach"
+    message = "checkpoint-{}' has 2 tensors, such as 'transformer.old.bias', .* call .*attach"
     with pytest.warns(UserWarning, match=message.format(4)):
         hugging_face.train(folder, model=with_older_names, max_steps=6, **RANKED)
     with pytest.warns(UserWarning, match=message.format(6)):
@@ -108,3 +132,18 @@ def test_an_attached_trainer_that_only_seals_resumes_exactly_too(folder):
         shutil.rmtree(folder / "checkpoint-4")
         assert_same(train(folder, model=mixtral, max_steps=4, save_on_each_node=True), whole)
     assert not any("does not load" in str(each.message) for each in warnings)
+
+
+def test_a_subclass_that_loads_by_itself_is_warned(folder):
+    class ByName(transformers.Trainer):
+        def _load_from_checkpoint(self, checkpoint):
+            self.model.load_state_dict(load_file(f"{checkpoint}/model.safetensors"), strict=False)
+
+        def _load_best_model(self):
+            self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    options = {"model": with_older_names, "kind": ByName}
+    with pytest.warns(UserWarning, match="checkpoint-4' has 2 .* call super"):
+        train(folder, max_steps=6, **options, **RANKED)
+    with pytest.warns(UserWarning, match="checkpoint-6' has 2 .*_load_from_checkpoint call super"):
+        train(folder, max_steps=8, **options)
