@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from waypost import _core
-from waypost._devices.memory import in_memory_order, lacks_memory, local_part
+from waypost._devices.memory import in_memory_order, is_freed, lacks_memory, local_part
 from waypost._tracking.base import is_a
 from waypost._trees import SCALARS
 from waypost.distributed._planning import has_strided_values
@@ -100,6 +100,12 @@ class _Checksummer(pickle.Pickler):
         self.checksum = zlib.crc32(pickle.PickleBuffer(data).raw(), self.checksum)
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor) and is_freed(obj):
+            return tuple, ()  # The save goes on to refuse it by name.
+        if isinstance(obj, torch.TypedStorage):
+            return tuple, ([obj.dtype, obj._untyped_storage],)
+        if isinstance(obj, torch.UntypedStorage):  # torch's own pickle would hold its address.
+            obj = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj)
         if (tensor := _as_tensor(obj)) is None:
             return NotImplemented
         return tuple, ([*obj.shape, _checksum_tensors({"": tensor})[""]],)

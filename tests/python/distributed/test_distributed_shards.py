@@ -337,3 +337,28 @@ def test_a_checkpoint_wrapper_leaves_no_trace(tmp_path):
             assert torch.equal(other[1].weight, model[1].weight)
             states = [each.state_dict()["state"] for each in (resumed, optimizer)]
             torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+PICKLED_WITH_A_STORAGE = {
+    "subclass": lambda values: values.as_subclass(Marked),
+    "quantized": lambda values: torch.quantize_per_tensor(values, 1, 0, torch.qint8),
+    "storage": lambda values: values.untyped_storage(),
+}
+
+
+@pytest.mark.parametrize("kind", PICKLED_WITH_A_STORAGE)
+def test_a_storage_is_compared_by_its_bytes_and_not_its_address(folder, kind):
+    def job(rank):
+        with warnings.catch_warnings(record=True) as caught, Run(folder) as run:
+            warnings.simplefilter("always")
+            made = [PICKLED_WITH_A_STORAGE[kind](torch.ones(8) * each) for each in (1, 1, 2, 3)]
+            run.track(state={"equal": made[rank], "unequal": made[2 + rank]})
+            run.save(1)
+        return [str(each.message) for each in caught if "ranks differ" in str(each.message)]
+
+    (message,), _ = on_ranks(2, job)
+    assert "'state.unequal'" in message and "'state.equal'" not in message

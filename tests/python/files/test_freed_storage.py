@@ -117,12 +117,12 @@ def test_a_freed_model_is_neither_saved_nor_loaded_until_it_is_gathered(folder, 
 def test_ranks_refuse_a_freed_tensor_together(folder):
     distributed = pytest.importorskip("waypost.distributed", exc_type=ImportError)
 
-    def job(_rank):
+    def job(rank):
         torch.manual_seed(0)
         model = torch.nn.Linear(512, 512)
         with distributed.Run(folder) as run:
             run.track(model=model)
-            model.weight.untyped_storage().resize_(16)
+            model.weight.untyped_storage().resize_(16).fill_(rank)  # What is left means nothing.
             with pytest.raises(waypost.Error, match="weight'.* freed"):
                 run.save(1)
             return run.checkpoints
