@@ -10,6 +10,7 @@ import yaml
 
 import waypost
 from support import ROOT
+from waypost.transformers._internals import loadable_rng_state
 
 RELEASED = ROOT / "tests" / "released" / "examples_0_1"
 # Each with the option that sets its length, and two lengths: the second run resumes the first.
@@ -37,7 +38,8 @@ def test_a_script_trains_and_resumes(script, folder, monkeypatch):
     for length in lengths:
         monkeypatch.setattr(sys, "argv", [script, str(folder), f"{option}={length}"])
         try:
-            runpy.run_path(str(RELEASED / script), run_name="__main__")
+            with loadable_rng_state():  # Only Transformers 4.46 needs it, to read its own file.
+                runpy.run_path(str(RELEASED / script), run_name="__main__")
         except SystemExit as ending:
             assert ending.code == 0
         reached.append(waypost.open(folder).latest.step)

@@ -14,7 +14,12 @@ import waypost
 from support import ROOT, assert_same
 from support.manual import blocks, shell
 
-pytestmark = pytest.mark.timeout(900)  # The first test compiles.
+pytestmark = [
+    pytest.mark.timeout(900),  # The first test compiles.
+    pytest.mark.skipif(
+        not torch.compiled_with_cxx11_abi(), reason="this torch lacks the C++11 ABI"
+    ),
+]
 
 PROBE_TARGET = """
 add_executable(probe probe.cpp)
